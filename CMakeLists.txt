@@ -1,0 +1,79 @@
+cmake_minimum_required(VERSION 3.26)
+project(onepass LANGUAGES CXX)
+
+set(ONEPASS_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO where that is possible")
+option(ONEPASS_TESTS "Build the C++ tests" OFF)
+option(ONEPASS_WERROR "Treat warnings as errors" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CUDA_STANDARD 20)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_COMPILE_WARNING_AS_ERROR ${ONEPASS_WERROR})
+
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+include(cmake/torch.cmake)
+include(cmake/cuda.cmake)
+include(cmake/simd.cmake)
+
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
+add_compile_definitions(_GLIBCXX_USE_CXX11_ABI=${TORCH_CXX11_ABI})
+
+# The kernels, free of torch.
+add_library(onepass_kernels STATIC
+  src/onepass/core/cpu_isa.cpp
+  src/onepass/core/host_memory.cpp
+  src/onepass/isp/apply_cpu.cpp
+  src/onepass/losses/cross_entropy_cpu.cpp
+  src/onepass/multi_tensor/kernels_cpu.cpp)
+target_include_directories(onepass_kernels PUBLIC src)
+onepass_add_simd_sources(onepass_kernels
+  src/onepass/isp/apply_simd.cpp
+  src/onepass/losses/cross_entropy_simd.cpp
+  src/onepass/multi_tensor/chunk_simd.cpp)
+
+# The operators, for Python and for libtorch programs.
+find_package(OpenMP REQUIRED COMPONENTS CXX)  # at::parallel_for is inline, and serial without it
+add_library(onepass_torch SHARED
+  src/onepass/torch/build.cpp
+  src/onepass/torch/checks.cpp
+  src/onepass/torch/cross_entropy.cpp
+  src/onepass/torch/isp_apply.cpp
+  src/onepass/torch/l2_norm.cpp
+  src/onepass/torch/ownership.cpp
+  src/onepass/torch/scale.cpp)
+target_include_directories(onepass_torch INTERFACE src)
+target_link_libraries(onepass_torch PUBLIC torch::cpu PRIVATE onepass_kernels OpenMP::OpenMP_CXX)
+
+if(ONEPASS_WITH_CUDA)
+  add_library(onepass_cuda STATIC
+    cuda/isp/apply.cu
+    cuda/losses/cross_entropy.cu
+    cuda/multi_tensor/kernels.cu)
+  target_include_directories(onepass_cuda PRIVATE cuda src)
+  target_compile_options(onepass_cuda PRIVATE --expt-relaxed-constexpr)
+  target_link_libraries(onepass_cuda PUBLIC CUDA::cudart)
+  target_compile_definitions(onepass_torch PRIVATE ONEPASS_WITH_CUDA)
+  target_link_libraries(onepass_torch PRIVATE onepass_cuda torch::cuda)
+endif()
+
+onepass_ask_python(pybind11_DIR -m pybind11 --cmakedir)
+find_package(pybind11 CONFIG REQUIRED)
+pybind11_add_module(_C NO_EXTRAS bindings/module.cpp)
+target_link_libraries(_C PRIVATE onepass_torch onepass_kernels)
+# torch's own libraries need no path: `import torch` has loaded them.
+set_target_properties(_C PROPERTIES INSTALL_RPATH "$ORIGIN")
+
+configure_file(cmake/_build_info.py.in _build_info.py @ONLY)
+install(TARGETS _C onepass_torch LIBRARY DESTINATION onepass)
+install(FILES "${PROJECT_BINARY_DIR}/_build_info.py" DESTINATION onepass)
+
+if(ONEPASS_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()

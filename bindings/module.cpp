@@ -1,0 +1,15 @@
+// onepass._C. Importing it loads the operators, which Python reaches through torch.ops; only what
+// involves no tensor is bound here.
+#include <pybind11/pybind11.h>
+
+#include "onepass/core/cpu_isa.h"
+#include "onepass/core/host_memory.h"
+#include "onepass/torch/build.h"
+
+PYBIND11_MODULE(_C, module) {
+  module.def("has_cuda_kernels", &onepass::ops::has_cuda_kernels);
+  module.def("cpu_isa", [] { return onepass::name_of(onepass::best_cpu_isa()); });
+  module.def("host_bytes_in_use", &onepass::host_bytes_in_use);
+  module.def("release_free_host_pages", &onepass::release_free_host_pages,
+             pybind11::call_guard<pybind11::gil_scoped_release>());
+}

@@ -1,0 +1,22 @@
+# Compiles sources once for each instruction set in core/cpu_isa.h, and adds them all to a target.
+# There is no -ffast-math: it would drop NaNs, and turn on flush-to-zero for the whole process.
+function(onepass_add_simd_sources target)
+  set(instruction_sets kBaseline)
+  if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+    list(APPEND instruction_sets kAvx2 kAvx512)
+  endif()
+  set(kBaseline_flags "")
+  set(kAvx2_flags -mavx2 -mfma -mf16c)
+  set(kAvx512_flags ${kAvx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl
+    -Wno-uninitialized -Wno-maybe-uninitialized)  # GCC 12 warns about its own AVX-512 header
+
+  foreach(isa IN LISTS instruction_sets)
+    set(objects ${target}_${isa})
+    add_library(${objects} OBJECT ${ARGN})
+    target_include_directories(${objects} PRIVATE src)
+    target_compile_definitions(${objects} PRIVATE ONEPASS_ISA=${isa})
+    # Optimised even in a debug build, so that no library function is left as a shared AVX copy.
+    target_compile_options(${objects} PRIVATE -O3 -ffp-contract=fast -fno-math-errno ${${isa}_flags})
+    target_sources(${target} PRIVATE $<TARGET_OBJECTS:${objects}>)
+  endforeach()
+endfunction()

@@ -1,0 +1,164 @@
+// Moves pixels between global memory and registers, a warp's tile at a time.
+//
+// A lane computes on four adjacent pixels, 48 bytes, which is a poor stride for global memory. So
+// tiles pass through shared memory: global accesses are coalesced, loads run ahead of the math
+// without holding registers, and every layout looks the same to the math. A tile belongs to one
+// warp, so __syncwarp is the only barrier.
+#pragma once
+
+#include <cuda_pipeline_primitives.h>
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cstdint>
+
+#include "launch.cuh"
+#include "onepass/isp/apply.h"
+#include "pack.cuh"
+
+namespace onepass::isp {
+
+inline constexpr int kLanePixels = 4;
+inline constexpr int kTilePixels = kLanePixels * cuda::kWarpSize;
+
+template <int kChannels>
+using LanePixels = std::array<std::array<float, kChannels>, kLanePixels>;
+
+// Which pixels of an image a tile holds. They may wrap over several rows.
+struct TileSpan {
+  int64_t first;
+  int count;
+};
+
+template <typename T, int kChannels>
+struct PixelTile {
+  using Word = cuda::Pack<T, kLanePixels>;
+  std::array<Word, size_t{kChannels} * cuda::kWarpSize> words;
+
+  __device__ T* pixel(int index) { return reinterpret_cast<T*>(words.data()) + index * kChannels; }
+
+  [[nodiscard]] __device__ LanePixels<kChannels> get() const {
+    std::array<cuda::Floats<kLanePixels>, kChannels> values;
+#pragma unroll
+    for (int word = 0; word < kChannels; ++word) {
+      values[word] = Word(words[cuda::lane_index() * kChannels + word]).to_floats();
+    }
+    return std::bit_cast<LanePixels<kChannels>>(values);
+  }
+
+  __device__ void set(const LanePixels<kChannels>& pixels) {
+    const auto values = std::bit_cast<std::array<cuda::Floats<kLanePixels>, kChannels>>(pixels);
+#pragma unroll
+    for (int word = 0; word < kChannels; ++word) {
+      words[cuda::lane_index() * kChannels + word] = Word::from_floats(values[word]);
+    }
+  }
+};
+
+// The first kChannels channels of one image of a batch, with any strides.
+template <typename T, int kChannels>
+class PixelSource {
+ public:
+  using Tile = PixelTile<T, kChannels>;
+  using Word = typename Tile::Word;
+
+  __device__ PixelSource(const ImageView& view, const Divider& width, int64_t image)
+      : view_(view), width_(width), start_(view.as<T>() + image * view.strides[0]) {
+    is_packed_ = view.strides[3] == 1 && view.strides[2] == kChannels &&
+                 (view.sizes[1] == 1 || view.strides[1] == kChannels * view.sizes[2]) &&
+                 cuda::is_aligned_for<Word>(start_);
+  }
+
+  [[nodiscard]] __device__ int64_t channels() const { return view_.sizes[3]; }
+  [[nodiscard]] __device__ int64_t channel_stride() const { return view_.strides[3]; }
+
+  [[nodiscard]] __device__ const T* pixel(int64_t index) const {
+    const auto [row, column] = width_.divide(index);
+    return start_ + row * view_.strides[1] + column * view_.strides[2];
+  }
+
+  // Starts the copy, padding a short tile with zeros. Before sm_80 the copy is an ordinary one.
+  __device__ void prefetch(TileSpan span, Tile& tile) const {
+    if (is_packed_ && span.count == kTilePixels) {
+      const Word* source = reinterpret_cast<const Word*>(start_ + span.first * kChannels);
+#pragma unroll
+      for (int step = 0; step < kChannels; ++step) {
+        const int word = step * cuda::kWarpSize + cuda::lane_index();
+        __pipeline_memcpy_async(&tile.words[word], source + word, sizeof(Word));
+      }
+    } else {
+      gather(span, tile);
+    }
+  }
+
+ private:
+  __device__ void gather(TileSpan span, Tile& tile) const {
+#pragma unroll(sizeof(T) == 4 ? 1 : kLanePixels)
+    for (int step = 0; step < kLanePixels; ++step) {
+      const int index = step * cuda::kWarpSize + cuda::lane_index();
+      const T* source = pixel(span.first + index);
+#pragma unroll
+      for (int c = 0; c < kChannels; ++c) {
+        T* target = tile.pixel(index) + c;
+        // An asynchronous copy moves four bytes or more.
+        if (sizeof(T) == 4 && index < span.count) {
+          __pipeline_memcpy_async(target, source + c * channel_stride(), 4);
+        } else {
+          *target = index < span.count ? source[c * channel_stride()] : T{};
+        }
+      }
+    }
+  }
+
+  const ImageView& view_;
+  const Divider& width_;
+  const T* start_;
+  bool is_packed_;
+};
+
+// Writes a tile into a contiguous image: three channels from `tile`, any others from `extras`.
+template <typename T>
+__device__ void write_tile(PixelTile<T, 3>& tile, TileSpan span, const PixelSource<T, 3>& extras,
+                           T* image) {
+  using Word = typename PixelTile<T, 3>::Word;
+  const int64_t channels = extras.channels();
+  T* target = image + span.first * channels;
+  const bool is_aligned = cuda::is_aligned_for<Word>(image);
+  if (channels == 3 && span.count == kTilePixels && is_aligned) {
+#pragma unroll
+    for (int step = 0; step < 3; ++step) {
+      const int word = step * cuda::kWarpSize + cuda::lane_index();
+      reinterpret_cast<Word*>(target)[word] = tile.words[word];
+    }
+  } else if (channels == 3) {
+    for (int element = cuda::lane_index(); element < 3 * span.count; element += cuda::kWarpSize) {
+      target[element] = tile.pixel(0)[element];
+    }
+  } else if (channels == 4 && span.count == kTilePixels && is_aligned) {
+    std::array<T, kLanePixels> fourth;
+#pragma unroll
+    for (int step = 0; step < kLanePixels; ++step) {
+      const int index = step * cuda::kWarpSize + cuda::lane_index();
+      fourth[step] = extras.pixel(span.first + index)[3 * extras.channel_stride()];
+    }
+#pragma unroll
+    for (int step = 0; step < kLanePixels; ++step) {
+      const int index = step * cuda::kWarpSize + cuda::lane_index();
+      const T* rgb = tile.pixel(index);
+      reinterpret_cast<Word*>(target)[index] =
+          std::bit_cast<Word>(std::array{rgb[0], rgb[1], rgb[2], fourth[step]});
+    }
+  } else {
+    for (int index = cuda::lane_index(); index < span.count; index += cuda::kWarpSize) {
+      const T* source = extras.pixel(span.first + index);
+#pragma unroll 1
+      for (int64_t c = 0; c < channels; ++c) {
+        target[index * channels + c] =
+            c < 3 ? tile.pixel(index)[c] : source[c * extras.channel_stride()];
+      }
+    }
+  }
+}
+
+}  // namespace onepass::isp

@@ -1,0 +1,73 @@
+// The launch helper: the only place where a kernel is started.
+//
+// Work is a 64-bit count of blocks, on the caller's stream. A kernel either gives each block one
+// segment or stays resident and loops, with a grid sized by resident_blocks.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <algorithm>
+#include <cstdint>
+
+#include "onepass/core/context.h"
+#include "onepass/core/error.h"
+#include "onepass/core/index.h"
+
+namespace onepass::cuda {
+
+inline constexpr int kWarpSize = 32;
+
+struct BlockShape {
+  int threads;
+  int shared_bytes = 0;  // dynamic; with the static part, at most the 48 KiB that every GPU gives
+};
+
+inline void check(cudaError_t status, const char* action) {
+  if (status != cudaSuccess) {
+    // Cleared, or torch's next check would report it against its own kernel.
+    static_cast<void>(cudaGetLastError());
+    fail(action, " failed: ", cudaGetErrorString(status),
+         status == cudaErrorNoKernelImageForDevice
+             ? ". Rebuild onepass with this GPU's architecture in TORCH_CUDA_ARCH_LIST."
+             : "");
+  }
+}
+
+// How many blocks of this kernel the device runs at once.
+template <typename... Params>
+int64_t resident_blocks(void (*kernel)(Params...), BlockShape block) {
+  int device = 0;
+  int multiprocessors = 0;
+  int per_multiprocessor = 0;
+  check(cudaGetDevice(&device), "finding the current GPU");
+  check(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, device),
+        "querying the GPU");
+  check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&per_multiprocessor, kernel, block.threads,
+                                                      block.shared_bytes),
+        "sizing a kernel's grid");
+  return int64_t{std::max(per_multiprocessor, 1)} * multiprocessors;
+}
+
+template <typename... Params, typename... Args>
+void launch(const CudaContext& context, void (*kernel)(Params...), int64_t blocks, BlockShape block,
+            const Args&... args) {
+  static_assert((sizeof(Params) + ... + 0) <= 4096, "not every GPU takes more parameters");
+  if (blocks == 0) {
+    return;
+  }
+  cudaLaunchConfig_t config{};
+  // A grid holds 2^31 blocks, which is terabytes of segments. More is an error, never a wrap.
+  config.gridDim = dim3(narrow(blocks));
+  config.blockDim = dim3(block.threads);
+  config.dynamicSmemBytes = block.shared_bytes;
+  config.stream = context.stream;
+  check(cudaLaunchKernelEx(&config, kernel, args...), "launching a kernel");
+}
+
+// 64-bit, so that whatever is multiplied by it is too.
+__device__ inline int64_t block_index() { return blockIdx.x; }
+__device__ inline int thread_index() { return static_cast<int>(threadIdx.x); }
+__device__ inline int lane_index() { return thread_index() % kWarpSize; }
+__device__ inline int warp_index() { return thread_index() / kWarpSize; }
+
+}  // namespace onepass::cuda

@@ -1,0 +1,93 @@
+// Reductions in a fixed order. No kernel adds floats atomically, so results repeat bit for bit.
+#pragma once
+
+#include <array>
+#include <bit>
+#include <cstdint>
+
+#include "launch.cuh"
+
+namespace onepass::cuda {
+
+inline constexpr unsigned kWholeWarp = 0xFFFFFFFFU;
+
+struct Add {
+  template <typename T>
+  __device__ T operator()(const T& a, const T& b) const {
+    return a + b;
+  }
+};
+
+template <typename T>
+__device__ T exchange(const T& value, int lane_mask) {
+  auto words = std::bit_cast<std::array<uint32_t, sizeof(T) / 4>>(value);
+#pragma unroll
+  for (uint32_t& word : words) {
+    word = __shfl_xor_sync(kWholeWarp, word, lane_mask);
+  }
+  return std::bit_cast<T>(words);
+}
+
+// Over each `width` neighbouring lanes, a power of two. The whole warp must call it.
+template <typename T, typename Combine = Add>
+__device__ T reduce_lanes(T value, int width, Combine combine = {}) {
+#pragma unroll
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    if (distance < width) {
+      value = combine(value, exchange(value, distance));
+    }
+  }
+  return value;
+}
+
+// Thread 0 gets the result. The whole block must call it, and only once.
+template <int kThreads, typename T, typename Combine = Add>
+__device__ T reduce_block(T value, Combine combine = {}) {
+  constexpr int kWarps = kThreads / kWarpSize;
+  __shared__ T per_warp[kWarps];
+  value = reduce_lanes(value, kWarpSize, combine);
+  if (lane_index() == 0) {
+    per_warp[warp_index()] = value;
+  }
+  __syncthreads();
+  return warp_index() == 0 ? reduce_lanes(per_warp[lane_index() % kWarps], kWarps, combine) : value;
+}
+
+// Thread 0 gets the sum of an array.
+template <int kThreads, typename T>
+__device__ T sum_array(const T* values, int64_t count) {
+  T sum{};
+#pragma unroll 8
+  for (int64_t index = thread_index(); index < count; index += kThreads) {
+    sum = sum + values[index];
+  }
+  return reduce_block<kThreads>(sum);
+}
+
+// Sums many values over a warp and stores the sums. Lanes swap halves of their arrays while they
+// can, which takes about one shuffle per value where reduce_lanes takes five.
+template <size_t kCount, int kWidth = kWarpSize>
+__device__ void store_warp_sums(const std::array<float, kCount>& values, float* sums) {
+  if constexpr (kCount % 2 == 0 && kWidth > 1) {
+    constexpr size_t kHalf = kCount / 2;
+    const bool is_upper = (lane_index() & (kWidth / 2)) != 0;
+    std::array<float, kHalf> kept;
+#pragma unroll
+    for (size_t index = 0; index < kHalf; ++index) {
+      const float low = values[index];
+      const float high = values[kHalf + index];
+      kept[index] = (is_upper ? high : low) + exchange(is_upper ? low : high, kWidth / 2);
+    }
+    store_warp_sums<kHalf, kWidth / 2>(kept, is_upper ? sums + kHalf : sums);
+  } else {
+#pragma unroll
+    for (size_t index = 0; index < kCount; ++index) {
+      const float sum = reduce_lanes(values[index], kWidth);
+      if (lane_index() % kWidth == 0) {
+        sums[index] = sum;
+      }
+    }
+  }
+}
+
+}  // namespace onepass::cuda

@@ -1,0 +1,47 @@
+"""Refuses a build made for another torch.
+
+Such a library can load without complaint and then leak every tensor that it touches, as one built
+for torch 2.9 does on 2.10. So this runs on recorded facts, before the library is opened.
+"""
+
+import warnings
+
+import torch
+
+from onepass import _build_info as build
+
+_REBUILD = "pip install --no-build-isolation --no-deps --force-reinstall ."
+
+
+def _binary_series(version: str) -> str:
+    """Patch releases share a binary interface; nightly and source builds share it with nothing."""
+    release = version.partition("+")[0]
+    return release.rpartition(".")[0] if release.replace(".", "").isdigit() else version
+
+
+def _mismatch() -> tuple[str, str] | None:
+    """What the build expects and what is installed, where those differ."""
+    if _binary_series(build.TORCH_VERSION) != _binary_series(str(torch.__version__)):
+        return f"torch {build.TORCH_VERSION}", f"torch {torch.__version__}"
+    if not build.CPU_ONLY_REASON and torch.version.cuda != build.TORCH_CUDA_VERSION:
+        found = f"CUDA {torch.version.cuda}" if torch.version.cuda else "no CUDA"
+        return f"a torch with CUDA {build.TORCH_CUDA_VERSION}", f"a torch with {found}"
+    if torch.compiled_with_cxx11_abi() != build.TORCH_CXX11_ABI:
+        flag = "a torch with _GLIBCXX_USE_CXX11_ABI={:d}"
+        return flag.format(build.TORCH_CXX11_ABI), flag.format(not build.TORCH_CXX11_ABI)
+    return None
+
+
+def require_matching_torch() -> None:
+    if mismatch := _mismatch():
+        raise ImportError(
+            f"onepass was built for {mismatch[0]}, but this environment has {mismatch[1]}. "
+            f"Loading it could crash or leak memory. To rebuild, run this in onepass's source:\n"
+            f"  {_REBUILD}"
+        )
+    if build.CPU_ONLY_REASON and torch.cuda.device_count() > 0:
+        warnings.warn(
+            f"This machine has a GPU, but onepass was built for the CPU alone, because "
+            f"{build.CPU_ONLY_REASON}. To rebuild, run this in onepass's source: {_REBUILD}",
+            stacklevel=2,
+        )

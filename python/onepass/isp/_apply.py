@@ -1,0 +1,59 @@
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from onepass._native import ops
+
+
+def _tensor_and_number(index: int | Tensor | None) -> tuple[Tensor | None, int]:
+    if isinstance(index, Tensor):
+        return index, -1
+    return None, -1 if index is None else index
+
+
+def apply(
+    rgb: Tensor,
+    exposure: Tensor,
+    vignetting: Tensor,
+    color: Tensor,
+    crf: Tensor,
+    *,
+    camera_idx: int | Tensor | None = None,
+    frame_idx: int | Tensor | None = None,
+    pixel_coords: Tensor | None = None,
+    resolution: Sequence[int] | None = None,
+) -> Tensor:
+    """Turns linear radiance into the photo that a camera would have taken.
+
+    Args:
+        rgb: An image [H, W, C], a batch [B, H, W, C] or rays [N, C]. Channels after the first
+            three pass through.
+        exposure: [frames], in stops.
+        vignetting: [cameras, 3, 5]: each channel's centre and three coefficients.
+        color: [frames, 8]: chromaticity offsets.
+        crf: [cameras, 3, 4]: each channel's raw toe, shoulder, gamma and centre.
+        camera_idx: The row of `vignetting` and `crf`, or a tensor with one for each image.
+            None or -1 skips those two stages.
+        frame_idx: Likewise for `exposure` and `color`.
+        pixel_coords: Each pixel's (x, y) on the sensor. The default is its own centre.
+        resolution: The sensor's (width, height). The default is the image's.
+
+    Returns:
+        A contiguous tensor with the shape and dtype of `rgb`.
+    """
+    camera_indices, camera = _tensor_and_number(camera_idx)
+    frame_indices, frame = _tensor_and_number(frame_idx)
+    out: Tensor = ops.isp_apply.default(
+        rgb,
+        exposure,
+        vignetting,
+        color,
+        crf,
+        pixel_coords,
+        camera_indices,
+        frame_indices,
+        camera,
+        frame,
+        () if resolution is None else tuple(resolution),
+    )
+    return out

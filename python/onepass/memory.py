@@ -1,0 +1,94 @@
+"""Finding leaks in a training step, and giving freed host memory back to the system."""
+
+import gc
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import pairwise
+
+import torch
+
+from onepass._native import _C
+from onepass._storage_tracker import StorageTracker, TensorOrigin
+
+__all__ = ["LeakReport", "TensorOrigin", "leak_check", "release_host_memory"]
+
+_ROUNDS = 4
+
+
+@dataclass(frozen=True)
+class LeakReport:
+    """What `leak_check` found. Print it for a summary."""
+
+    device_bytes_per_call: float
+    host_bytes_per_call: float
+    tensors: dict[TensorOrigin, float]
+    """The kinds of tensor that stayed alive, largest first, and how many of each per call."""
+
+    @property
+    def leaked(self) -> bool:
+        return self.device_bytes_per_call > 0 or self.host_bytes_per_call > 0 or bool(self.tensors)
+
+    def __str__(self) -> str:
+        growth = (
+            f"Growth per call: {self.device_bytes_per_call:,.0f} bytes on the device, "
+            f"{self.host_bytes_per_call:,.0f} on the host"
+        )
+        kept = [f"  {count:.3g} per call: {origin}" for origin, count in self.tensors.items()]
+        return "\n".join([growth, *kept])
+
+
+def _device_bytes_in_use() -> int:
+    if not torch.cuda.is_initialized():
+        return 0
+    return sum(torch.cuda.memory_allocated(gpu) for gpu in range(torch.cuda.device_count()))
+
+
+def leak_check(fn: Callable[[], object], *, calls: int = 10, warmup: int = 3) -> LeakReport:
+    """Repeats a step and reports what it leaves behind.
+
+    Growth counts only if it comes in each of four rounds, so caches that fill once and tensors that
+    the next call replaces, such as gradients, are no leak. Two more rounds name the tensors.
+
+    Args:
+        fn: The step. It runs `warmup + 6 * calls` times, and its result is dropped.
+        calls: Calls in a round. Raise it for a leak that comes less often than this.
+        warmup: Calls before anything is measured.
+    """
+    if calls < 1:
+        raise ValueError(f"onepass.memory.leak_check: calls is {calls}, expected 1 or more")
+    if warmup < 0:
+        raise ValueError(f"onepass.memory.leak_check: warmup is {warmup}, expected 0 or more")
+
+    def repeat(count: int) -> None:
+        for _ in range(count):
+            fn()
+        gc.collect()
+
+    device, host = [0] * (_ROUNDS + 1), [0] * (_ROUNDS + 1)
+    for index in range(_ROUNDS + 1):
+        repeat(calls if index else warmup)
+        device[index], host[index] = _device_bytes_in_use(), _C.host_bytes_in_use()
+
+    def steady_growth(readings: list[int]) -> float:
+        return max(min(after - before for before, after in pairwise(readings)), 0) / calls
+
+    # Tracking allocates too, so it has a round of its own. The last round replaces whatever
+    # is meant to live only until the next call.
+    with StorageTracker() as tracker:
+        repeat(calls)
+    repeat(calls)
+    kept = Counter(tracker.survivors())
+    largest_first = sorted(kept, key=lambda origin: -origin.nbytes * kept[origin])
+    tensors = {origin: kept[origin] / calls for origin in largest_first}
+    return LeakReport(steady_growth(device), steady_growth(host), tensors)
+
+
+def release_host_memory() -> int:
+    """Gives freed host memory back to the system, and returns how many bytes that was.
+
+    glibc keeps the pages of freed CPU tensors, so a process stays large after its model has moved
+    to the GPU. This touches no live data.
+    """
+    gc.collect()
+    return _C.release_free_host_pages()

@@ -1,0 +1,80 @@
+// Spreads the camera model over threads, and gathers the parameters' gradients.
+#include <algorithm>
+#include <array>
+#include <map>
+
+#include "onepass/isp/apply.h"
+#include "onepass/isp/apply_simd.h"
+#include "onepass/isp/image_constants.h"
+
+namespace onepass::isp {
+namespace {
+
+constexpr int64_t kSegmentPixels = 8192;
+
+Segments split_images(const ApplyInputs& inputs) {
+  return {inputs.images(), inputs.pixels(), kSegmentPixels, Segments::kUnlimited};
+}
+
+int64_t segments_per_thread(const ApplyInputs& inputs) {
+  return ceil_div(kSegmentPixels, inputs.pixels());
+}
+
+// Adds up, in a fixed order, the segments of all the images that chose the same row.
+std::map<int64_t, GradientSums<float>> sum_by_row(const RowChoice& choice, const Segments& segments,
+                                                  const GradientSums<float>* partials) {
+  std::map<int64_t, GradientSums<double>> totals;
+  for (int64_t index = 0; index < segments.count(); ++index) {
+    if (const int64_t row = choice[segments[index].line]; row >= 0) {
+      GradientSums<double>& total = totals[row];
+      std::ranges::transform(total, partials[index], total.begin(), std::plus{});
+    }
+  }
+  std::map<int64_t, GradientSums<float>> rounded;
+  for (const auto& [row, total] : totals) {
+    std::ranges::copy(total, rounded[row].begin());
+  }
+  return rounded;
+}
+
+void write_table_gradients(const ApplyInputs& inputs, const Segments& segments,
+                           const GradientSums<float>* partials, const Tables<float>& gradients) {
+  std::fill_n(gradients.exposure, inputs.frame.rows, 0.0F);
+  std::fill_n(gradients.color, inputs.frame.rows * kColorValues, 0.0F);
+  std::fill_n(gradients.vignetting, inputs.camera.rows * 3 * kVignettingValues, 0.0F);
+  std::fill_n(gradients.crf, inputs.camera.rows * 3 * kCrfValues, 0.0F);
+  for (const auto& [frame, sums] : sum_by_row(inputs.frame, segments, partials)) {
+    for (int parameter = 0; parameter < kFrameParameters; ++parameter) {
+      write_frame_gradient(inputs.tables, frame, sums.data(), parameter, gradients);
+    }
+  }
+  for (const auto& [camera, sums] : sum_by_row(inputs.camera, segments, partials)) {
+    for (int parameter = 0; parameter < kCameraParameters; ++parameter) {
+      write_camera_gradient(inputs.tables, camera, &sums[slot::kFrameCount], parameter, gradients);
+    }
+  }
+}
+
+}  // namespace
+
+void apply_forward(const CpuContext& context, const ApplyInputs& inputs, void* out) {
+  const Segments segments = split_images(inputs);
+  const auto forward = with_isa(context.isa, [](auto isa) { return ApplyLoops<isa>::forward; });
+  context.threads.for_each(segments.count(), segments_per_thread(inputs),
+                           [&](int64_t index) { forward(inputs, segments[index], out); });
+}
+
+void apply_backward(const CpuContext& context, const ApplyInputs& inputs, const ImageView& grad_out,
+                    const ApplyGradients& gradients) {
+  const Segments segments = split_images(inputs);
+  auto* partials = context.scratch.array<GradientSums<float>>(segments.count());
+  const auto backward = with_isa(context.isa, [](auto isa) { return ApplyLoops<isa>::backward; });
+  context.threads.for_each(segments.count(), segments_per_thread(inputs), [&](int64_t index) {
+    partials[index] = backward(inputs, segments[index], grad_out, gradients.rgb);
+  });
+  if (gradients.wants_tables()) {
+    write_table_gradients(inputs, segments, partials, gradients.tables);
+  }
+}
+
+}  // namespace onepass::isp

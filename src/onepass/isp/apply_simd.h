@@ -1,0 +1,18 @@
+// The camera model's CPU loops over one segment of one image's pixels.
+#pragma once
+
+#include "onepass/core/cpu_isa.h"
+#include "onepass/core/index.h"
+#include "onepass/isp/apply.h"
+#include "onepass/isp/image_constants.h"
+
+namespace onepass::isp {
+
+template <CpuIsa kIsa>
+struct ApplyLoops {
+  static void forward(const ApplyInputs& inputs, Segment segment, void* out);
+  static GradientSums<float> backward(const ApplyInputs& inputs, Segment segment,
+                                      const ImageView& grad_out, void* grad_rgb);
+};
+
+}  // namespace onepass::isp

@@ -1,0 +1,44 @@
+// Argument checks. Each error names the operator, the argument, what it was and what was wanted.
+// Shapes are read symbolically, so that torch.compile does not specialise on them.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <initializer_list>
+#include <string>
+
+namespace onepass::ops {
+
+class Argument {
+ public:
+  Argument(const char* op, const char* name, const at::Tensor& tensor, int64_t position = -1)
+      : op_(op), name_(name), position_(position), tensor_(tensor) {}
+
+  const Argument& is_float() const;  // float32, bfloat16 or float16
+  const Argument& is_integer() const;
+  const Argument& has_dtype(std::initializer_list<at::ScalarType> dtypes, const char* wanted) const;
+  const Argument& is_on(at::Device device, const char* beside) const;
+  const Argument& is_single() const;
+  // Autograd would otherwise treat it as a constant without a word.
+  const Argument& needs_no_gradient() const;
+
+  // `wanted` is printed only on failure.
+  template <typename... Wanted>
+  const Argument& has_shape(bool is_right, const Wanted&... wanted) const {
+    TORCH_CHECK_VALUE(is_right, label(), " has shape ", tensor_.sym_sizes(), ", expected ",
+                      wanted...);
+    return *this;
+  }
+
+  // "onepass.multi_tensor.scale_: tensors[3]"
+  [[nodiscard]] std::string label() const;
+
+ private:
+  const char* op_;
+  const char* name_;
+  int64_t position_;
+  const at::Tensor& tensor_;
+};
+
+}  // namespace onepass::ops

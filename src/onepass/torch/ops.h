@@ -1,0 +1,53 @@
+// The operators, for libtorch programs. They go through torch's dispatcher, so they have gradients,
+// and behave as the Python functions of the same names: see docs/reference.md.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <variant>
+
+namespace onepass::ops {
+
+// One row for every image (-1 skips the stages), or a tensor with a row for each.
+using RowIndex = std::variant<int64_t, at::Tensor>;
+
+struct ApplyOptions {
+  RowIndex camera_idx = int64_t{-1};
+  RowIndex frame_idx = int64_t{-1};
+  std::optional<at::Tensor> pixel_coords = std::nullopt;
+  std::optional<std::array<int64_t, 2>> resolution = std::nullopt;  // width, height
+};
+
+at::Tensor isp_apply(const at::Tensor& rgb, const at::Tensor& exposure,
+                     const at::Tensor& vignetting, const at::Tensor& color, const at::Tensor& crf,
+                     const ApplyOptions& options = {});
+
+struct CrossEntropyOptions {
+  std::optional<at::Tensor> weight = std::nullopt;
+  int64_t ignore_index = -100;
+  std::string reduction = "mean";
+  double label_smoothing = 0;
+  double z_loss = 0;
+  std::optional<double> softcap = std::nullopt;
+  double logit_scale = 1;
+  bool inplace_backward = false;
+};
+
+at::Tensor cross_entropy(const at::Tensor& input, const at::Tensor& target,
+                         const CrossEntropyOptions& options = {});
+
+struct Norms {
+  at::Tensor total;
+  at::Tensor per_tensor;
+};
+
+Norms l2_norm(at::TensorList tensors, const std::optional<at::Tensor>& found_inf = std::nullopt);
+
+void scale_(at::TensorList tensors, const std::variant<double, at::Tensor>& factor,
+            const std::optional<at::Tensor>& found_inf = std::nullopt);
+
+}  // namespace onepass::ops

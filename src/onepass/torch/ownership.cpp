@@ -1,0 +1,170 @@
+#include "onepass/torch/ownership.h"
+
+#include <ATen/Parallel.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/empty_like.h>
+
+#include <algorithm>
+#include <optional>
+
+#include "onepass/torch/build.h"
+
+#ifdef ONEPASS_WITH_CUDA
+#include <c10/cuda/CUDAStream.h>
+#endif
+
+namespace onepass::ops {
+namespace {
+
+class TorchThreads final : public ThreadPool {
+ public:
+  void run(int64_t count, int64_t grain, const Range& range) override {
+    at::parallel_for(0, count, grain, range);
+  }
+};
+
+DType dtype_of(const at::Tensor& tensor) {
+  switch (tensor.scalar_type()) {
+    case at::kBFloat16:
+      return DType::kBFloat16;
+    case at::kHalf:
+      return DType::kFloat16;
+    default:
+      TORCH_INTERNAL_ASSERT(tensor.scalar_type() == at::kFloat, "an operator missed a check");
+      return DType::kFloat32;
+  }
+}
+
+std::optional<RowOffsets> row_offsets(const at::Tensor& tensor) {
+  RowOffsets offsets;
+  if (tensor.numel() == 0) {
+    return offsets;
+  }
+  bool fits = tensor.size(-1) == 1 || tensor.stride(-1) == 1;
+  for (int64_t dim = tensor.dim() - 2; fits && dim >= 0; --dim) {
+    fits = offsets.add_outer(tensor.size(dim), tensor.stride(dim));
+  }
+  return fits ? std::optional(offsets) : std::nullopt;
+}
+
+template <typename Data>
+RowsView<Data> rows_view(const at::Tensor& tensor, Data* data) {
+  const std::optional<RowOffsets> offsets = row_offsets(tensor);
+  TORCH_INTERNAL_ASSERT(offsets.has_value());
+  return {{data, dtype_of(tensor)}, tensor.numel() / tensor.size(-1), tensor.size(-1), *offsets};
+}
+
+at::Tensor dense_copy(const at::Tensor& tensor) { return at::empty_like(tensor).copy_(tensor); }
+
+}  // namespace
+
+FlatView<void> Result::flat() const { return {{data(), dtype_of(tensor_)}, tensor_.numel()}; }
+
+RowsView<void> Result::rows() const { return rows_view(tensor_, data()); }
+
+void declare_write(const at::Tensor& tensor) { tensor.unsafeGetTensorImpl()->bump_version(); }
+
+bool has_writable_rows(const at::Tensor& tensor) {
+  // No two elements share memory if each stride steps past all that the smaller ones reach.
+  c10::SmallVector<std::pair<int64_t, int64_t>, 8> strides_and_sizes;
+  for (int64_t dim = 0; dim < tensor.dim(); ++dim) {
+    strides_and_sizes.emplace_back(tensor.stride(dim), tensor.size(dim));
+  }
+  std::ranges::sort(strides_and_sizes);
+  int64_t reach = 0;
+  for (const auto& [stride, size] : strides_and_sizes) {
+    if (size > 1 && stride <= reach) {
+      return false;
+    }
+    reach += stride * (size - 1);
+  }
+  return row_offsets(tensor).has_value();
+}
+
+MemoryRange memory_of(const at::Tensor& tensor) {
+  const auto begin = reinterpret_cast<uintptr_t>(tensor.const_data_ptr());
+  return {begin, begin + tensor.nbytes()};
+}
+
+Call::Call(at::Device device) : device_(device) {
+  TORCH_CHECK_VALUE(device.is_cpu() || device.is_cuda() || device.is_meta(),
+                    "onepass: the tensors are on ", device, ", expected the CPU or a CUDA GPU");
+  if (device.is_cuda()) {
+    TORCH_CHECK(has_cuda_kernels(), "onepass: the tensors are on ", device,
+                ", but this onepass was built for the CPU alone. Put nvcc on PATH and run "
+                "`pip install --no-build-isolation --no-deps --force-reinstall .` in its source.");
+    device_guard_.reset_device(device);
+  }
+}
+
+Result Call::result(c10::SymIntArrayRef sizes, at::ScalarType dtype) const {
+  return Result(at::empty_symint(sizes, at::TensorOptions(device_).dtype(dtype)));
+}
+
+Result Call::result_like(const at::Tensor& tensor) { return Result(at::empty_like(tensor)); }
+
+Elements<const void> Call::read_elements(const at::Tensor& tensor) {
+  return {tensor.const_data_ptr(), dtype_of(tensor)};
+}
+
+FlatView<const void> Call::read_flat(const at::Tensor& tensor) {
+  return {read_elements(tensor.is_non_overlapping_and_dense() ? tensor : keep(dense_copy(tensor))),
+          tensor.numel()};
+}
+
+RowsView<const void> Call::read_rows(const at::Tensor& tensor) {
+  const at::Tensor& rows = row_offsets(tensor).has_value() ? tensor : keep(tensor.contiguous());
+  return rows_view(rows, rows.const_data_ptr());
+}
+
+IndexView Call::read_indices(const at::Tensor& tensor) {
+  const bool is_int32 = tensor.scalar_type() == at::kInt;
+  const at::Tensor& flat = keep((is_int32 ? tensor : tensor.to(at::kLong)).reshape(-1));
+  return {flat.const_data_ptr(), !is_int32, flat.numel() == 1 ? 0 : flat.stride(0)};
+}
+
+FlatView<void> Call::write_flat(const at::Tensor& tensor) {
+  declare_write(tensor);
+  const at::Tensor& dense =
+      tensor.is_non_overlapping_and_dense()
+          ? tensor
+          : originals_and_copies_.emplace_back(tensor, dense_copy(tensor)).second;
+  return {{dense.mutable_data_ptr(), dtype_of(dense)}, dense.numel()};
+}
+
+RowsView<void> Call::write_rows(const at::Tensor& tensor) {
+  declare_write(tensor);
+  return rows_view(tensor, tensor.mutable_data_ptr());
+}
+
+void* Call::write_single(const at::Tensor& tensor) {
+  declare_write(tensor);
+  return tensor.mutable_data_ptr();
+}
+
+const at::Tensor& Call::keep(at::Tensor tensor) { return kept_.emplace_back(std::move(tensor)); }
+
+// Freeing GPU scratch before its kernel has run is safe: torch hands it out again only to later
+// work on the same stream.
+void* Call::allocate(int64_t bytes) {
+  return keep(at::empty({bytes}, at::TensorOptions(device_).dtype(at::kByte))).mutable_data_ptr();
+}
+
+CpuContext Call::cpu_context() {
+  static TorchThreads threads;
+  return {threads, *this};
+}
+
+#ifdef ONEPASS_WITH_CUDA
+CudaContext Call::cuda_context() {
+  return {c10::cuda::getCurrentCUDAStream(device_.index()).stream(), *this};
+}
+#endif
+
+void Call::store_back() {
+  for (const auto& [original, copy] : originals_and_copies_) {
+    original.copy_(copy);
+  }
+}
+
+}  // namespace onepass::ops

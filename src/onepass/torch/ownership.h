@@ -1,0 +1,123 @@
+// The ownership layer: the only place where a tensor becomes a raw view or memory is allocated.
+//
+// An operator's kernel makes one Call on its stack. Results and scratch come from torch's
+// allocator, and the Call keeps nothing once it is gone, so operators cannot leak and CUDA graphs
+// see all of their memory.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <c10/core/DeviceGuard.h>
+#include <c10/util/SmallVector.h>
+
+#include <cstdint>
+#include <utility>
+#include <vector>
+
+#include "onepass/core/array_view.h"
+#include "onepass/core/context.h"
+
+namespace onepass::ops {
+
+// A tensor that this call allocated, and may therefore write without telling autograd.
+class Result {
+ public:
+  [[nodiscard]] const at::Tensor& tensor() const { return tensor_; }
+
+  // Null when the tensor is empty.
+  template <typename T = void>
+  [[nodiscard]] T* data() const {
+    return tensor_.numel() == 0 ? nullptr : static_cast<T*>(tensor_.mutable_data_ptr());
+  }
+  [[nodiscard]] FlatView<void> flat() const;
+  [[nodiscard]] RowsView<void> rows() const;
+
+ private:
+  friend class Call;
+  explicit Result(at::Tensor tensor) : tensor_(std::move(tensor)) {}
+
+  at::Tensor tensor_;
+};
+
+// Tells autograd that a tensor's values are about to change.
+void declare_write(const at::Tensor& tensor);
+
+// Whether write_rows can take the tensor.
+bool has_writable_rows(const at::Tensor& tensor);
+
+// The addresses that a dense tensor covers, for finding overlaps.
+struct MemoryRange {
+  uintptr_t begin, end;
+};
+MemoryRange memory_of(const at::Tensor& tensor);
+
+class Call final : private Scratch {
+ public:
+  explicit Call(at::Device device);
+  Call(const Call&) = delete;
+  Call& operator=(const Call&) = delete;
+
+  // Under torch.compile's tracing, and on the meta device, there are shapes but no data:
+  // allocate the results and return.
+  [[nodiscard]] bool has_data() const { return !device_.is_meta(); }
+
+  // Uninitialised. The first is contiguous; the second orders its elements as read_flat does.
+  [[nodiscard]] Result result(c10::SymIntArrayRef sizes, at::ScalarType dtype) const;
+  [[nodiscard]] static Result result_like(const at::Tensor& tensor);
+
+  // Views for reading. Any copy that a layout forces lives as long as the Call.
+  // Missing leading dimensions have size 1.
+  template <int Rank>
+  StridedView<const void, Rank> read_strided(at::Tensor tensor) {
+    StridedView<const void, Rank> view{read_elements(tensor)};
+    for (int64_t dim = 0; dim < Rank; ++dim) {
+      const int64_t own_dim = dim - (Rank - tensor.dim());
+      view.sizes[dim] = own_dim < 0 ? 1 : tensor.size(own_dim);
+      view.strides[dim] = view.sizes[dim] == 1 ? 0 : tensor.stride(own_dim);
+    }
+    keep(std::move(tensor));
+    return view;
+  }
+  // Contiguous float32, converted if need be, as structs of floats or as floats.
+  template <typename T = float>
+  const T* read_floats(const at::Tensor& tensor) {
+    return static_cast<const T*>(keep(tensor.to(at::kFloat).contiguous()).const_data_ptr());
+  }
+  FlatView<const void> read_flat(const at::Tensor& tensor);
+  RowsView<const void> read_rows(const at::Tensor& tensor);
+  // In row-major order. A single index repeats.
+  IndexView read_indices(const at::Tensor& tensor);
+
+  // Views for writing to a caller's tensor. Each bumps its version.
+  FlatView<void> write_flat(const at::Tensor& tensor);
+  static RowsView<void> write_rows(const at::Tensor& tensor);
+  static void* write_single(const at::Tensor& tensor);
+
+  // Calls `kernel(context)` with the context of this device, then stores back whatever
+  // write_flat had to copy.
+  template <typename Kernel>
+  void run(const Kernel& kernel) {
+    if (device_.is_cpu()) {
+      kernel(cpu_context());
+    } else {
+#ifdef ONEPASS_WITH_CUDA
+      kernel(cuda_context());
+#endif
+    }
+    store_back();
+  }
+
+ private:
+  static Elements<const void> read_elements(const at::Tensor& tensor);
+  const at::Tensor& keep(at::Tensor tensor);
+  void* allocate(int64_t bytes) override;
+  CpuContext cpu_context();
+  CudaContext cuda_context();
+  void store_back();
+
+  at::Device device_;
+  c10::OptionalDeviceGuard device_guard_;
+  c10::SmallVector<at::Tensor, 12> kept_;
+  std::vector<std::pair<at::Tensor, at::Tensor>> originals_and_copies_;
+};
+
+}  // namespace onepass::ops

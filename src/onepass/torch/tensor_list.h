@@ -1,0 +1,55 @@
+// What the multi-tensor operators share: the checks of a list, and its flag.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <c10/core/GradMode.h>
+
+#include <algorithm>
+#include <optional>
+#include <vector>
+
+#include "onepass/multi_tensor/kernels.h"
+#include "onepass/torch/checks.h"
+#include "onepass/torch/ownership.h"
+
+namespace onepass::ops {
+
+// Returns the list's device. An empty list takes the flag's, or else the CPU.
+inline at::Device check_list(const char* op, at::TensorList tensors,
+                             const std::optional<at::Tensor>& found_inf) {
+  const at::Device if_empty = found_inf.has_value() ? found_inf->device() : at::kCPU;
+  const at::Device device = tensors.empty() ? if_empty : tensors[0].device();
+  for (int64_t index = 0; index < std::ssize(tensors); ++index) {
+    Argument(op, "tensors", tensors[index], index).is_float().is_on(device, "tensors[0]");
+  }
+  if (found_inf.has_value()) {
+    Argument(op, "found_inf", *found_inf)
+        .has_dtype({at::kFloat, at::kInt}, "float32 or int32")
+        .is_single()
+        .is_on(device, "tensors[0]");
+  }
+  return device;
+}
+
+inline std::vector<FlatView<const void>> read_list(Call& call, at::TensorList tensors) {
+  std::vector<FlatView<const void>> views;
+  views.reserve(tensors.size());
+  for (const at::Tensor& tensor : tensors) {
+    views.push_back(call.read_flat(tensor));
+  }
+  return views;
+}
+
+inline multi_tensor::Flag write_flag(const std::optional<at::Tensor>& found_inf) {
+  if (!found_inf.has_value()) {
+    return {};
+  }
+  return {Call::write_single(*found_inf), found_inf->scalar_type() == at::kFloat};
+}
+
+// Forward-mode tangents count too: they must reach the autograd function, which refuses them.
+inline bool is_differentiated(const at::Tensor& tensor) {
+  return (tensor.requires_grad() && c10::GradMode::is_enabled()) || tensor._fw_grad(0).defined();
+}
+
+}  // namespace onepass::ops
