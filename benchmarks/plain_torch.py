@@ -1,0 +1,130 @@
+"""The operators' formulas in plain torch.
+
+In float32 they are what benchmarks compare against; in float64, the tests' reference. They share
+no derivation with the kernels: the homography comes from a linear solve, gradients from autograd.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+# Blue, red, green and neutral: the chromaticity, then (p, q, r) of the offset's matrix.
+_COLOUR_POINTS = (
+    (0.0, 0.0, 0.0480542, -0.0043631, 0.0481283),
+    (1.0, 0.0, 0.0580570, -0.0179872, 0.0431061),
+    (0.0, 1.0, 0.0433336, -0.0180537, 0.0580500),
+    (1 / 3, 1 / 3, 0.0128369, -0.0034654, 0.0128158),
+)
+
+
+def _homography(color: Tensor) -> Tensor:
+    x, y, p, q, r = color.new_tensor(_COLOUR_POINTS).unbind(1)
+    first, second = color.view(4, 2).unbind(1)
+    u, v = x + p * first + q * second, y + q * first + r * second
+    one, zero = torch.ones_like(x), torch.zeros_like(x)
+    rows_u = torch.stack([x, y, one, zero, zero, zero, -u * x, -u * y], dim=1)
+    rows_v = torch.stack([zero, zero, zero, x, y, one, -v * x, -v * y], dim=1)
+    entries = torch.linalg.solve_ex(torch.cat([rows_u, rows_v]), torch.cat([u, v]))[0]
+    return torch.cat([entries, one[:1]]).view(3, 3)
+
+
+def _vignette(rgb: Tensor, vignetting: Tensor, coords: Tensor, resolution: Sequence[int]) -> Tensor:
+    width, height = resolution
+    centre_x, centre_y, alpha1, alpha2, alpha3 = vignetting.unbind(1)
+    dx = (coords[..., :1] - width / 2) / max(width, height) - centre_x
+    dy = (coords[..., 1:] - height / 2) / max(width, height) - centre_y
+    radius2 = dx * dx + dy * dy
+    falloff = 1 + radius2 * (alpha1 + radius2 * (alpha2 + radius2 * alpha3))
+    return rgb * falloff.clamp(0, 1)
+
+
+def _recolour(rgb: Tensor, color: Tensor) -> Tensor:
+    intensity = rgb.sum(-1, keepdim=True)
+    mapped = torch.cat([rgb[..., :2], intensity], dim=-1) @ _homography(color).T
+    red, green, total = (mapped * (intensity / (mapped[..., 2:] + 1e-5))).unbind(-1)
+    return torch.stack([red, green, total - red - green], dim=-1)
+
+
+def _respond(rgb: Tensor, crf: Tensor) -> Tensor:
+    toe, shoulder = (0.3 + functional.softplus(crf[:, :2])).unbind(1)
+    gamma = 0.1 + functional.softplus(crf[:, 2])
+    centre = crf[:, 3].sigmoid()
+    height = shoulder * centre / torch.lerp(toe, shoulder, centre)
+    is_inside = (rgb > 0) & (rgb < 1)
+    value = torch.where(is_inside, rgb, 0.5)
+    on_toe = value <= centre
+    base = torch.where(on_toe, value / centre, (1 - value) / (1 - centre))
+    power = torch.where(base > 1e-6, base, base.detach()) ** torch.where(on_toe, toe, shoulder)
+    curve = torch.where(on_toe, height * power, 1 - (1 - height) * power)
+    return torch.where(is_inside, curve**gamma, rgb.detach().clamp(0, 1))
+
+
+def pixel_centres(height: int, width: int, like: Tensor) -> Tensor:
+    columns = torch.arange(width, dtype=like.dtype, device=like.device)
+    rows = torch.arange(height, dtype=like.dtype, device=like.device)
+    return torch.stack(torch.meshgrid(columns, rows, indexing="xy"), dim=-1) + 0.5
+
+
+def camera(
+    rgb: Tensor,
+    exposure: Tensor,
+    vignetting: Tensor,
+    color: Tensor,
+    crf: Tensor,
+    *,
+    camera_idx: int | None = None,
+    frame_idx: int | None = None,
+    pixel_coords: Tensor | None = None,
+    resolution: Sequence[int] | None = None,
+) -> Tensor:
+    """`onepass.isp.apply` for three channels and one pair of indices."""
+    if frame_idx is not None:
+        rgb = rgb * exposure[frame_idx].exp2()
+    if camera_idx is not None:
+        if pixel_coords is None:
+            pixel_coords = pixel_centres(rgb.shape[-3], rgb.shape[-2], rgb)
+        resolution = resolution or (rgb.shape[-2], rgb.shape[-3])
+        rgb = _vignette(rgb, vignetting[camera_idx], pixel_coords, resolution)
+    if frame_idx is not None:
+        rgb = _recolour(rgb, color[frame_idx])
+    if camera_idx is not None:
+        rgb = _respond(rgb, crf[camera_idx])
+    return rgb
+
+
+def cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    *,
+    weight: Tensor | None = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+    softcap: float | None = None,
+    logit_scale: float = 1.0,
+) -> Tensor:
+    """`onepass.losses.cross_entropy`. Like it, this computes in float32 at least."""
+    logits = input.reshape(-1, input.shape[-1]).to(torch.promote_types(input.dtype, torch.float32))
+    labels = target.reshape(-1).long()
+    if logit_scale != 1:
+        logits = logits * logit_scale
+    if softcap is not None:
+        logits = softcap * torch.tanh(logits / softcap)
+    loss = functional.cross_entropy(
+        logits,
+        labels,
+        weight,
+        ignore_index=ignore_index,
+        reduction=reduction,
+        label_smoothing=label_smoothing,
+    )
+    if z_loss:
+        is_kept = labels != ignore_index
+        penalty = z_loss * logits.logsumexp(-1).square() * is_kept
+        if reduction == "mean":
+            penalty = penalty / is_kept.sum()
+        loss = loss + (penalty if reduction == "none" else penalty.sum())
+    return loss.view(target.shape) if reduction == "none" else loss

@@ -1,0 +1,72 @@
+"""Helpers that several test files use."""
+
+import subprocess
+import sys
+
+import torch
+
+# Relative error in norm: float32 arithmetic, or one rounding to the stored type.
+TOLERANCE = {torch.float32: 2e-5, torch.bfloat16: 4e-3, torch.float16: 5e-4}
+
+
+def assert_near(actual, expected, tolerance=None):
+    """Relative error in norm, and for each element against the largest, so none can hide."""
+    assert actual.shape == expected.shape
+    tolerance = tolerance or TOLERANCE[actual.dtype]
+    expected = expected.detach().double().cpu()
+    error = actual.detach().double().cpu() - expected
+    assert error.norm() <= tolerance * expected.norm()
+    if error.numel():
+        assert error.abs().max() <= 4 * tolerance * expected.abs().max()
+
+
+def as_float64(tensor):
+    """A new leaf on the CPU with the same values, for the reference."""
+    tensor = tensor.detach().cpu()
+    return tensor.double().requires_grad_() if tensor.is_floating_point() else tensor
+
+
+def camera_tables(device, frames=4, cameras=2):
+    """Exposure, vignetting, colour and response, well away from their starting values."""
+    vignetting = 0.05 * torch.randn(cameras, 3, 5)
+    vignetting[..., 2] -= 0.5
+    tables = 0.3 * torch.randn(frames), vignetting, 0.5 * torch.randn(frames, 8)
+    tables += (0.3 + 0.3 * torch.randn(cameras, 3, 4),)
+    return [table.to(device).requires_grad_() for table in tables]
+
+
+def radiance(*shape, device, dtype=torch.float32):
+    """Mid-tones. Near black and white the response's slope is too steep to compare gradients."""
+    return (0.2 + 0.3 * torch.rand(shape)).to(device, dtype).requires_grad_()
+
+
+def misaligned(tensor):
+    return tensor.new_empty(tensor.numel() + 1)[1:].view(tensor.shape).copy_(tensor)
+
+
+def reversed_dims(tensor):
+    order = list(reversed(range(tensor.dim())))
+    return tensor.permute(order).contiguous().permute(order)
+
+
+def cropped(tensor):
+    larger = tensor.new_full([size + 3 for size in tensor.shape], 99)
+    return larger[tuple(slice(1, size + 1) for size in tensor.shape)].copy_(tensor)
+
+
+def every_other(tensor):
+    return tensor.new_full((*tensor.shape, 2), 99)[..., 0].copy_(tensor)
+
+
+LAYOUTS = [misaligned, reversed_dims, cropped, every_other]
+
+
+def pool_bytes(pool):
+    segments = torch.cuda.memory_snapshot()
+    return sum(segment["total_size"] for segment in segments if segment["segment_pool_id"] == pool)
+
+
+def run_python(code, **options):
+    return subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, check=False, **options
+    )

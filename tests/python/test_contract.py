@@ -1,0 +1,284 @@
+"""The eleven promises of docs/reference.md, for every operator on every device."""
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+import onepass
+from contract_rows import ROWS
+from support import LAYOUTS, TOLERANCE, as_float64, assert_near, pool_bytes
+
+F32 = torch.float32
+
+
+@pytest.fixture(params=ROWS, ids=lambda row: row.name)
+def row(request):
+    return request.param
+
+
+def leaves(args):
+    return [arg for arg in args if arg.requires_grad]
+
+
+def copies(args, layout=torch.clone):
+    return [layout(arg.detach()).requires_grad_(arg.requires_grad) for arg in args]
+
+
+def upstream_for(out):
+    """Not constant, free of the random generator, and exact in every dtype."""
+    steps = torch.arange(out.numel(), device=out.device).view(out.shape)
+    return (steps % 7 + 1).to(out.dtype) / 4
+
+
+def step(call, args, layout=torch.clone):
+    """The result, then the gradients."""
+    out = call(*args)
+    return [out.detach(), *torch.autograd.grad(out, leaves(args), layout(upstream_for(out)))]
+
+
+def assert_identical(actual, expected):
+    assert all(torch.equal(a, b) for a, b in zip(actual, expected, strict=True))
+
+
+def assert_matches_reference(row, args, results_of):
+    exact = [as_float64(arg).requires_grad_(arg.requires_grad) for arg in args]
+    for actual, expected in zip(results_of(args), step(row.reference, exact), strict=True):
+        assert_near(actual, expected)
+
+
+class OperatorCalls(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = {}
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.namespace == "onepass":
+            saved = tree_map_only(torch.Tensor, lambda tensor: tensor.detach().clone(), args)
+            self.calls[func.name().removeprefix("onepass::")] = (func, saved)
+        return func(*args, **(kwargs or {}))
+
+
+def record_calls(row, args):
+    with OperatorCalls() as recorder:
+        row.call(*copies(args))
+    # Forward again outside the mode, which would otherwise turn overwriting off.
+    out = row.call(*args)
+    with recorder:
+        torch.autograd.grad(out, leaves(args), upstream_for(out))
+    return recorder.calls
+
+
+def test_every_registered_operator_has_a_row():
+    names = torch._C._dispatch_get_all_op_names()
+    registered = {name.removeprefix("onepass::") for name in names if name.startswith("onepass::")}
+    assert registered == {operator for row in ROWS for operator in row.operators}
+
+
+def test_a_row_reaches_the_operators_it_lists(row):
+    assert set(record_calls(row, row.make(3, "cpu", F32))) == set(row.operators)
+
+
+def test_1_matches_float64(row, device, dtype):
+    assert_matches_reference(row, row.make(5, device, dtype), lambda args: step(row.call, args))
+
+
+@pytest.mark.parametrize("with_backward", [False, True])
+def test_2_frees_inputs_and_outputs(row, device, with_backward):
+    args = row.make(5, device, F32)
+    tensors = args + (step(row.call, args) if with_backward else [row.call(*args)])
+    storages = [StorageWeakRef(tensor.untyped_storage()) for tensor in tensors]
+    del args, tensors
+    assert all(storage.expired() for storage in storages)
+
+
+def test_2_keeps_no_hidden_memory(row, device):
+    args = row.make(5, device, F32)
+    report = onepass.memory.leak_check(lambda: step(row.call, copies(args)))
+    assert not report.leaked, str(report)
+
+
+def test_3_changes_no_input_unannounced(row, device):
+    args = row.make(5, device, F32)
+    before, versions = copies(args), [arg._version for arg in args]
+    out = row.call(*args)
+    assert_identical(args, before)
+    upstream = upstream_for(out)
+    torch.autograd.grad(out, leaves(args), upstream)
+    assert torch.equal(upstream, upstream_for(out))
+    for position, arg in enumerate(args):
+        is_overwritten = row.overwrites_first and position == 0
+        assert torch.equal(arg, before[position]) != is_overwritten
+        assert (arg._version > versions[position]) == is_overwritten
+
+
+@pytest.mark.huge
+def test_4_is_right_past_2_to_the_32(row, device, require_memory):
+    # Every element is checked, so this covers the step past 2^31 too.
+    require_memory(gib=18)
+    row.check_huge(2**32, device)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_5_takes_any_layout(row, device, dtype, layout):
+    args = copies(row.make(5, device, dtype), layout)
+    assert_matches_reference(row, args, lambda args: step(row.call, args, layout))
+
+
+def test_5_takes_a_broadcast_upstream_gradient(row, device):
+    args = row.make(5, device, F32)
+    expected = step(row.call, copies(args), torch.ones_like)[1:]
+    assert_identical(torch.autograd.grad(row.call(*args).sum(), leaves(args)), expected)
+
+
+def test_5_takes_empty_input(row, device):
+    args = row.make(0, device, F32)
+    out, *grads = step(row.call, args)
+    assert not out.any()
+    for grad, leaf in zip(grads, leaves(args), strict=True):
+        assert torch.equal(grad, torch.zeros_like(leaf))
+
+
+@pytest.mark.gpu
+def test_6_uses_the_current_stream_and_never_waits(row):
+    source = row.make(64, "cuda", F32)
+    expected = step(row.call, copies(source))
+    side, done_sleeping = torch.cuda.Stream(), torch.cuda.Event()
+    with torch.cuda.stream(side):
+        step(row.call, copies(source, torch.zeros_like))  # fills this stream's memory pool
+        torch.cuda.synchronize()
+        # The inputs appear only after a long delay, so a kernel on another stream would miss them.
+        torch.cuda._sleep(1_000_000_000)
+        done_sleeping.record()
+        actual = step(row.call, copies(source))
+        assert not done_sleeping.query()
+    side.synchronize()
+    assert_identical(actual, expected)
+
+
+@pytest.mark.gpu
+def test_7_replays_in_a_graph_with_new_inputs(row):
+    static, graph = row.make(5, "cuda", F32), torch.cuda.CUDAGraph()
+    step(row.call, copies(static))
+    with torch.cuda.graph(graph):
+        results = step(row.call, copies(static))
+    for _ in range(2):
+        fresh = row.make(5, "cuda", F32)
+        for target, source in zip(static, fresh, strict=True):
+            target.detach().copy_(source)
+        graph.replay()
+        assert_identical(results, step(row.call, fresh))
+
+
+@pytest.mark.gpu
+def test_7_graphs_in_one_pool_cost_what_the_largest_does(row):
+    pool, graphs, sizes = torch.cuda.graph_pool_handle(), [], []
+    for batch in range(16384, 0, -2048):
+        args = row.make(batch, "cuda", torch.bfloat16)
+        graphs.append(torch.cuda.CUDAGraph())
+        with torch.cuda.graph(graphs[-1], pool=pool):
+            step(row.call, args)
+        sizes.append(pool_bytes(pool))
+    assert 0 < sizes[-1] <= 1.1 * sizes[0]
+
+
+def test_8_passes_opcheck(row, device):
+    for name, (operator, args) in record_calls(row, row.make(5, device, F32)).items():
+        if name == row.operators[0] and not name.endswith("_"):
+            for tensor in args[0] if isinstance(args[0], list) else args[:1]:
+                tensor.requires_grad_()
+        outcomes = torch.library.opcheck(operator, args)
+        assert set(outcomes.values()) == {"SUCCESS"}
+
+
+def test_8_compiles_once_for_all_sizes(row, device):
+    torch._dynamo.reset()
+    counter = CompileCounterWithBackend("inductor")
+    compiled = torch.compile(row.call, backend=counter, fullgraph=True, dynamic=True)
+    for size in (17, 6, 23):
+        args = row.make(size, device, F32)
+        assert_identical(step(compiled, copies(args)), step(row.call, args))
+    assert counter.frame_count == 1
+
+
+def test_9_computes_in_float32(row, device, dtype):
+    args = row.make(5, device, dtype)
+    widened = copies(args, lambda tensor: tensor.float() if tensor.is_floating_point() else tensor)
+    out, expected = row.call(*args), row.call(*widened)
+    assert out.dtype == (F32 if row.loss_like else dtype)
+    # One rounding of the float32 result, and for a float32 result none.
+    torch.testing.assert_close(out.float(), expected, rtol=TOLERANCE[out.dtype], atol=1e-7)
+
+
+def test_9_ignores_autocast(row, device, dtype):
+    args = row.make(5, device, dtype)
+    expected = step(row.call, copies(args))
+    with torch.autocast(device, dtype=torch.float16 if dtype == torch.float16 else torch.bfloat16):
+        actual = step(row.call, args)
+    assert [tensor.dtype for tensor in actual] == [tensor.dtype for tensor in expected]
+    assert_identical(actual, expected)
+
+
+def test_10_repeats_bit_for_bit(row, device):
+    args, threads = row.make(700, device, F32), torch.get_num_threads()
+    expected = step(row.call, copies(args))
+    try:
+        for count in (1, 3, threads):
+            torch.set_num_threads(count)
+            assert_identical(step(row.call, copies(args)), expected)
+    finally:
+        torch.set_num_threads(threads)
+
+
+def test_10_a_second_backward_is_right_or_raises(row, device):
+    args = row.make(5, device, F32)
+    out = row.call(*args)
+    upstream = upstream_for(out)
+    first = torch.autograd.grad(out, leaves(args), upstream, retain_graph=True)
+    if row.overwrites_first:
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            torch.autograd.grad(out, leaves(args), upstream)
+    else:
+        second = torch.autograd.grad(out, leaves(args), 2 * upstream)
+        assert_identical(second, [2 * grad for grad in first])
+
+
+def test_10_a_second_derivative_is_right_or_raises(row, device):
+    def second_derivative(call, args):
+        (grad,) = torch.autograd.grad(call(*args).square().sum(), args[0], create_graph=True)
+        return torch.autograd.grad(grad.square().sum(), args[0])[0]
+
+    args = row.make(5, device, F32)
+    if len(row.operators) > 1:
+        with pytest.raises(RuntimeError, match=r"derivative for onepass::\w+ is not implemented"):
+            second_derivative(row.call, args)
+    else:
+        expected = second_derivative(row.reference, [as_float64(arg) for arg in args])
+        assert_near(second_derivative(row.call, args), expected)
+
+
+def test_11_errors_name_the_argument(row, device):
+    for args, exception, pattern in row.bad_calls(row.make(5, device, F32)):
+        with pytest.raises(exception, match=pattern):
+            row.call(*args)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("bad", [-7, 1001, 2**32, 2**62])
+@pytest.mark.parametrize(
+    "row",
+    [row for row in ROWS if any(not arg.is_floating_point() for arg in row.make(1, "cpu", F32))],
+    ids=lambda row: row.name,
+)
+def test_11_a_bad_index_on_the_gpu_gives_nan_there(row, bad):
+    args = row.make(5, "cuda", F32)
+    expected = step(row.call, copies(args))
+    next(arg for arg in args if not arg.is_floating_point())[2] = bad
+    for actual, good in zip(step(row.call, args)[:2], expected[:2], strict=True):
+        if actual.dim() == 0:
+            assert actual.isnan()
+        else:
+            assert actual[2].isnan().all()
+            assert torch.equal(actual[[0, 1, 3, 4]], good[[0, 1, 3, 4]])
