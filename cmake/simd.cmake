@@ -6,8 +6,10 @@ function(onepass_add_simd_sources target)
     list(APPEND instruction_sets kAvx2 kAvx512)
   endif()
   set(kBaseline_flags "")
-  set(kAvx2_flags -mavx2 -mfma -mf16c)
-  set(kAvx512_flags ${kAvx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl
+  # The width applies only to loops that the compiler vectorises itself. Those reorder channels, and
+  # AVX2 is slow at moving values between the halves of a register.
+  set(kAvx2_flags -mavx2 -mfma -mf16c -mprefer-vector-width=128)
+  set(kAvx512_flags -mavx2 -mfma -mf16c -mavx512f -mavx512bw -mavx512dq -mavx512vl
     -Wno-uninitialized -Wno-maybe-uninitialized)  # GCC 12 warns about its own AVX-512 header
 
   foreach(isa IN LISTS instruction_sets)
@@ -16,7 +18,9 @@ function(onepass_add_simd_sources target)
     target_include_directories(${objects} PRIVATE src)
     target_compile_definitions(${objects} PRIVATE ONEPASS_ISA=${isa})
     # Optimised even in a debug build, so that no library function is left as a shared AVX copy.
-    target_compile_options(${objects} PRIVATE -O3 -ffp-contract=fast -fno-math-errno ${${isa}_flags})
+    target_compile_options(${objects} PRIVATE -O3 -ffp-contract=fast -fno-math-errno ${${isa}_flags}
+      # GCC would otherwise undo the interleaving in core/lanes.h.
+      $<$<CXX_COMPILER_ID:GNU>:-fno-tree-ter>)
     target_sources(${target} PRIVATE $<TARGET_OBJECTS:${objects}>)
   endforeach()
 endfunction()

@@ -49,8 +49,8 @@ struct alignas(sizeof(T) * kCount < kWidestAccess ? sizeof(T) * kCount : kWidest
       Pack pack;
 #pragma unroll
       for (size_t pair = 0; pair < (kCount + 1) / 2; ++pair) {
-        pack.words[pair] = static_cast<Word>(
-            round_pair(values[2 * pair], values[kCount > 1 ? 2 * pair + 1 : 0]));
+        pack.words[pair] =
+            static_cast<Word>(round_pair(values[2 * pair], values[kCount > 1 ? 2 * pair + 1 : 0]));
       }
       return pack;
     }
@@ -59,7 +59,8 @@ struct alignas(sizeof(T) * kCount < kWidestAccess ? sizeof(T) * kCount : kWidest
  private:
   __device__ static uint32_t round_pair(float low, float high) {
     if constexpr (std::is_same_v<T, BFloat16>) {
-      return std::bit_cast<uint32_t>(static_cast<__nv_bfloat162_raw>(__floats2bfloat162_rn(low, high)));
+      return std::bit_cast<uint32_t>(
+          static_cast<__nv_bfloat162_raw>(__floats2bfloat162_rn(low, high)));
     } else {
       return std::bit_cast<uint32_t>(static_cast<__half2_raw>(__floats2half2_rn(low, high)));
     }

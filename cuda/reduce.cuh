@@ -53,15 +53,33 @@ __device__ T reduce_block(T value, Combine combine = {}) {
   return warp_index() == 0 ? reduce_lanes(per_warp[lane_index() % kWarps], kWarps, combine) : value;
 }
 
+// The sum of term(index) for index = first, first + step, ... below `end`. A batch of terms is
+// loaded before any is added: the small kernels that call this are bound by latency alone.
+template <int kBatch, typename Sum, typename Term>
+__device__ Sum sum_terms(int64_t first, int64_t end, int step, const Term& term) {
+  Sum sum{};
+#pragma unroll 1
+  for (; first < end; first += int64_t{kBatch} * step) {
+    std::array<decltype(term(first)), kBatch> terms{};
+#pragma unroll
+    for (int index = 0; index < kBatch; ++index) {
+      if (first + int64_t{index} * step < end) {
+        terms[index] = term(first + int64_t{index} * step);
+      }
+    }
+#pragma unroll
+    for (const auto& value : terms) {
+      sum = sum + value;
+    }
+  }
+  return sum;
+}
+
 // Thread 0 gets the sum of an array.
 template <int kThreads, typename T>
 __device__ T sum_array(const T* values, int64_t count) {
-  T sum{};
-#pragma unroll 8
-  for (int64_t index = thread_index(); index < count; index += kThreads) {
-    sum = sum + values[index];
-  }
-  return reduce_block<kThreads>(sum);
+  return reduce_block<kThreads>(sum_terms<128 / sizeof(T), T>(
+      thread_index(), count, kThreads, [&](int64_t index) { return values[index]; }));
 }
 
 // Sums many values over a warp and stores the sums. Lanes swap halves of their arrays while they

@@ -33,7 +33,9 @@ struct PackedRun {
     edges = length - packs * kPackElements<T>;
   }
 
-  [[nodiscard]] __device__ int pack_offset(int pack) const { return head + pack * kPackElements<T>; }
+  [[nodiscard]] __device__ int pack_offset(int pack) const {
+    return head + pack * kPackElements<T>;
+  }
   [[nodiscard]] __device__ int edge_offset(int edge) const {
     return edge < head ? edge : edge + packs * kPackElements<T>;
   }

@@ -8,7 +8,6 @@
 
 #include <cuda_pipeline_primitives.h>
 
-#include <algorithm>
 #include <array>
 #include <bit>
 #include <cstdint>
@@ -28,7 +27,12 @@ using LanePixels = std::array<std::array<float, kChannels>, kLanePixels>;
 // Which pixels of an image a tile holds. They may wrap over several rows.
 struct TileSpan {
   int64_t first;
-  int count;
+  int64_t image_pixels;
+
+  [[nodiscard]] __device__ bool is_whole() const { return first <= image_pixels - kTilePixels; }
+  [[nodiscard]] __device__ int count() const {
+    return is_whole() ? kTilePixels : static_cast<int>(image_pixels - first);
+  }
 };
 
 template <typename T, int kChannels>
@@ -56,31 +60,47 @@ struct PixelTile {
   }
 };
 
-// The first kChannels channels of one image of a batch, with any strides.
-template <typename T, int kChannels>
+// Whether every image's first `channels` channels are one aligned run of memory.
+ONEPASS_INLINE bool is_packed(const ImageView& view, int64_t channels) {
+  const auto word_bytes = static_cast<uintptr_t>(kLanePixels * size_of(view.dtype));
+  return view.strides[3] == 1 && view.strides[2] == channels &&
+         (view.sizes[1] == 1 || view.strides[1] == channels * view.sizes[2]) &&
+         view.strides[0] % kLanePixels == 0 &&
+         (reinterpret_cast<uintptr_t>(view.data) & (word_bytes - 1)) == 0;
+}
+
+// The first kChannels channels of one image of a batch. `kAllPacked` promises that is_packed holds
+// and that there are no more channels, which frees the registers that strides would take.
+template <typename T, int kChannels, bool kAllPacked>
 class PixelSource {
  public:
   using Tile = PixelTile<T, kChannels>;
   using Word = typename Tile::Word;
 
   __device__ PixelSource(const ImageView& view, const Divider& width, int64_t image)
-      : view_(view), width_(width), start_(view.as<T>() + image * view.strides[0]) {
-    is_packed_ = view.strides[3] == 1 && view.strides[2] == kChannels &&
-                 (view.sizes[1] == 1 || view.strides[1] == kChannels * view.sizes[2]) &&
-                 cuda::is_aligned_for<Word>(start_);
+      : view_(view),
+        width_(width),
+        start_(view.as<T>() + image * view.strides[0]),
+        is_packed_(kAllPacked || is_packed(view, kChannels)) {}
+
+  [[nodiscard]] __device__ int64_t channels() const {
+    return kAllPacked ? kChannels : view_.sizes[3];
+  }
+  [[nodiscard]] __device__ int64_t channel_stride() const {
+    return kAllPacked ? 1 : view_.strides[3];
   }
 
-  [[nodiscard]] __device__ int64_t channels() const { return view_.sizes[3]; }
-  [[nodiscard]] __device__ int64_t channel_stride() const { return view_.strides[3]; }
-
   [[nodiscard]] __device__ const T* pixel(int64_t index) const {
+    if constexpr (kAllPacked) {
+      return start_ + index * kChannels;
+    }
     const auto [row, column] = width_.divide(index);
     return start_ + row * view_.strides[1] + column * view_.strides[2];
   }
 
   // Starts the copy, padding a short tile with zeros. Before sm_80 the copy is an ordinary one.
   __device__ void prefetch(TileSpan span, Tile& tile) const {
-    if (is_packed_ && span.count == kTilePixels) {
+    if (is_packed_ && span.is_whole()) {
       const Word* source = reinterpret_cast<const Word*>(start_ + span.first * kChannels);
 #pragma unroll
       for (int step = 0; step < kChannels; ++step) {
@@ -102,10 +122,10 @@ class PixelSource {
       for (int c = 0; c < kChannels; ++c) {
         T* target = tile.pixel(index) + c;
         // An asynchronous copy moves four bytes or more.
-        if (sizeof(T) == 4 && index < span.count) {
+        if (sizeof(T) == 4 && index < span.count()) {
           __pipeline_memcpy_async(target, source + c * channel_stride(), 4);
         } else {
-          *target = index < span.count ? source[c * channel_stride()] : T{};
+          *target = index < span.count() ? source[c * channel_stride()] : T{};
         }
       }
     }
@@ -118,24 +138,25 @@ class PixelSource {
 };
 
 // Writes a tile into a contiguous image: three channels from `tile`, any others from `extras`.
-template <typename T>
-__device__ void write_tile(PixelTile<T, 3>& tile, TileSpan span, const PixelSource<T, 3>& extras,
-                           T* image) {
+template <typename T, bool kAllPacked>
+__device__ void write_tile(PixelTile<T, 3>& tile, TileSpan span,
+                           const PixelSource<T, 3, kAllPacked>& extras, T* image) {
   using Word = typename PixelTile<T, 3>::Word;
   const int64_t channels = extras.channels();
   T* target = image + span.first * channels;
-  const bool is_aligned = cuda::is_aligned_for<Word>(image);
-  if (channels == 3 && span.count == kTilePixels && is_aligned) {
+  const bool is_aligned = kAllPacked || cuda::is_aligned_for<Word>(image);
+  if (channels == 3 && span.is_whole() && is_aligned) {
 #pragma unroll
     for (int step = 0; step < 3; ++step) {
       const int word = step * cuda::kWarpSize + cuda::lane_index();
       reinterpret_cast<Word*>(target)[word] = tile.words[word];
     }
   } else if (channels == 3) {
-    for (int element = cuda::lane_index(); element < 3 * span.count; element += cuda::kWarpSize) {
+#pragma unroll 1
+    for (int element = cuda::lane_index(); element < 3 * span.count(); element += cuda::kWarpSize) {
       target[element] = tile.pixel(0)[element];
     }
-  } else if (channels == 4 && span.count == kTilePixels && is_aligned) {
+  } else if (channels == 4 && span.is_whole() && is_aligned) {
     std::array<T, kLanePixels> fourth;
 #pragma unroll
     for (int step = 0; step < kLanePixels; ++step) {
@@ -150,7 +171,8 @@ __device__ void write_tile(PixelTile<T, 3>& tile, TileSpan span, const PixelSour
           std::bit_cast<Word>(std::array{rgb[0], rgb[1], rgb[2], fourth[step]});
     }
   } else {
-    for (int index = cuda::lane_index(); index < span.count; index += cuda::kWarpSize) {
+#pragma unroll 1
+    for (int index = cuda::lane_index(); index < span.count(); index += cuda::kWarpSize) {
       const T* source = extras.pixel(span.first + index);
 #pragma unroll 1
       for (int64_t c = 0; c < channels; ++c) {

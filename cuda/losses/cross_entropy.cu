@@ -14,22 +14,12 @@ namespace {
 
 using cuda::Floats;
 
-#ifndef CE_THREADS
-#define CE_THREADS 256
-#endif
-#ifndef CE_DEPTH
-#define CE_DEPTH 4
-#endif
-#ifndef CE_FWD
-#define CE_FWD 65536
-#endif
-#ifndef CE_BWD
-#define CE_BWD 16384
-#endif
-constexpr int kThreads = CE_THREADS;
-constexpr int kLoadsInFlight = CE_DEPTH;
-constexpr int64_t kForwardSegmentBytes = CE_FWD;
-constexpr int64_t kBackwardSegmentBytes = CE_BWD;
+// Measured on an H100. Short segments keep the blocks that run together close in memory, and let
+// faster multiprocessors take more of them; shorter still, a row's set-up begins to show.
+constexpr int kThreads = 128;
+constexpr int kLoadsInFlight = 4;
+constexpr int64_t kForwardSegmentBytes = 32768;
+constexpr int64_t kBackwardSegmentBytes = 16384;
 constexpr int kRowThreads = 64;
 
 // A team is the whole block, or else a warp or part of one.

@@ -14,14 +14,8 @@ namespace {
 
 using cuda::Floats;
 
-#ifndef MT_THREADS
-#define MT_THREADS 256
-#endif
-#ifndef MT_DEPTH
-#define MT_DEPTH 4
-#endif
-constexpr int kThreads = MT_THREADS;
-constexpr int kLoadsInFlight = MT_DEPTH;
+constexpr int kThreads = 256;
+constexpr int kLoadsInFlight = 4;
 constexpr int kSumThreads = 1024;
 
 __device__ cuda::Team whole_block() { return {kThreads, cuda::thread_index()}; }

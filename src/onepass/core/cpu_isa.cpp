@@ -6,9 +6,9 @@ CpuIsa best_cpu_isa() {
 #ifdef __x86_64__
   // Every processor with AVX2 and FMA has F16C too.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    const bool has_avx512 = __builtin_cpu_supports("avx512f") &&
-                            __builtin_cpu_supports("avx512bw") &&
-                            __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+    const bool has_avx512 =
+        __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
     return has_avx512 ? CpuIsa::kAvx512 : CpuIsa::kAvx2;
   }
 #endif

@@ -1,227 +1,201 @@
-// One SIMD register of floats, with the vocabulary of scalar_math.h.
+// SIMD registers of floats that act as one value, with the vocabulary of scalar_math.h.
 //
-// Only *_simd.cpp files include this. The build compiles each of them once per instruction set,
-// with ONEPASS_ISA naming it.
+// A polynomial is a chain in which each step waits for the last, and a processor does not look far
+// enough ahead to overlap two chains. Doing each step on several registers in turn fills the wait.
 #pragma once
 
 #include <array>
 #include <bit>
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 
-#ifdef __F16C__
-#include <immintrin.h>
-#endif
-
-#include "onepass/core/cpu_isa.h"
-#include "onepass/core/dtype.h"
 #include "onepass/core/macros.h"
 #include "onepass/core/scalar_math.h"
+#include "onepass/core/simd_register.h"
 
 namespace onepass {
 inline namespace ONEPASS_ISA {
 
-inline constexpr CpuIsa kThisIsa = CpuIsa::ONEPASS_ISA;
-inline constexpr int kLanes = kThisIsa == CpuIsa::kAvx512 ? 16 : kThisIsa == CpuIsa::kAvx2 ? 8 : 4;
+// A function body that returns a `Type` whose register `r` is `expression`. A macro, because a
+// kernel needs this inlined thousands of times and the compiler gives up on that many lambdas.
+#define ONEPASS_EACH_REGISTER(Type, expression) \
+  Type result;                                  \
+  ONEPASS_UNROLL                                \
+  for (int r = 0; r < kRegisters; ++r) {        \
+    result.raw[r] = (expression);               \
+  }                                             \
+  return result
 
-using FloatRegister = float __attribute__((vector_size(4 * kLanes)));
-using IntRegister = int32_t __attribute__((vector_size(4 * kLanes)));
-using BitsRegister = uint32_t __attribute__((vector_size(4 * kLanes)));
-using HalfBitsRegister = uint16_t __attribute__((vector_size(2 * kLanes)));
+#define ONEPASS_LANE_OPERATOR(Type, symbol)                                    \
+  ONEPASS_INLINE friend Type operator symbol(const Lanes& a, const Lanes& b) { \
+    ONEPASS_EACH_REGISTER(Type, a.raw[r] symbol b.raw[r]);                     \
+  }
 
-struct LaneMask {
-  IntRegister bits;
-};
-
+template <int kRegisters>
 struct Lanes {
-  FloatRegister raw;
+  static constexpr int kCount = kRegisters * simd::kWidth;
+
+  struct Mask {
+    simd::Ints raw[kRegisters];
+  };
+
+  simd::Floats raw[kRegisters];
 
   Lanes() = default;
-  // Implicit, so that formulas mix registers and constants. Subtracting 0 keeps the sign of -0.
-  ONEPASS_INLINE Lanes(float value) : raw(value - FloatRegister{}) {}
-  ONEPASS_INLINE Lanes(FloatRegister value) : raw(value) {}
+  // Implicit, so that formulas mix lanes and constants. Subtracting 0 keeps the sign of -0.
+  ONEPASS_INLINE Lanes(float value) {
+    ONEPASS_UNROLL
+    for (simd::Floats& part : raw) {
+      part = value - simd::Floats{};
+    }
+  }
 
-  ONEPASS_INLINE Lanes& operator+=(Lanes other) { return *this = raw + other.raw; }
-  ONEPASS_INLINE friend Lanes operator-(Lanes a) { return -a.raw; }
-  ONEPASS_INLINE friend Lanes operator+(Lanes a, Lanes b) { return a.raw + b.raw; }
-  ONEPASS_INLINE friend Lanes operator-(Lanes a, Lanes b) { return a.raw - b.raw; }
-  ONEPASS_INLINE friend Lanes operator*(Lanes a, Lanes b) { return a.raw * b.raw; }
-  ONEPASS_INLINE friend Lanes operator/(Lanes a, Lanes b) { return a.raw / b.raw; }
-  ONEPASS_INLINE friend LaneMask operator<(Lanes a, Lanes b) { return {a.raw < b.raw}; }
-  ONEPASS_INLINE friend LaneMask operator<=(Lanes a, Lanes b) { return {a.raw <= b.raw}; }
-  ONEPASS_INLINE friend LaneMask operator==(Lanes a, Lanes b) { return {a.raw == b.raw}; }
+  // 0, 1, 2, ...
+  ONEPASS_INLINE static Lanes numbers() {
+    ONEPASS_EACH_REGISTER(Lanes, simd::numbers() + static_cast<float>(r * simd::kWidth));
+  }
+
+  template <typename T>
+  ONEPASS_INLINE static Lanes load(const T* source) {
+    ONEPASS_EACH_REGISTER(Lanes, simd::load(source + ptrdiff_t{r} * simd::kWidth));
+  }
+
+  template <typename T>
+  ONEPASS_INLINE void store(T* target) const {
+    ONEPASS_UNROLL
+    for (int r = 0; r < kRegisters; ++r) {
+      simd::store(target + ptrdiff_t{r} * simd::kWidth, raw[r]);
+    }
+  }
+
+  // The first `count` lanes, at most all of them; the rest read as 0.
+  template <typename T>
+  ONEPASS_INLINE static Lanes load(const T* source, int count) {
+    if (count >= kCount) {
+      return load(source);
+    }
+    std::array<T, kCount> padded{};
+    std::memcpy(padded.data(), source, count * sizeof(T));
+    return load(padded.data());
+  }
+
+  template <typename T>
+  ONEPASS_INLINE void store(T* target, int count) const {
+    if (count >= kCount) {
+      store(target);
+      return;
+    }
+    std::array<T, kCount> padded;
+    store(padded.data());
+    std::memcpy(target, padded.data(), count * sizeof(T));
+  }
+
+  ONEPASS_LANE_OPERATOR(Lanes, +)
+  ONEPASS_LANE_OPERATOR(Lanes, -)
+  ONEPASS_LANE_OPERATOR(Lanes, *)
+  ONEPASS_LANE_OPERATOR(Lanes, /)
+  ONEPASS_LANE_OPERATOR(Mask, <)
+  ONEPASS_LANE_OPERATOR(Mask, <=)
+  ONEPASS_LANE_OPERATOR(Mask, ==)
+
+  ONEPASS_INLINE Lanes& operator+=(const Lanes& other) { return *this = *this + other; }
+
+  ONEPASS_INLINE friend Lanes operator-(const Lanes& a) { ONEPASS_EACH_REGISTER(Lanes, -a.raw[r]); }
+
+  ONEPASS_INLINE friend Lanes select(const Mask& mask, const Lanes& chosen,
+                                     const Lanes& otherwise) {
+    ONEPASS_EACH_REGISTER(Lanes, mask.raw[r] ? chosen.raw[r] : otherwise.raw[r]);
+  }
+
+  ONEPASS_INLINE friend Lanes at_least(const Lanes& value, const Lanes& bound) {
+    ONEPASS_EACH_REGISTER(Lanes, simd::at_least(value.raw[r], bound.raw[r]));
+  }
+
+  ONEPASS_INLINE friend Lanes at_most(const Lanes& value, const Lanes& bound) {
+    ONEPASS_EACH_REGISTER(Lanes, simd::at_most(value.raw[r], bound.raw[r]));
+  }
+
+  ONEPASS_INLINE friend Lanes fast_reciprocal(const Lanes& value) { return 1.0F / value; }
+
+  // Exactly 0 from -127 down.
+  ONEPASS_INLINE friend Lanes fast_exp2(const Lanes& value) {
+    // Adding this rounds to a whole number and leaves that number, biased, in the low bits.
+    constexpr float kRounder = 0x1.8p23F + 127;
+    const Lanes clamped = at_least(value, -127.0F);
+    const Lanes shifted = clamped + kRounder;
+    const Lanes x = clamped - (shifted - kRounder);
+    // The minimax polynomial for 2^x on [-1/2, 1/2] that is 1 at 0.
+    const Lanes high_terms = 0.0555073374F + x * (0.00967151266F + x * 0.00132647269F);
+    const Lanes fraction = 1.0F + x * (0.693146978F + x * (0.240222421F + x * high_terms));
+    ONEPASS_EACH_REGISTER(
+        Lanes, fraction.raw[r] *
+                   std::bit_cast<simd::Floats>(std::bit_cast<simd::Bits>(shifted.raw[r]) << 23));
+  }
+
+  ONEPASS_INLINE friend Lanes fast_log2(const Lanes& value) {
+    Lanes exponent;
+    Lanes mantissa;  // from the square root of 1/2 to that of 2
+    ONEPASS_UNROLL
+    for (int r = 0; r < kRegisters; ++r) {
+      constexpr uint32_t kSqrtHalfBits = 0x3F3504F3;
+      const auto bits = std::bit_cast<simd::Bits>(value.raw[r]);
+      const simd::Bits excess = (bits - kSqrtHalfBits) & 0xFF800000U;
+      exponent.raw[r] =
+          __builtin_convertvector(std::bit_cast<simd::Ints>(excess) >> 23, simd::Floats);
+      mantissa.raw[r] = std::bit_cast<simd::Floats>(bits - excess);
+    }
+    // ln m = 2 atanh(s), and |s| < 0.172, so a minimax fit of three terms is enough.
+    const Lanes s = (mantissa - 1.0F) / (mantissa + 1.0F);
+    const Lanes s2 = s * s;
+    // Taking the bits apart loses a NaN; the product with 0 brings it back.
+    return s * (2.88539129F + s2 * (0.96147072F + s2 * 0.59897694F)) + (value * 0.0F + exponent);
+  }
 };
 
-ONEPASS_INLINE Lanes select(LaneMask condition, Lanes chosen, Lanes otherwise) {
-  return condition.bits ? chosen.raw : otherwise.raw;
-}
+#undef ONEPASS_LANE_OPERATOR
+#undef ONEPASS_EACH_REGISTER
 
-ONEPASS_INLINE Lanes at_least(Lanes value, Lanes bound) {
-#ifdef __AVX512F__
-  return _mm512_max_ps(bound.raw, value.raw);
-#elif defined(__F16C__)
-  return _mm256_max_ps(bound.raw, value.raw);
-#else
-  return select(value < bound, bound, value);
-#endif
-}
+using NarrowLanes = Lanes<1>;
+using WideLanes = Lanes<4>;
 
-ONEPASS_INLINE Lanes at_most(Lanes value, Lanes bound) {
-#ifdef __AVX512F__
-  return _mm512_min_ps(bound.raw, value.raw);
-#elif defined(__F16C__)
-  return _mm256_min_ps(bound.raw, value.raw);
-#else
-  return select(bound < value, bound, value);
-#endif
-}
-
-// `magnitude` must not be negative. As integers, NaNs sort above infinity, so one in either stays.
-ONEPASS_INLINE Lanes larger_magnitude(Lanes magnitude, Lanes value) {
-  const auto known = std::bit_cast<IntRegister>(magnitude.raw);
-  const IntRegister next = std::bit_cast<IntRegister>(value.raw) & 0x7FFFFFFF;
-  return std::bit_cast<FloatRegister>(known < next ? next : known);
-}
-
-ONEPASS_INLINE Lanes fast_reciprocal(Lanes value) { return 1.0F / value; }
-
-// Exactly 0 from -127 down; it stops growing at 2^127.
-ONEPASS_INLINE Lanes fast_exp2(Lanes value) {
-  // Adding this rounds to a whole number and leaves that number, biased, in the low bits.
-  constexpr float kRounder = 0x1.8p23F + 127;
-  const Lanes clamped = at_most(at_least(value, -127.0F), 127.0F);
-  const Lanes shifted = clamped + kRounder;
-  const Lanes x = clamped - (shifted - kRounder);
-  // The minimax polynomial for 2^x on [-1/2, 1/2] that is 1 at 0.
-  const Lanes fraction =
-      1.0F + x * (0.693146978F + x * (0.240222421F + x * (0.0555073374F + x * (0.00967151266F + x * 0.00132647269F))));
-  return fraction * std::bit_cast<FloatRegister>(std::bit_cast<BitsRegister>(shifted.raw) << 23);
-}
-
-ONEPASS_INLINE Lanes fast_log2(Lanes value) {
-  constexpr uint32_t kSqrtHalfBits = 0x3F3504F3;
-  const auto bits = std::bit_cast<BitsRegister>(value.raw);
-  const IntRegister exponent = std::bit_cast<IntRegister>(bits - kSqrtHalfBits) >> 23;
-  const Lanes mantissa =
-      std::bit_cast<FloatRegister>(bits - (std::bit_cast<BitsRegister>(exponent) << 23));
-  // ln m = 2 atanh(s), and |s| < 0.172, so four terms of the series are enough.
-  const Lanes s = (mantissa - 1.0F) / (mantissa + 1.0F);
-  const Lanes s2 = s * s;
-  constexpr float kScale = 2 * kLog2E;
-  const Lanes series = kScale + s2 * (kScale / 3 + s2 * (kScale / 5 + s2 * (kScale / 7)));
-  // Taking the bits apart loses a NaN; the product with 0 brings it back.
-  return s * series + (value * 0.0F + __builtin_convertvector(exponent, FloatRegister));
-}
-
-// 0, 1, 2, ...
-ONEPASS_INLINE Lanes lane_numbers() {
-  FloatRegister numbers{};
-  ONEPASS_UNROLL
-  for (int lane = 0; lane < kLanes; ++lane) {
-    numbers[lane] = static_cast<float>(lane);
+// Calls `body(V{}, offset, count)` over [0, length): with WideLanes while they are full, and then
+// with NarrowLanes, of which the last may have fewer than all their lanes.
+template <typename Body>
+ONEPASS_INLINE void for_each_lanes(int length, const Body& body) {
+  int done = 0;
+  for (; length - done >= WideLanes::kCount; done += WideLanes::kCount) {
+    body(WideLanes{}, done, std::integral_constant<int, WideLanes::kCount>{});
   }
-  return numbers;
-}
-
-ONEPASS_INLINE float sum_of_lanes(Lanes value) {
-  float sum = 0;
-  for (int lane = 0; lane < kLanes; ++lane) {
-    sum += value.raw[lane];
+  for (; done < length; done += NarrowLanes::kCount) {
+    body(NarrowLanes{}, done, length - done);
   }
-  return sum;
 }
 
-ONEPASS_INLINE float max_of_lanes(Lanes value) {
-  float largest = value.raw[0];
-  for (int lane = 1; lane < kLanes; ++lane) {
-    largest = onepass::at_least(largest, value.raw[lane]);
+// A running sum in one register, so that many can be kept at once.
+class LaneSum {
+ public:
+  template <int kRegisters>
+  ONEPASS_INLINE void operator+=(const Lanes<kRegisters>& values) {
+    simd::Floats added = values.raw[0];
+    ONEPASS_UNROLL
+    for (int r = 1; r < kRegisters; ++r) {
+      added += values.raw[r];
+    }
+    sum_ += added;
   }
-  return largest;
-}
 
-template <typename Register>
-ONEPASS_INLINE Register load_unaligned(const void* source) {
-  Register result;
-  std::memcpy(&result, source, sizeof result);
-  return result;
-}
-
-ONEPASS_INLINE Lanes load(const float* source) { return load_unaligned<FloatRegister>(source); }
-
-ONEPASS_INLINE Lanes load(const BFloat16* source) {
-#ifdef __AVX512F__
-  const auto bits =
-      std::bit_cast<BitsRegister>(_mm512_cvtepu16_epi32(load_unaligned<__m256i>(source)));
-#elif defined(__F16C__)
-  const auto bits =
-      std::bit_cast<BitsRegister>(_mm256_cvtepu16_epi32(load_unaligned<__m128i>(source)));
-#else
-  const auto bits = __builtin_convertvector(load_unaligned<HalfBitsRegister>(source), BitsRegister);
-#endif
-  return std::bit_cast<FloatRegister>(bits << 16);
-}
-
-ONEPASS_INLINE Lanes load(const Float16* source) {
-#ifdef __AVX512F__
-  return _mm512_cvtph_ps(load_unaligned<__m256i>(source));
-#elif defined(__F16C__)
-  return _mm256_cvtph_ps(load_unaligned<__m128i>(source));
-#else
-  FloatRegister values{};
-  for (int lane = 0; lane < kLanes; ++lane) {
-    values[lane] = to_float(source[lane]);
+  [[nodiscard]] ONEPASS_INLINE float total() const {
+    float total = 0;
+    for (int lane = 0; lane < simd::kWidth; ++lane) {
+      total += sum_[lane];
+    }
+    return total;
   }
-  return values;
-#endif
-}
 
-ONEPASS_INLINE void store(float* target, Lanes values) {
-  std::memcpy(target, &values.raw, sizeof values.raw);
-}
-
-ONEPASS_INLINE void store(BFloat16* target, Lanes values) {
-  const auto bits = std::bit_cast<BitsRegister>(values.raw);
-  const BitsRegister rounded = (bits + 0x7FFFU + ((bits >> 16) & 1U)) >> 16;
-  const LaneMask is_number = values <= kInfinity;
-  const auto halves = __builtin_convertvector(is_number.bits ? rounded : 0x7FC0U, HalfBitsRegister);
-  std::memcpy(target, &halves, sizeof halves);
-}
-
-ONEPASS_INLINE void store(Float16* target, Lanes values) {
-#ifdef __AVX512F__
-  const __m256i halves = _mm512_cvtps_ph(values.raw, _MM_FROUND_TO_NEAREST_INT);
-#elif defined(__F16C__)
-  const __m128i halves = _mm256_cvtps_ph(values.raw, _MM_FROUND_TO_NEAREST_INT);
-#else
-  std::array<Float16, kLanes> halves{};
-  for (int lane = 0; lane < kLanes; ++lane) {
-    halves[lane] = from_float<Float16>(values.raw[lane]);
-  }
-#endif
-  std::memcpy(target, &halves, sizeof halves);
-}
-
-// The first `count` lanes, at most all of them; the rest read as 0.
-template <typename T>
-ONEPASS_INLINE Lanes load(const T* source, int count) {
-  if (count >= kLanes) {
-    return load(source);
-  }
-  std::array<T, kLanes> padded{};
-  std::memcpy(padded.data(), source, count * sizeof(T));
-  return load(padded.data());
-}
-
-template <typename T>
-ONEPASS_INLINE void store(T* target, Lanes values, int count) {
-  if (count >= kLanes) {
-    store(target, values);
-    return;
-  }
-  std::array<T, kLanes> padded;
-  store(padded.data(), values);
-  std::memcpy(target, padded.data(), count * sizeof(T));
-}
+ private:
+  simd::Floats sum_{};
+};
 
 }  // namespace ONEPASS_ISA
 }  // namespace onepass

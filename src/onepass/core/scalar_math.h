@@ -40,6 +40,8 @@ ONEPASS_INLINE float at_most(float value, float bound) {
 }
 
 // The next three are good to about two units in the last place and may flush subnormals to zero.
+
+// For powers up to 127, and NaN.
 ONEPASS_INLINE float fast_exp2(float value) {
 #ifdef __CUDA_ARCH__
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));

@@ -12,24 +12,25 @@ namespace onepass::isp {
 namespace {
 
 constexpr int kBlockPixels = 256;
+constexpr int kLanes = WideLanes::kCount;
 
 template <int kChannels>
 struct alignas(64) Planes {
   std::array<std::array<float, kBlockPixels>, kChannels> planes;
 
-  [[nodiscard]] ONEPASS_INLINE std::array<Lanes, kChannels> get(int pixel) const {
-    std::array<Lanes, kChannels> values;
+  [[nodiscard]] ONEPASS_INLINE std::array<WideLanes, kChannels> get(int pixel) const {
+    std::array<WideLanes, kChannels> values;
     ONEPASS_UNROLL
     for (int c = 0; c < kChannels; ++c) {
-      values[c] = load(&planes[c][pixel]);
+      values[c] = WideLanes::load(&planes[c][pixel]);
     }
     return values;
   }
 
-  ONEPASS_INLINE void set(int pixel, const std::array<Lanes, kChannels>& values) {
+  ONEPASS_INLINE void set(int pixel, const std::array<WideLanes, kChannels>& values) {
     ONEPASS_UNROLL
     for (int c = 0; c < kChannels; ++c) {
-      store(&planes[c][pixel], values[c]);
+      values[c].store(&planes[c][pixel]);
     }
   }
 };
@@ -52,6 +53,10 @@ struct Block {
     }
   }
 
+  [[nodiscard]] ONEPASS_INLINE int64_t place_in_batch(const ImageView& shape) const {
+    return image * shape.sizes[1] * width + first;
+  }
+
   [[nodiscard]] ONEPASS_INLINE int64_t offset_in(const ImageView& view, int64_t row,
                                                  int64_t column) const {
     return image * view.strides[0] + row * view.strides[1] + column * view.strides[2];
@@ -67,12 +72,32 @@ ONEPASS_INLINE void for_each_block(const ApplyInputs& inputs, Segment segment, c
   }
 }
 
+// Asks for the next block's memory a little at a time, so that it arrives during this block's math.
+// In an image that is not contiguous the guess is wrong, which does no harm.
+class Lookahead {
+ public:
+  ONEPASS_INLINE Lookahead(const void* data, const ImageView& shape, const Block& block)
+      : pixel_bytes_(shape.sizes[3] * size_of(shape.dtype)),
+        next_(reinterpret_cast<uintptr_t>(data) +
+              (block.place_in_batch(shape) + kBlockPixels) * pixel_bytes_) {}
+
+  ONEPASS_INLINE void fetch(int pixel) const {
+    for (int64_t byte = pixel * pixel_bytes_; byte < (pixel + kLanes) * pixel_bytes_; byte += 64) {
+      __builtin_prefetch(reinterpret_cast<const void*>(next_ + byte));
+    }
+  }
+
+ private:
+  int64_t pixel_bytes_;
+  uintptr_t next_;
+};
+
 // Converts `count` adjacent elements.
 template <typename From, typename To>
 ONEPASS_INLINE void convert(const From* source, To* target, int count) {
-  for (int done = 0; done < count; done += kLanes) {
-    store(target + done, load(source + done, count - done), count - done);
-  }
+  for_each_lanes(count, [&]<typename V>(const V&, int offset, auto lanes) {
+    V::load(source + offset, lanes).store(target + offset, lanes);
+  });
 }
 
 // Where the strides are constants, the compiler makes shuffles of this.
@@ -87,7 +112,7 @@ ONEPASS_INLINE void split(const T* __restrict source, int64_t pixel_stride, int6
   }
 }
 
-// The last register is padded with zeros.
+// The last lanes are padded with zeros.
 template <int kChannels>
 void gather(const ImageView& view, const Block& block, Planes<kChannels>& target) {
   target.set((block.count - 1) / kLanes * kLanes, {});
@@ -112,7 +137,7 @@ void gather(const ImageView& view, const Block& block, Planes<kChannels>& target
 // Writes the block of a contiguous image: three channels from `rgb`, any others from `extras`.
 void scatter(const Planes<3>& rgb, const ImageView& extras, const Block& block, void* image) {
   const int64_t channels = extras.sizes[3];
-  const int64_t start = (block.image * extras.sizes[1] * block.width + block.first) * channels;
+  const int64_t start = block.place_in_batch(extras) * channels;
   with_element_type(extras.dtype, [&]<typename T>(T) {
     T* target = static_cast<T*>(image) + start;
     if (channels == 3) {
@@ -183,6 +208,8 @@ void ApplyLoops<kIsa>::forward(const ApplyInputs& inputs, Segment segment, void*
     find_positions(inputs, block, positions);
     with_pipeline(rows, [&](auto pipeline) {
       for (int pixel = 0; pixel < block.count; pixel += kLanes) {
+        Lookahead(inputs.rgb.data, inputs.rgb, block).fetch(pixel);
+        Lookahead(out, inputs.rgb, block).fetch(pixel);
         rgb.set(pixel, pipeline.forward(constants, rgb.get(pixel), positions.get(pixel)));
       }
     });
@@ -195,7 +222,7 @@ GradientSums<float> ApplyLoops<kIsa>::backward(const ApplyInputs& inputs, Segmen
                                                const ImageView& grad_out, void* grad_rgb) {
   const ImageRows rows(inputs, segment.line);
   const ImageConstants constants = image_constants(inputs, rows);
-  GradientSums<Lanes> lane_sums{};
+  GradientSums<LaneSum> lane_sums;
   Planes<3> rgb;
   Planes<3> grad;
   Planes<2> positions;
@@ -205,6 +232,9 @@ GradientSums<float> ApplyLoops<kIsa>::backward(const ApplyInputs& inputs, Segmen
     find_positions(inputs, block, positions);
     with_pipeline(rows, [&](auto pipeline) {
       for (int pixel = 0; pixel < block.count; pixel += kLanes) {
+        Lookahead(inputs.rgb.data, inputs.rgb, block).fetch(pixel);
+        Lookahead(grad_out.data, inputs.rgb, block).fetch(pixel);
+        Lookahead(grad_rgb, inputs.rgb, block).fetch(pixel);
         grad.set(pixel, pipeline.backward(constants, rgb.get(pixel), positions.get(pixel),
                                           grad.get(pixel), lane_sums));
       }
@@ -215,7 +245,7 @@ GradientSums<float> ApplyLoops<kIsa>::backward(const ApplyInputs& inputs, Segmen
   });
   GradientSums<float> sums;
   for (int index = 0; index < slot::kCount; ++index) {
-    sums[index] = sum_of_lanes(lane_sums[index]);
+    sums[index] = lane_sums[index].total();
   }
   return sums;
 }

@@ -24,15 +24,18 @@ struct Falloff {
   float centre_x, centre_y, alpha1, alpha2, alpha3;
 };
 
-// The toe rises from black and the shoulder falls from white, each as
-// height * (distance from its end / span) ^ exponent. Their heights add up to 1, as do their spans.
-struct CurveArm {
-  float span, inverse_span, height, log2_height, exponent;
+// The toe rises from black and the shoulder falls from white, each as height * base ^ exponent,
+// where the base runs from 0 at that end to 1 where they meet. Their heights add up to 1.
+template <typename V>
+struct alignas(16) CurveArm {
+  V base_slope, base_offset, exponent, log2_height;
+  // The derivatives of ln(height) and ln(base) by the logits of the toe's height and span.
+  V height_rate, base_rate;
 };
 
 struct Curve {
-  CurveArm toe, shoulder;
-  float gamma;
+  std::array<CurveArm<float>, 2> arms;  // toe, shoulder
+  float toe_span, toe_height, gamma;
 };
 
 struct ChannelConstants {
@@ -40,7 +43,7 @@ struct ChannelConstants {
   Curve curve;
 };
 
-struct alignas(16) ImageConstants {
+struct ImageConstants {
   FrameConstants frame;
   Rgb<ChannelConstants> channels;
 };
@@ -162,12 +165,15 @@ ONEPASS_INLINE ChannelConstants channel_constants(const Tables<const float>& tab
   const float toe_span = sigmoid(raw_centre);
   const float shoulder_span = sigmoid(-raw_centre);
   const float total = shoulder * toe_span + toe * shoulder_span;
-  const auto arm = [](float span, float height, float exponent) {
-    return CurveArm{span, 1.0F / span, height, log2f(height), exponent};
-  };
+  const float toe_height = shoulder * toe_span / total;
+  const float shoulder_height = toe * shoulder_span / total;
+  const float shoulder_slope = 1.0F / shoulder_span;
+  const CurveArm<float> toe_arm{1.0F / toe_span, 0, toe, log2f(toe_height), shoulder_height,
+                                -shoulder_span};
+  const CurveArm<float> shoulder_arm{-shoulder_slope,        shoulder_slope, shoulder,
+                                     log2f(shoulder_height), -toe_height,    toe_span};
   return {{vignetting[0], vignetting[1], vignetting[2], vignetting[3], vignetting[4]},
-          {arm(toe_span, shoulder * toe_span / total, toe),
-           arm(shoulder_span, toe * shoulder_span / total, shoulder), 0.1F + softplus(crf[2])}};
+          {{toe_arm, shoulder_arm}, toe_span, toe_height, 0.1F + softplus(crf[2])}};
 }
 
 // The next two each write one parameter's gradient, so that a GPU gives each a thread.

@@ -27,7 +27,8 @@ struct VignettingStage {
     factor = clamp_to_unit(polynomial);
   }
 
-  ONEPASS_INLINE void backward(V grad_factor, V* sums) const {
+  template <typename Sum>
+  ONEPASS_INLINE void backward(V grad_factor, Sum* sums) const {
     // The gradient passes at exactly 0 and 1, because training starts at 1.
     const V grad = select(factor == polynomial, grad_factor, 0.0F);
     const V grad_radius2 = grad * slope;
@@ -59,7 +60,8 @@ struct ColourStage {
     return {mixed[0] * rescale, mixed[1] * rescale, mixed[2] * rescale};
   }
 
-  ONEPASS_INLINE Rgb<V> backward(const FrameConstants& frame, const Rgb<V>& grad, V* sums) const {
+  template <typename Sum>
+  ONEPASS_INLINE Rgb<V> backward(const FrameConstants& frame, const Rgb<V>& grad, Sum* sums) const {
     const V grad_intensity =
         (grad[0] * mixed[0] + grad[1] * mixed[1] + grad[2] * mixed[2]) * inverse_total;
     Rgb<V> grad_in{grad_intensity, grad_intensity, grad_intensity};
@@ -76,51 +78,65 @@ struct ColourStage {
   }
 };
 
+// On a GPU the curve is in shared memory, and one indexed load replaces six selects.
+ONEPASS_INLINE CurveArm<float> choose_arm(const Curve& curve, bool on_toe) {
+  return curve.arms[on_toe ? 0 : 1];
+}
+
+template <typename Mask>
+ONEPASS_INLINE auto choose_arm(const Curve& curve, Mask on_toe) {
+  const auto& [toe, shoulder] = curve.arms;
+  return CurveArm<decltype(select(on_toe, 0.0F, 0.0F))>{
+      select(on_toe, toe.base_slope, shoulder.base_slope),
+      select(on_toe, 0.0F, shoulder.base_offset),
+      select(on_toe, toe.exponent, shoulder.exponent),
+      select(on_toe, toe.log2_height, shoulder.log2_height),
+      select(on_toe, toe.height_rate, shoulder.height_rate),
+      select(on_toe, toe.base_rate, shoulder.base_rate)};
+}
+
 // Works in logarithms, so a steep toe does not underflow before the gamma lifts it again.
 template <typename V>
 struct ResponseStage {
-  decltype(V{} < V{}) on_toe;
-  V distance, base, log_base, exponent, arm, shoulder_curve, log_curve, unclipped;
+  decltype(V{} < V{}) on_toe, is_clipped;
+  CurveArm<V> arm;
+  V base, log_base, rise, shoulder_curve, log_curve, unclipped;
 
   ONEPASS_INLINE ResponseStage(const Curve& curve, V value)
-      : on_toe(value < curve.toe.span), distance(select(on_toe, value, 1.0F - value)) {
-    const CurveArm& toe = curve.toe;
-    const CurveArm& shoulder = curve.shoulder;
-    base = at_least(distance * select(on_toe, toe.inverse_span, shoulder.inverse_span),
-                    kSmallestNormal);
+      : on_toe(value < curve.toe_span), arm(choose_arm(curve, on_toe)) {
+    base = value * arm.base_slope + arm.base_offset;
+    is_clipped = base <= 0.0F;
+    base = at_least(base, kSmallestNormal);
     log_base = fast_log2(base);
-    exponent = select(on_toe, toe.exponent, shoulder.exponent);
-    const V log_arm = exponent * log_base + select(on_toe, toe.log2_height, shoulder.log2_height);
-    arm = fast_exp2(log_arm);
+    const V log_rise = arm.exponent * log_base + arm.log2_height;
+    rise = fast_exp2(log_rise);
     // Rounding must not take the shoulder below the point where it meets the toe.
-    shoulder_curve = at_least(1.0F - arm, toe.height);
-    log_curve = select(on_toe, log_arm, fast_log2(shoulder_curve));
+    shoulder_curve = at_least(1.0F - rise, curve.toe_height);
+    log_curve = select(on_toe, log_rise, fast_log2(shoulder_curve));
     unclipped = fast_exp2(curve.gamma * log_curve);
   }
 
   [[nodiscard]] ONEPASS_INLINE V output() const {
-    return select(distance <= 0.0F, select(on_toe, 0.0F, 1.0F), unclipped);
+    return select(is_clipped, select(on_toe, 0.0F, 1.0F), unclipped);
   }
 
-  ONEPASS_INLINE V backward(const Curve& curve, V grad, V* sums) const {
+  template <typename Sum>
+  ONEPASS_INLINE V backward(const Curve& curve, V grad, Sum* sums) const {
     // grad_log_x is the gradient with respect to the natural logarithm of x.
-    const V grad_log_out = select(distance <= 0.0F, 0.0F, grad * unclipped);
+    const V grad_log_out = select(is_clipped, 0.0F, grad * unclipped);
     const V grad_log_curve = grad_log_out * curve.gamma;
-    const V grad_log_arm =
-        grad_log_curve * select(on_toe, 1.0F, -arm * fast_reciprocal(shoulder_curve));
-    const auto is_flat = base <= 1e-6F;
-    const V grad_log_base = select(is_flat, 0.0F, grad_log_arm * exponent);
+    const V of_toe = select(on_toe, grad_log_curve, 0.0F);
+    const V of_shoulder =
+        select(on_toe, 0.0F, grad_log_curve * rise * -fast_reciprocal(shoulder_curve));
+    const V grad_log_rise = of_toe + of_shoulder;
+    const V grad_log_base = select(base <= 1e-6F, 0.0F, grad_log_rise * arm.exponent);
 
-    const V grad_exponent = grad_log_arm * log_base;
-    sums[slot::kToe] = select(on_toe, sums[slot::kToe] + grad_exponent, sums[slot::kToe]);
-    sums[slot::kShoulder] =
-        select(on_toe, sums[slot::kShoulder], sums[slot::kShoulder] + grad_exponent);
+    sums[slot::kToe] += of_toe * log_base;
+    sums[slot::kShoulder] += of_shoulder * log_base;
     sums[slot::kGamma] += grad_log_out * log_curve;
-    sums[slot::kHeightLogit] +=
-        grad_log_arm * select(on_toe, curve.shoulder.height, -curve.toe.height);
-    sums[slot::kSpanLogit] += grad_log_base * select(on_toe, -curve.shoulder.span, curve.toe.span);
-    return select(is_flat, 0.0F,
-                  grad_log_base * fast_reciprocal(select(on_toe, distance, -distance)));
+    sums[slot::kHeightLogit] += grad_log_rise * arm.height_rate;
+    sums[slot::kSpanLogit] += grad_log_base * arm.base_rate;
+    return grad_log_base * fast_reciprocal(base) * arm.base_slope;
   }
 };
 
@@ -145,10 +161,10 @@ struct Pipeline {
 
   // Returns the pixel's gradient and adds its share to `sums`. A black pixel with no upstream
   // gradient adds exactly nothing, so callers pad with those.
-  template <typename V>
+  template <typename V, typename Sum>
   ONEPASS_INLINE static Rgb<V> backward(const ImageConstants& constants, const Rgb<V>& pixel,
                                         const Position<V>& position, Rgb<V> grad,
-                                        GradientSums<V>& sums) {
+                                        GradientSums<Sum>& sums) {
     const Rgb<V> factors = attenuation(constants, position);
     const Rgb<V> lit = scaled(pixel, factors);
     const ColourStage<V> colour(constants.frame, lit);
@@ -188,7 +204,8 @@ struct Pipeline {
     for (int c = 0; c < 3; ++c) {
       factors[c] = gain(constants);
       if constexpr (kHasCamera) {
-        factors[c] = factors[c] * VignettingStage<V>(constants.channels[c].falloff, position).factor;
+        factors[c] =
+            factors[c] * VignettingStage<V>(constants.channels[c].falloff, position).factor;
       }
     }
     return factors;
@@ -199,8 +216,8 @@ struct Pipeline {
     return {pixel[0] * factors[0], pixel[1] * factors[1], pixel[2] * factors[2]};
   }
 
-  template <typename V>
-  ONEPASS_INLINE static V* of_channel(GradientSums<V>& sums, int channel) {
+  template <typename Sum>
+  ONEPASS_INLINE static Sum* of_channel(GradientSums<Sum>& sums, int channel) {
     return &sums[slot::kFrameCount + channel * slot::kChannelCount];
   }
 };

@@ -30,11 +30,12 @@ void cross_entropy_forward(const CpuContext& context, const CrossEntropyInputs& 
   auto* parts = context.scratch.array<RowSummary>(segments.count());
   const auto summarize =
       with_isa(context.isa, [](auto isa) { return CrossEntropyLoops<isa>::summarize; });
-  context.threads.for_each(segments.count(), segments_per_thread(inputs.logits), [&](int64_t index) {
-    if (const Segment segment = segments[index]; !is_ignored(inputs, segment.line)) {
-      parts[index] = summarize(inputs, segment);
-    }
-  });
+  context.threads.for_each(
+      segments.count(), segments_per_thread(inputs.logits), [&](int64_t index) {
+        if (const Segment segment = segments[index]; !is_ignored(inputs, segment.line)) {
+          parts[index] = summarize(inputs, segment);
+        }
+      });
 
   const int64_t groups = ceil_div(inputs.logits.rows, kRowsPerTotal);
   auto* totals = context.scratch.array<LossTotals>(groups);
@@ -58,17 +59,18 @@ void cross_entropy_backward(const CpuContext& context, const CrossEntropyInputs&
   const auto write_gradient =
       with_isa(context.isa, [](auto isa) { return CrossEntropyLoops<isa>::write_gradient; });
   const int64_t element_size = size_of(grad_logits.dtype);
-  context.threads.for_each(segments.count(), segments_per_thread(inputs.logits), [&](int64_t index) {
-    const Segment segment = segments[index];
-    if (is_ignored(inputs, segment.line)) {
-      const int64_t offset = grad_logits.offsets[segment.line] + segment.start;
-      std::memset(grad_logits.as<std::byte>() + offset * element_size, 0,
-                  segment.length * element_size);
-    } else {
-      write_gradient(inputs, segment, RowGradient(inputs, state, grad_loss, segment.line),
-                     grad_logits);
-    }
-  });
+  context.threads.for_each(
+      segments.count(), segments_per_thread(inputs.logits), [&](int64_t index) {
+        const Segment segment = segments[index];
+        if (is_ignored(inputs, segment.line)) {
+          const int64_t offset = grad_logits.offsets[segment.line] + segment.start;
+          std::memset(grad_logits.as<std::byte>() + offset * element_size, 0,
+                      segment.length * element_size);
+        } else {
+          write_gradient(inputs, segment, RowGradient(inputs, state, grad_loss, segment.line),
+                         grad_logits);
+        }
+      });
 }
 
 }  // namespace onepass::losses

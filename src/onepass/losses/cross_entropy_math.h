@@ -33,7 +33,7 @@ class LogitTransform {
   ONEPASS_INLINE Result<V> operator()(V logit) const {
     if constexpr (kCapped) {
       // tanh x = 1 - 2 / (1 + e^2x). The GPU's own tanh has 11 bits: 0.015 under a cap of 30.
-      const V share = fast_reciprocal(1.0F + fast_exp2(logit * rate_));
+      const V share = fast_reciprocal(1.0F + fast_exp2(at_most(logit * rate_, 100.0F)));
       return {cap_ - 2 * cap_ * share, 4 * scale_ * (share - share * share)};
     } else {
       return {logit * scale_, scale_};

@@ -10,7 +10,7 @@
 namespace onepass::multi_tensor {
 namespace {
 
-constexpr int64_t kChunksPerThread = 4;
+constexpr int64_t kChunksPerThread = 8;
 
 // Reads the first list and writes the last, which may be the same.
 template <typename Rule, typename... Lists>

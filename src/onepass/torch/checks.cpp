@@ -12,8 +12,8 @@ std::string Argument::label() const {
 
 const Argument& Argument::has_dtype(std::initializer_list<at::ScalarType> dtypes,
                                     const char* wanted) const {
-  TORCH_CHECK_TYPE(tensor_.layout() == at::kStrided && !tensor_.is_nested(), label(), " has layout ",
-                   tensor_.is_nested() ? "Nested" : c10::str(tensor_.layout()),
+  TORCH_CHECK_TYPE(tensor_.layout() == at::kStrided && !tensor_.is_nested(), label(),
+                   " has layout ", tensor_.is_nested() ? "Nested" : c10::str(tensor_.layout()),
                    ", expected a dense tensor");
   TORCH_CHECK_TYPE(std::ranges::find(dtypes, tensor_.scalar_type()) != dtypes.end(), label(),
                    " has dtype ", c10::getDtypeNames(tensor_.scalar_type()).first, ", expected ",

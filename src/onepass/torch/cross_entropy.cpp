@@ -165,7 +165,7 @@ std::conditional_t<kInPlace, void, Tensor> backward_kernel(
   }
 }
 
-#define ONEPASS_LABELS_AND_OPTIONS                                                            \
+#define ONEPASS_LABELS_AND_OPTIONS                                                          \
   "Tensor target, Tensor? weight, int ignore_index, str reduction, float label_smoothing, " \
   "float z_loss, float? softcap, float logit_scale"
 #define ONEPASS_BACKWARD_INPUTS \
@@ -174,8 +174,9 @@ std::conditional_t<kInPlace, void, Tensor> backward_kernel(
 constexpr Operator<forward_kernel> kForward("cross_entropy",
                                             "(Tensor input, " ONEPASS_LABELS_AND_OPTIONS
                                             ", bool inplace_backward) -> (Tensor, Tensor, Tensor)");
-constexpr Operator<backward_kernel<false>> kBackward(
-    "cross_entropy_backward", "(Tensor input, " ONEPASS_BACKWARD_INPUTS ") -> Tensor");
+constexpr Operator<backward_kernel<false>> kBackward("cross_entropy_backward",
+                                                     "(Tensor input, " ONEPASS_BACKWARD_INPUTS
+                                                     ") -> Tensor");
 constexpr Operator<backward_kernel<true>> kBackwardInPlace(
     "cross_entropy_backward_", "(Tensor(a!) input, " ONEPASS_BACKWARD_INPUTS ") -> ()");
 
@@ -258,7 +259,8 @@ TORCH_LIBRARY_FRAGMENT(onepass, library) {
   kBackwardInPlace.define_without_gradient(library);
 }
 
-Tensor cross_entropy(const Tensor& input, const Tensor& target, const CrossEntropyOptions& options) {
+Tensor cross_entropy(const Tensor& input, const Tensor& target,
+                     const CrossEntropyOptions& options) {
   return std::get<0>(kForward(input, target, options.weight, options.ignore_index,
                               options.reduction, options.label_smoothing, options.z_loss,
                               options.softcap, options.logit_scale, options.inplace_backward));

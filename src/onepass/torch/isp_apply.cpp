@@ -102,9 +102,9 @@ void check_positions(const Arguments& args) {
     wanted.back() = 2;
     const c10::SymIntArrayRef whole = wanted;
     const c10::SymIntArrayRef given = coords.sym_sizes();
-    const bool is_shared_by_batch =
-        rgb.dim() == 4 && (coords.dim() == 3 || (coords.dim() == 4 && given[0] == 1)) &&
-        given.slice(coords.dim() - 3).equals(whole.slice(1));
+    const bool is_shared_by_batch = rgb.dim() == 4 &&
+                                    (coords.dim() == 3 || (coords.dim() == 4 && given[0] == 1)) &&
+                                    given.slice(coords.dim() - 3).equals(whole.slice(1));
     Argument(kName, "pixel_coords", coords)
         .has_dtype({at::kFloat, at::kDouble, at::kHalf, at::kBFloat16, at::kLong, at::kInt},
                    "real numbers")
@@ -126,7 +126,8 @@ void check(const Arguments& args) {
 }
 
 // Indices on the host are checked here; those on a GPU are never read back.
-isp::RowChoice read_choice(Call& call, const IndexArgument& index, int64_t rows, const Tensor& rgb) {
+isp::RowChoice read_choice(Call& call, const IndexArgument& index, int64_t rows,
+                           const Tensor& rgb) {
   const auto checked = [&](int64_t row) {
     TORCH_CHECK_INDEX(row >= -1 && row < rows, "onepass.isp.apply: ", index.name, " is ", row,
                       ", but there are ", rows, " ", index.counted,
@@ -211,21 +212,22 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> backward_kernel(
     const isp::ApplyGradients gradients{grad_rgb.data(),
                                         {tables[0].data<float>(), tables[1].data<float>(),
                                          tables[2].data<float>(), tables[3].data<float>()}};
-    call.run([&](const auto& context) { isp::apply_backward(context, inputs, upstream, gradients); });
+    call.run(
+        [&](const auto& context) { isp::apply_backward(context, inputs, upstream, gradients); });
   }
   return {grad_rgb.tensor(), tables[0].tensor(), tables[1].tensor(), tables[2].tensor(),
           tables[3].tensor()};
 }
 
-#define ONEPASS_APPLY_INPUTS                                                                  \
-  "Tensor rgb, Tensor exposure, Tensor vignetting, Tensor color, Tensor crf, "                \
+#define ONEPASS_APPLY_INPUTS                                                                 \
+  "Tensor rgb, Tensor exposure, Tensor vignetting, Tensor color, Tensor crf, "               \
   "Tensor? pixel_coords, Tensor? camera_indices, Tensor? frame_indices, SymInt camera_idx, " \
   "SymInt frame_idx, SymInt[] resolution"
 
 constexpr Operator<forward_kernel> kForward("isp_apply", "(" ONEPASS_APPLY_INPUTS ") -> Tensor");
-constexpr Operator<backward_kernel> kBackward("isp_apply_backward",
-                                              "(Tensor grad_out, bool[2] wanted, " ONEPASS_APPLY_INPUTS
-                                              ") -> (Tensor, Tensor, Tensor, Tensor, Tensor)");
+constexpr Operator<backward_kernel> kBackward(
+    "isp_apply_backward", "(Tensor grad_out, bool[2] wanted, " ONEPASS_APPLY_INPUTS
+                          ") -> (Tensor, Tensor, Tensor, Tensor, Tensor)");
 
 struct IspApply : torch::autograd::Function<IspApply> {
   static constexpr size_t kInputs = 11;
@@ -241,7 +243,8 @@ struct IspApply : torch::autograd::Function<IspApply> {
     ctx->saved_data["frame"] = frame_idx;
     ctx->saved_data["resolution"] = resolution;
     return kForward.below_autograd(rgb, exposure, vignetting, color, crf, pixel_coords,
-                                   camera_indices, frame_indices, camera_idx, frame_idx, resolution);
+                                   camera_indices, frame_indices, camera_idx, frame_idx,
+                                   resolution);
   }
 
   static variable_list backward(AutogradContext* ctx, const variable_list& upstream) {

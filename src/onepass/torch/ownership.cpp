@@ -3,6 +3,7 @@
 #include <ATen/Parallel.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
+#include <sys/mman.h>
 
 #include <algorithm>
 #include <optional>
@@ -56,7 +57,21 @@ RowsView<Data> rows_view(const at::Tensor& tensor, Data* data) {
 
 at::Tensor dense_copy(const at::Tensor& tensor) { return at::empty_like(tensor).copy_(tensor); }
 
+// A large CPU result is a fresh mapping, and faulting it in 4 KiB at a time can take longer than
+// the kernel that fills it. This is only advice; the system may decline.
+void ask_for_huge_pages(const at::Tensor& tensor) {
+  constexpr uintptr_t kHugePage = uintptr_t{2} << 20;
+  if (tensor.is_cpu() && tensor.nbytes() >= 2 * kHugePage) {
+    const MemoryRange range = memory_of(tensor);
+    const uintptr_t skipped = -range.begin % kHugePage;
+    madvise(static_cast<char*>(tensor.mutable_data_ptr()) + skipped,
+            (tensor.nbytes() - skipped) / kHugePage * kHugePage, MADV_HUGEPAGE);
+  }
+}
+
 }  // namespace
+
+Result::Result(at::Tensor tensor) : tensor_(std::move(tensor)) { ask_for_huge_pages(tensor_); }
 
 FlatView<void> Result::flat() const { return {{data(), dtype_of(tensor_)}, tensor_.numel()}; }
 

@@ -33,7 +33,7 @@ class Result {
 
  private:
   friend class Call;
-  explicit Result(at::Tensor tensor) : tensor_(std::move(tensor)) {}
+  explicit Result(at::Tensor tensor);
 
   at::Tensor tensor_;
 };

@@ -41,7 +41,8 @@ template <auto kKernel>
 class Operator {
  public:
   // `signature` is the schema less the name.
-  constexpr Operator(const char* name, const char* signature) : name_(name), signature_(signature) {}
+  constexpr Operator(const char* name, const char* signature)
+      : name_(name), signature_(signature) {}
 
   template <typename AutogradKernel>
   void define(torch::Library& library, AutogradKernel autograd_kernel) const {
@@ -57,9 +58,10 @@ class Operator {
 
   template <typename... Args>
   auto operator()(Args&&... args) const {
-    static const auto handle = c10::Dispatcher::singleton()
-                                   .findSchemaOrThrow(("onepass::" + std::string(name_)).c_str(), "")
-                                   .template typed<std::remove_pointer_t<decltype(kKernel)>>();
+    static const auto handle =
+        c10::Dispatcher::singleton()
+            .findSchemaOrThrow(("onepass::" + std::string(name_)).c_str(), "")
+            .template typed<std::remove_pointer_t<decltype(kKernel)>>();
     return handle.call(std::forward<Args>(args)...);
   }
 

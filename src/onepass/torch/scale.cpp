@@ -71,8 +71,8 @@ multi_tensor::Factor read_factor(Call& call, double constant, const OptionalTens
     return {static_cast<float>(constant * factor->item<double>())};
   }
   // A factor taken from the list itself would change while the kernel reads it.
-  const bool is_in_list =
-      std::ranges::any_of(tensors, [&](const Tensor& tensor) { return tensor.is_alias_of(*factor); });
+  const bool is_in_list = std::ranges::any_of(
+      tensors, [&](const Tensor& tensor) { return tensor.is_alias_of(*factor); });
   const bool needs_copy = is_in_list || factor->scalar_type() == at::kDouble;
   const Tensor value = needs_copy ? factor->to(at::kFloat, false, /*copy=*/true) : *factor;
   return {static_cast<float>(constant), call.read_strided<1>(value.reshape(1))};
@@ -96,7 +96,8 @@ void kernel(at::TensorList tensors, double constant, const OptionalTensor& facto
 }
 
 constexpr Operator<kernel> kScale(
-    "scale_", "(Tensor(a!)[] tensors, float constant, Tensor? factor, Tensor(b!)? found_inf) -> ()");
+    "scale_",
+    "(Tensor(a!)[] tensors, float constant, Tensor? factor, Tensor(b!)? found_inf) -> ()");
 
 // Out of place, because mark_dirty refuses views and breaks under torch.compile.
 struct Scaled : torch::autograd::Function<Scaled> {
@@ -111,8 +112,8 @@ struct Scaled : torch::autograd::Function<Scaled> {
 
   static variable_list backward(AutogradContext* ctx, const variable_list& upstream) {
     const Tensor scaled = upstream[0].clone();
-    kScale(scaled, ctx->saved_data["constant"].toDouble(), if_defined(ctx->get_saved_variables()[0]),
-           std::nullopt);
+    kScale(scaled, ctx->saved_data["constant"].toDouble(),
+           if_defined(ctx->get_saved_variables()[0]), std::nullopt);
     return {scaled, {}, {}, {}};
   }
 };

@@ -1,0 +1,177 @@
+// Streams a block's share of an image through shared memory, loading each warp's next tile while
+// it computes on the current one.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+
+#include "isp/pixel_tile.cuh"
+#include "launch.cuh"
+#include "onepass/isp/apply.h"
+#include "onepass/isp/image_constants.h"
+
+namespace onepass::isp {
+
+inline constexpr int kWarps = 4;
+inline constexpr int kThreads = kWarps * cuda::kWarpSize;
+inline constexpr int64_t kBlockPixels = int64_t{kWarps} * kTilePixels;
+
+// How each image is dealt out to blocks. Block `part` starts at part * part_start, and moves on by
+// `step` pixels until it has passed `reach` of them.
+struct Split {
+  Divider parts;
+  int64_t part_start, step, reach;
+  int64_t pixels, blocks;
+  Divider width;
+  SensorMapping to_sensor;
+
+  // Many short-lived blocks, each on adjacent pixels.
+  static Split in_runs(const ApplyInputs& inputs, int64_t tiles_per_warp) {
+    const int64_t run = tiles_per_warp * kBlockPixels;
+    return {inputs, ceil_div(inputs.pixels(), run), run, kBlockPixels, run};
+  }
+
+  // Blocks that stay resident and take turns along the image.
+  static Split in_turns(const ApplyInputs& inputs, int64_t resident_blocks) {
+    // One wave where the images fill it evenly enough; otherwise several, to shorten the last.
+    const int64_t images = inputs.images();
+    const int64_t wanted = images * 8 <= resident_blocks ? resident_blocks / images
+                                                         : ceil_div(4 * resident_blocks, images);
+    const int64_t parts = std::min(wanted, ceil_div(inputs.pixels(), kBlockPixels));
+    return {inputs, parts, kBlockPixels, parts * kBlockPixels, inputs.pixels()};
+  }
+
+ private:
+  Split(const ApplyInputs& inputs, int64_t parts, int64_t part_start, int64_t step, int64_t reach)
+      : parts(parts),
+        part_start(part_start),
+        step(step),
+        reach(reach),
+        pixels(inputs.pixels()),
+        blocks(inputs.images() * parts),
+        width(inputs.width()),
+        to_sensor(inputs) {}
+};
+
+// Whether a TileStream may take kAllPacked, for these inputs and this contiguous output.
+inline bool is_all_packed(const ApplyInputs& inputs, const ImageView& other, const void* out) {
+  const bool outputs_align = reinterpret_cast<uintptr_t>(out) % cuda::kWidestAccess == 0 &&
+                             (inputs.images() == 1 || inputs.pixels() % kLanePixels == 0);
+  return inputs.channels() == 3 && outputs_align && is_packed(inputs.rgb, 3) &&
+         is_packed(other, 3) &&
+         (inputs.pixel_coords.data == nullptr || is_packed(inputs.pixel_coords, 2));
+}
+
+// `kImages` is 1 for the pixels alone and 2 with their upstream gradients.
+template <typename T, int kImages, bool kAllPacked>
+class TileStream {
+  static constexpr int kStages = 2;
+  using Tiles = std::array<PixelTile<T, 3>, kImages>;
+  using CoordsTile = PixelTile<float, 2>;
+
+ public:
+  using Source = PixelSource<T, 3, kAllPacked>;
+
+  static cuda::BlockShape block_shape(const ApplyInputs& inputs) {
+    const size_t coords = inputs.pixel_coords.data != nullptr ? sizeof(CoordsTile) : 0;
+    return {kThreads, static_cast<int>((sizeof(Tiles) + coords) * kStages * kWarps)};
+  }
+
+  // Starts the first loads. Results go to `batch`, which is contiguous or null.
+  __device__ TileStream(const ApplyInputs& inputs, const Split& split, int64_t image, int64_t part,
+                        const std::array<Source, kImages>& sources, void* batch)
+      : split_(split),
+        sources_(sources),
+        coords_(inputs.pixel_coords, split.width, image),
+        has_coords_(inputs.pixel_coords.data != nullptr),
+        batch_(static_cast<T*>(batch)),
+        image_offset_(image * split.pixels * sources[0].channels()),
+        first_(part * split.part_start + int64_t{kTilePixels} * cuda::warp_index()),
+        end_(std::min(part * split.part_start + split.reach, split.pixels)) {
+    prefetch(first_, 0);
+  }
+
+  // `compute(pixels, upstream, positions)` replaces a lane's pixels with its results.
+  template <typename Compute>
+  __device__ void transform(const Compute& compute) {
+    int stage = 0;
+#pragma unroll 1
+    for (int64_t first = first_; first < end_; first += split_.step, stage ^= 1) {
+      prefetch(first + split_.step, stage ^ 1);
+      __pipeline_wait_prior(1);
+      __syncwarp();  // each lane waited for its own copies, and reads its neighbours'
+
+      Tiles& tiles = tiles_of(stage);
+      LanePixels<3> pixels = tiles.front().get();
+      LanePixels<2> positions = has_coords_ ? coords_of(stage).get() : centres(first);
+#pragma unroll
+      for (auto& position : positions) {
+        position = split_.to_sensor(position[0], position[1]);
+      }
+      compute(pixels, tiles.back().get(), positions);
+      if (batch_ != nullptr) {
+        tiles.front().set(pixels);
+        __syncwarp();
+        write_tile(tiles.front(), {first, split_.pixels}, sources_.back(), batch_ + image_offset_);
+      }
+      __syncwarp();  // the next prefetch overwrites this stage
+    }
+  }
+
+ private:
+  __device__ static Tiles* all_tiles() {
+    extern __shared__ uint4 dynamic_shared[];
+    return reinterpret_cast<Tiles*>(dynamic_shared);
+  }
+  __device__ static Tiles& tiles_of(int stage) {
+    return all_tiles()[stage * kWarps + cuda::warp_index()];
+  }
+  __device__ static CoordsTile& coords_of(int stage) {
+    auto* all_coords = reinterpret_cast<CoordsTile*>(all_tiles() + ptrdiff_t{kStages} * kWarps);
+    return all_coords[stage * kWarps + cuda::warp_index()];
+  }
+
+  __device__ void prefetch(int64_t first, int stage) {
+    if (first < end_) {
+#pragma unroll
+      for (int index = 0; index < kImages; ++index) {
+        sources_[index].prefetch({first, split_.pixels}, tiles_of(stage)[index]);
+      }
+      if (has_coords_) {
+        coords_.prefetch({first, split_.pixels}, coords_of(stage));
+      }
+    }
+    __pipeline_commit();  // even when empty, so that the wait keeps count
+  }
+
+  [[nodiscard]] __device__ LanePixels<2> centres(int64_t first) const {
+    const int64_t width = split_.width.divisor();
+    auto [row, column] = split_.width.divide(first + int64_t{kLanePixels} * cuda::lane_index());
+    const float x = static_cast<float>(column) + 0.5F;
+    const float y = static_cast<float>(row) + 0.5F;
+    LanePixels<2> positions{{{x, y}, {x + 1, y}, {x + 2, y}, {x + 3, y}}};
+    if (column > width - kLanePixels) {
+      // The row ends within this lane's pixels, and a narrow image's may end again.
+#pragma unroll
+      for (int index = 1; index < kLanePixels; ++index) {
+        const auto [last_x, last_y] = positions[index - 1];
+        column = column + 1 == width ? 0 : column + 1;
+        positions[index] =
+            column == 0 ? std::array{0.5F, last_y + 1} : std::array{last_x + 1, last_y};
+      }
+    }
+    return positions;
+  }
+
+  const Split& split_;
+  std::array<Source, kImages> sources_;
+  PixelSource<float, 2, kAllPacked> coords_;
+  bool has_coords_;
+  T* batch_;
+  int64_t image_offset_;
+  int64_t first_;
+  int64_t end_;
+};
+
+}  // namespace onepass::isp
