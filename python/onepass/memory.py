@@ -14,6 +14,8 @@ from onepass._storage_tracker import StorageTracker, TensorOrigin
 __all__ = ["LeakReport", "TensorOrigin", "leak_check", "release_host_memory"]
 
 _ROUNDS = 4
+# malloc's per-thread caches count as memory in use, and move a reading by a few small blocks.
+_HOST_NOISE_BYTES = 256
 
 
 @dataclass(frozen=True)
@@ -39,9 +41,13 @@ class LeakReport:
 
 
 def _device_bytes_in_use() -> int:
+    """Also waits for the GPUs in use, since work in their queues holds host memory."""
     if not torch.cuda.is_initialized():
         return 0
-    return sum(torch.cuda.memory_allocated(gpu) for gpu in range(torch.cuda.device_count()))
+    gpus = [gpu for gpu in range(torch.cuda.device_count()) if torch.cuda.memory_reserved(gpu)]
+    for gpu in gpus:
+        torch.cuda.synchronize(gpu)
+    return sum(torch.cuda.memory_allocated(gpu) for gpu in gpus)
 
 
 def leak_check(fn: Callable[[], object], *, calls: int = 10, warmup: int = 3) -> LeakReport:
@@ -70,8 +76,9 @@ def leak_check(fn: Callable[[], object], *, calls: int = 10, warmup: int = 3) ->
         repeat(calls if index else warmup)
         device[index], host[index] = _device_bytes_in_use(), _C.host_bytes_in_use()
 
-    def steady_growth(readings: list[int]) -> float:
-        return max(min(after - before for before, after in pairwise(readings)), 0) / calls
+    def steady_growth(readings: list[int], noise: int) -> float:
+        least = min(after - before for before, after in pairwise(readings))
+        return least / calls if least > noise else 0.0
 
     # Tracking allocates too, so it has a round of its own. The last round replaces whatever
     # is meant to live only until the next call.
@@ -81,7 +88,7 @@ def leak_check(fn: Callable[[], object], *, calls: int = 10, warmup: int = 3) ->
     kept = Counter(tracker.survivors())
     largest_first = sorted(kept, key=lambda origin: -origin.nbytes * kept[origin])
     tensors = {origin: kept[origin] / calls for origin in largest_first}
-    return LeakReport(steady_growth(device), steady_growth(host), tensors)
+    return LeakReport(steady_growth(device, 0), steady_growth(host, _HOST_NOISE_BYTES), tensors)
 
 
 def release_host_memory() -> int:

@@ -1,5 +1,6 @@
 """Helpers that several test files use."""
 
+import math
 import subprocess
 import sys
 
@@ -15,9 +16,9 @@ def assert_near(actual, expected, tolerance=None):
     tolerance = tolerance or TOLERANCE[actual.dtype]
     expected = expected.detach().double().cpu()
     error = actual.detach().double().cpu() - expected
-    assert error.norm() <= tolerance * expected.norm()
-    if error.numel():
-        assert error.abs().max() <= 4 * tolerance * expected.abs().max()
+    for order, allowed in ((2, tolerance), (math.inf, 4 * tolerance)) if error.numel() else ():
+        size, scale = error.norm(order), expected.norm(order)
+        assert size <= allowed * scale, f"{list(error.shape)}: {size / scale:.2e} > {allowed}"
 
 
 def as_float64(tensor):

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
@@ -195,12 +194,11 @@ def test_8_passes_opcheck(row, device):
 
 def test_8_compiles_once_for_all_sizes(row, device):
     torch._dynamo.reset()
-    counter = CompileCounterWithBackend("inductor")
-    compiled = torch.compile(row.call, backend=counter, fullgraph=True, dynamic=True)
-    for size in (17, 6, 23):
-        args = row.make(size, device, F32)
-        assert_identical(step(compiled, copies(args)), step(row.call, args))
-    assert counter.frame_count == 1
+    compiled = torch.compile(row.call, fullgraph=True, dynamic=True)
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for size in (17, 6, 23):
+            args = row.make(size, device, F32)
+            assert_identical(step(compiled, copies(args)), step(row.call, args))
 
 
 def test_9_computes_in_float32(row, device, dtype):

@@ -22,7 +22,9 @@ def assert_matches_reference(logits, target, weight=None, inplace_backward=False
     exact_weight = None if weight is None else weight.cpu().double()
     expected = plain_torch.cross_entropy(exact, target.cpu(), weight=exact_weight, **options)
     upstream = 100 + 100 * torch.rand(expected.shape)  # keeps float16 gradients out of subnormals
-    loss = cross_entropy(logits, target, weight=weight, inplace_backward=inplace_backward, **options)
+    loss = cross_entropy(
+        logits, target, weight=weight, inplace_backward=inplace_backward, **options
+    )
     assert_near(loss, expected, 2e-6)
     (grad,) = torch.autograd.grad(loss, logits, upstream.to(loss))
     assert_near(grad, torch.autograd.grad(expected, exact, upstream.double())[0])

@@ -45,21 +45,30 @@ def test_matches_nvidia_ppisp(case, device):
     def field(name):
         return torch.from_numpy(GOLDEN[f"{case}.{name}"]).to(device)
 
-    out, *grads = run(
-        isp.apply,
-        [field(name).requires_grad_() for name in INPUTS],
-        field("grad_out"),
-        camera_idx=int(field("camera_idx")),
-        frame_idx=int(field("frame_idx")),
-        pixel_coords=field("pixel_coords") if f"{case}.pixel_coords" in GOLDEN else None,
-        resolution=field("resolution").tolist(),
-    )
+    def results_of(function, dtype):
+        indices = {name: int(field(name)) for name in BOTH}
+        return run(
+            function,
+            [field(name).to(dtype).requires_grad_() for name in INPUTS],
+            field("grad_out"),
+            pixel_coords=field("pixel_coords") if f"{case}.pixel_coords" in GOLDEN else None,
+            resolution=field("resolution").tolist(),
+            **{name: index for name, index in indices.items() if index >= 0},
+        )
+
+    out, *grads = results_of(isp.apply, torch.float32)
+    exact_grads = results_of(plain_torch.camera, torch.float64)[1:]
     torch.testing.assert_close(out, field("out"), rtol=0, atol=4e-6)
-    for name, grad in zip(INPUTS, grads, strict=True):
-        assert_near(grad, field(f"grad_{name}"), 3e-5)
+    for name, grad, exact in zip(INPUTS, grads, exact_grads, strict=True):
+        # The recorded gradients are float32 too: each side is within 2e-5 of float64.
+        assert_near(field(f"grad_{name}"), exact, 2e-5)
+        assert_near(grad, exact, 2e-5)
+        assert_near(grad, field(f"grad_{name}"), 4e-5)
 
 
-@pytest.mark.parametrize("shape", [(1, 1), (1, 131), (131, 1), (50, 2), (43, 3), (16, 8), (517, 771)])
+@pytest.mark.parametrize(
+    "shape", [(1, 1), (1, 131), (131, 1), (50, 2), (43, 3), (16, 8), (517, 771)]
+)
 def test_any_image_size(shape, device, dtype):
     rgb = radiance(*shape, 3, device=device, dtype=dtype)
     assert_matches_reference(rgb, camera_tables(device), **BOTH)
@@ -100,7 +109,12 @@ def test_more_images_than_a_grid_dimension_holds(device):
 def test_an_index_may_be_a_tensor_on_the_host_or_the_device(device):
     tables, rgb = camera_tables(device), radiance(9, 9, 3, device=device)
     expected = isp.apply(rgb, *tables, **BOTH)
-    for frame in (torch.tensor(2), torch.tensor([2]), torch.tensor([2], device=device), np.int64(2)):
+    for frame in (
+        torch.tensor(2),
+        torch.tensor([2]),
+        torch.tensor([2], device=device),
+        np.int64(2),
+    ):
         assert torch.equal(isp.apply(rgb, *tables, camera_idx=1, frame_idx=frame), expected)
 
 
@@ -176,7 +190,9 @@ def test_a_nan_parameter_is_not_hidden(table, device):
 def test_extreme_response_values_stay_finite(device):
     crf = torch.cartesian_prod(*[torch.tensor([-100.0, 0.0, 100.0])] * 4).view(27, 3, 4)
     tables = [*camera_tables(device, cameras=27)[:3], crf.to(device).requires_grad_()]
-    levels = torch.cat([torch.linspace(-0.1, 1.1, 121), torch.tensor([0, 1e-30, 1e-7, 1 - 1e-7, 1])])
+    levels = torch.cat(
+        [torch.linspace(-0.1, 1.1, 121), torch.tensor([0, 1e-30, 1e-7, 1 - 1e-7, 1])]
+    )
     rgb = levels.view(1, 1, -1, 1).repeat(27, 2, 1, 3).to(device).requires_grad_()
     cameras = torch.arange(27, device=device)
     out, *grads = run(isp.apply, [rgb, *tables], torch.ones(rgb.shape), camera_idx=cameras)

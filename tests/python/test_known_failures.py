@@ -91,13 +91,18 @@ def test_one_graph_per_batch_size_shares_a_pool():
         grads = torch.autograd.grad(loss, head)
         onepass.multi_tensor.scale_(grads, 1 / onepass.multi_tensor.l2_norm(grads))
 
-    step(8)
+    # cuBLAS makes a workspace for each new stream, which would otherwise land in the pool.
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step(2048)
     pool, graphs, sizes = torch.cuda.graph_pool_handle(), [], []
     for batch in range(2048, 0, -64):
         graphs.append(torch.cuda.CUDAGraph())
-        with torch.cuda.graph(graphs[-1], pool=pool):
+        with torch.cuda.graph(graphs[-1], pool=pool, stream=stream):
             step(batch)
         sizes.append(pool_bytes(pool))
+    print(f"{sizes[0] >> 20} MiB for the largest graph, {sizes[-1] >> 20} for all {len(sizes)}")
     assert 0 < sizes[-1] <= 1.1 * sizes[0]
 
 

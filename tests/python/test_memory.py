@@ -62,6 +62,13 @@ def test_finds_host_memory_that_is_no_tensor():
     assert not report.tensors
 
 
+def test_finds_a_small_block_lost_on_every_call():
+    malloc = ctypes.CDLL(None).malloc
+    assert leak_check(lambda: malloc(1000), calls=100).host_bytes_per_call == pytest.approx(
+        1000, 0.1
+    )
+
+
 def test_a_cache_that_fills_once_is_no_leak():
     cache, calls = [], itertools.count()
     assert not leak_check(lambda: next(calls) == 15 and cache.append(torch.ones(10**6))).leaked

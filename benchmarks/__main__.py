@@ -1,0 +1,60 @@
+"""Times each operator beside its floor and the installed peers, and checks what it times."""
+
+import argparse
+import dataclasses
+import json
+import re
+import sys
+from pathlib import Path
+
+import torch
+from tqdm import tqdm
+
+from benchmarks.cases import all_cases
+from benchmarks.harness import OURS, as_table, copy_bandwidth, measure
+from onepass._native import _C
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    default_device = "cuda" if torch.cuda.is_available() and _C.has_cuda_kernels() else "cpu"
+    parser.add_argument("--device", choices=["cpu", "cuda"], default=default_device)
+    parser.add_argument("--work", type=re.compile, default="", help="only work that matches this")
+    parser.add_argument("--peers", type=re.compile, default="", help="only peers that match this")
+    parser.add_argument("--output", type=Path, default=Path("output"), help="folder for the files")
+    args = parser.parse_args()
+
+    device = torch.device(args.device)
+    runs = [
+        (case, contender)
+        for case in all_cases(device)
+        for contender in case.contenders
+        if args.work.search(case.name) and (contender == OURS or args.peers.search(contender))
+    ]
+    if not runs:
+        parser.error(f"no work matches '{args.work.pattern}'")
+    args.output.mkdir(parents=True, exist_ok=True)
+
+    bandwidth = copy_bandwidth(device)
+    measurements = [measure(*run, device, bandwidth) for run in tqdm(runs, disable=None)]
+
+    cpu = f"{torch.get_num_threads()} CPU threads, {_C.cpu_isa()}"
+    hardware = torch.cuda.get_device_name() if device.type == "cuda" else cpu
+    heading = f"{hardware}; torch {torch.__version__}; copies at {bandwidth / 1e9:,.0f} GB/s"
+    table = f"{heading}\n\n{as_table(measurements)}\n"
+    record = {
+        "hardware": hardware,
+        "torch": torch.__version__,
+        "copy_bytes_per_second": bandwidth,
+        "measurements": [dataclasses.asdict(row) for row in measurements],
+    }
+    stem = args.output / f"benchmarks-{device.type}"
+    stem.with_suffix(".md").write_text(table, encoding="utf-8")
+    stem.with_suffix(".json").write_text(json.dumps(record, indent=1), encoding="utf-8")
+    print(f"{table}\nWritten to {stem}.md and .json")
+    if not all(row.is_right for row in measurements if row.contender == OURS):
+        sys.exit("onepass gave a wrong result")
+
+
+if __name__ == "__main__":
+    main()

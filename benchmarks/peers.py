@@ -1,0 +1,50 @@
+"""Other libraries' versions of the operators. Each is offered only if it is installed."""
+
+from collections.abc import Callable, Sequence
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Peers = dict[str, Callable[..., Any]]
+
+_APEX_CHUNK = 2048 * 32  # as in apex's own multi_tensor_applier
+
+
+def _installed(module: str, name: str, function: Callable[..., Any]) -> Peers:
+    return {name: function} if find_spec(module) else {}
+
+
+def _ppisp(rgb: Tensor, *tables: Tensor, pixel_coords: Tensor | None, **indices: int) -> object:
+    import ppisp
+
+    return ppisp.ppisp_apply(*tables, rgb, pixel_coords, rgb.shape[1], rgb.shape[0], **indices)
+
+
+def _liger(logits: Tensor, target: Tensor) -> object:
+    from liger_kernel.transformers.functional import liger_cross_entropy
+
+    return liger_cross_entropy(logits, target)
+
+
+def _apex_flag(tensors: Sequence[Tensor]) -> Tensor:
+    return torch.zeros(1, dtype=torch.int32, device=tensors[0].device)
+
+
+def _apex_norm(tensors: Sequence[Tensor]) -> object:
+    import amp_C
+
+    return amp_C.multi_tensor_l2norm(_APEX_CHUNK, _apex_flag(tensors), [tensors], False)[0][0]
+
+
+def _apex_scale(tensors: Sequence[Tensor], factor: float) -> None:
+    import amp_C
+
+    amp_C.multi_tensor_scale(_APEX_CHUNK, _apex_flag(tensors), [tensors, tensors], factor)
+
+
+CAMERA = _installed("ppisp", "PPISP", _ppisp)
+CROSS_ENTROPY = _installed("liger_kernel", "Liger", _liger)
+NORM = _installed("amp_C", "apex", _apex_norm)
+SCALE = _installed("amp_C", "apex", _apex_scale)

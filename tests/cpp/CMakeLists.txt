@@ -1,0 +1,28 @@
+find_package(GTest REQUIRED)
+find_package(Threads REQUIRED)
+
+# Links no torch, which proves that the kernels need none.
+add_executable(kernel_tests EXCLUDE_FROM_ALL
+  core_test.cpp cpu_kernels_test.cpp tensor_table_test.cpp)
+target_link_libraries(kernel_tests PRIVATE onepass_kernels GTest::gtest_main Threads::Threads)
+
+add_executable(libtorch_tests EXCLUDE_FROM_ALL libtorch_test.cpp)
+target_link_libraries(libtorch_tests PRIVATE onepass_torch GTest::gtest_main)
+
+add_custom_target(onepass_cpp_tests
+  COMMAND "${CMAKE_CTEST_COMMAND}" --output-on-failure
+  DEPENDS kernel_tests libtorch_tests
+  USES_TERMINAL)
+
+include(GoogleTest)
+gtest_discover_tests(kernel_tests DISCOVERY_MODE PRE_TEST)
+gtest_discover_tests(libtorch_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60)
+
+add_test(NAME CudaArchitectures
+  COMMAND "${CMAKE_COMMAND}" -P "${CMAKE_CURRENT_SOURCE_DIR}/cuda_architectures_test.cmake")
+if(TARGET onepass_kernels_kAvx2)
+  add_test(NAME AvxCodeStaysApart
+    COMMAND "${CMAKE_COMMAND}" "-DNM=${CMAKE_NM}"
+      "-DOBJECTS=$<TARGET_OBJECTS:onepass_kernels_kAvx2>;$<TARGET_OBJECTS:onepass_kernels_kAvx512>"
+      -P "${CMAKE_CURRENT_SOURCE_DIR}/avx_symbols_test.cmake")
+endif()

@@ -1,0 +1,53 @@
+// The C++ entry points, with gradients and no Python.
+#include <ATen/ops/full.h>
+#include <ATen/ops/zeros.h>
+#include <gtest/gtest.h>
+
+#include <cmath>
+
+#include "onepass/torch/ops.h"
+
+namespace onepass::ops {
+namespace {
+
+TEST(Libtorch, TheCameraHasGradients) {
+  const at::Tensor rgb = at::full({4, 5, 3}, 0.25).requires_grad_();
+  const at::Tensor exposure = at::full({2}, 1.0).requires_grad_();
+  const auto apply = [&](const RowIndex& frame) {
+    return isp_apply(rgb, exposure, at::zeros({1, 3, 5}), at::zeros({2, 8}), at::zeros({1, 3, 4}),
+                     {.frame_idx = frame, .resolution = {{5, 4}}});
+  };
+  const at::Tensor out = apply(1);
+  out.sum().backward();
+  EXPECT_TRUE(out.allclose(2 * rgb));
+  EXPECT_TRUE(out.equal(apply(at::full({}, 1, at::kLong))));
+  EXPECT_TRUE(rgb.grad().allclose(at::full({1}, 2.0)));
+  EXPECT_EQ(exposure.grad()[0].item<float>(), 0);
+  EXPECT_NEAR(exposure.grad()[1].item<float>(), 30 * std::log(2), 1e-3);
+  EXPECT_THROW(apply(2), c10::IndexError);
+}
+
+TEST(Libtorch, CrossEntropyHasGradients) {
+  const at::Tensor logits = at::zeros({2, 10}).requires_grad_();
+  const at::Tensor loss = cross_entropy(logits, at::full({2}, 3, at::kLong), {.reduction = "sum"});
+  loss.backward();
+  EXPECT_NEAR(loss.item<float>(), 2 * std::log(10), 1e-6);
+  EXPECT_NEAR(logits.grad()[1][3].item<float>(), -0.9, 1e-6);
+}
+
+TEST(Libtorch, ListsAreMeasuredAndScaled) {
+  const at::Tensor three = at::full({1}, 3.0).requires_grad_();
+  const at::Tensor four = at::full({4}, 2.0, at::kBFloat16);
+  const Norms norms = l2_norm({three, four});
+  norms.total.backward();
+  EXPECT_EQ(norms.total.item<float>(), 5);
+  EXPECT_EQ(norms.per_tensor[1].item<float>(), 4);
+  EXPECT_FLOAT_EQ(three.grad().item<float>(), 0.6F);
+
+  scale_({four}, 2.0);
+  scale_({four}, norms.total.detach());
+  EXPECT_EQ(four[3].item<float>(), 20);
+}
+
+}  // namespace
+}  // namespace onepass::ops
