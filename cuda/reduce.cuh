@@ -19,11 +19,11 @@ struct Add {
 };
 
 template <typename T>
-__device__ T exchange(const T& value, int lane_mask) {
+__device__ T exchange(const T& value, int distance) {
   auto words = std::bit_cast<std::array<uint32_t, sizeof(T) / 4>>(value);
 #pragma unroll
   for (uint32_t& word : words) {
-    word = __shfl_xor_sync(kWholeWarp, word, lane_mask);
+    word = __shfl_xor_sync(kWholeWarp, word, distance);
   }
   return std::bit_cast<T>(words);
 }

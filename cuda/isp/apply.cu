@@ -13,16 +13,12 @@
 namespace onepass::isp {
 namespace {
 
-#ifndef ISP_FBLOCKS
-#define ISP_FBLOCKS 7
-#endif
-#ifndef ISP_BBLOCKS
-#define ISP_BBLOCKS 3
-#endif
-#ifndef FSPLIT
-#define FSPLIT(r) Split::in_runs(inputs, 2)
-#define BSPLIT(r) Split::in_turns(inputs, r)
-#endif
+// Measured on an H100. Forward is bound by memory, and does best as many short blocks. Backward is
+// bound by instruction issue: its blocks stay resident so that the forty sums are reduced once, and
+// it takes one pixel at a time, which leaves registers for a fourth block per multiprocessor.
+constexpr int kForwardTilesPerWarp = 3;
+constexpr int kForwardBlocks = 8;
+constexpr int kBackwardBlocks = 4;
 constexpr int kFinishWarps = 32;
 
 // Two warps share the work, while the first tiles are on their way.
@@ -40,7 +36,7 @@ __device__ const ImageConstants& derive_constants(const ApplyInputs& inputs,
 }
 
 template <typename T, bool kAllPacked>
-__global__ void __launch_bounds__(kThreads, ISP_FBLOCKS)
+__global__ void __launch_bounds__(kThreads, kForwardBlocks)
     camera_forward(const __grid_constant__ ApplyInputs inputs, const __grid_constant__ Split split,
                    void* out) {
   const auto [image, part] = split.parts.divide(cuda::block_index());
@@ -48,12 +44,12 @@ __global__ void __launch_bounds__(kThreads, ISP_FBLOCKS)
                                       {{{inputs.rgb, split.width, image}}}, out);
   const ImageRows rows(inputs, image);
   const ImageConstants& constants = derive_constants(inputs, rows);
-  stream.transform([&](LanePixels<3>& pixels, const LanePixels<3>&, const LanePixels<2>& at) {
+  stream.transform([&](const auto& tile) {
     with_pipeline(rows, [&](auto pipeline) {
-#pragma unroll
-      for (int index = 0; index < kLanePixels; ++index) {
-        pixels[index] = pipeline.forward(constants, pixels[index], at[index]);
-      }
+      tile.template map<kLanePixels>(
+          [&](const Rgb<float>& pixel, const Rgb<float>&, Position<float> at) {
+            return pipeline.forward(constants, pixel, at);
+          });
     });
   });
 }
@@ -82,7 +78,7 @@ __device__ void store_block_sums(const GradientSums<float>& sums, GradientSums<f
 }
 
 template <typename T, bool kAllPacked>
-__global__ void __launch_bounds__(kThreads, kAllPacked ? ISP_BBLOCKS : 3)
+__global__ void __launch_bounds__(kThreads, kBackwardBlocks)
     camera_backward(const __grid_constant__ ApplyInputs inputs, const __grid_constant__ Split split,
                     const __grid_constant__ ImageView grad_out, ApplyGradients gradients,
                     GradientSums<float>* block_sums) {
@@ -100,12 +96,12 @@ __global__ void __launch_bounds__(kThreads, kAllPacked ? ISP_BBLOCKS : 3)
   const ImageRows rows(inputs, image);
   const ImageConstants& constants = derive_constants(inputs, rows);
   GradientSums<float> sums{};
-  stream.transform([&](LanePixels<3>& pixels, const LanePixels<3>& grads, const LanePixels<2>& at) {
+  stream.transform([&](const auto& tile) {
     with_pipeline(rows, [&](auto pipeline) {
-#pragma unroll
-      for (int index = 0; index < kLanePixels; ++index) {
-        pixels[index] = pipeline.backward(constants, pixels[index], at[index], grads[index], sums);
-      }
+      tile.template map<1>(
+          [&](const Rgb<float>& pixel, const Rgb<float>& grad, Position<float> at) {
+            return pipeline.backward(constants, pixel, at, grad, sums);
+          });
     });
   });
   store_block_sums(sums, block_sums[cuda::block_index()]);
@@ -137,8 +133,9 @@ __global__ void __launch_bounds__(kFinishWarps* cuda::kWarpSize, 1)
   }
   const int my_slot = std::min(lane + (is_frame ? 0 : slot::kFrameCount), slot::kCount - 1);
   const auto sum_over = [&](const auto& term) {
-    return cuda::sum_terms<17, double>(image * split.parts.divisor() + warp, split.blocks,
-                                       kFinishWarps, term);
+    constexpr int kBatch = 17;  // all of an H100's 528 blocks in one round trip
+    return cuda::sum_terms<kBatch, double>(image * split.parts.divisor() + warp, split.blocks,
+                                           kFinishWarps, term);
   };
   if (choice.per_image.data == nullptr || choice.per_image.stride == 0) {
     per_warp[warp][lane] = sum_over([&](int64_t block) { return block_sums[block][my_slot]; });
@@ -168,7 +165,7 @@ void apply_forward(const CudaContext& context, const ApplyInputs& inputs, void* 
     const auto kernel =
         is_all_packed(inputs, inputs.rgb, out) ? camera_forward<T, true> : camera_forward<T, false>;
     const cuda::BlockShape shape = TileStream<T, 1, true>::block_shape(inputs);
-    const Split split = FSPLIT(cuda::resident_blocks(kernel, shape));
+    const Split split = Split::in_runs(inputs, kForwardTilesPerWarp);
     cuda::launch(context, kernel, split.blocks, shape, inputs, split, out);
   });
 }
@@ -179,7 +176,7 @@ void apply_backward(const CudaContext& context, const ApplyInputs& inputs,
     const auto kernel = is_all_packed(inputs, grad_out, gradients.rgb) ? camera_backward<T, true>
                                                                        : camera_backward<T, false>;
     const cuda::BlockShape shape = TileStream<T, 2, true>::block_shape(inputs);
-    const Split split = BSPLIT(cuda::resident_blocks(kernel, shape));
+    const Split split = Split::in_turns(inputs, cuda::resident_blocks(kernel, shape));
     auto* block_sums = context.scratch.array<GradientSums<float>>(split.blocks);
     cuda::launch(context, kernel, split.blocks, shape, inputs, split, grad_out, gradients,
                  block_sums);

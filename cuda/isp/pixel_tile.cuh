@@ -1,9 +1,9 @@
 // Moves pixels between global memory and registers, a warp's tile at a time.
 //
-// A lane computes on four adjacent pixels, 48 bytes, which is a poor stride for global memory. So
-// tiles pass through shared memory: global accesses are coalesced, loads run ahead of the math
-// without holding registers, and every layout looks the same to the math. A tile belongs to one
-// warp, so __syncwarp is the only barrier.
+// Twelve-byte pixels are a poor stride for global memory. So tiles pass through shared memory:
+// global accesses are wide and coalesced, loads run ahead of the math without holding registers,
+// and every layout looks the same to the math. A tile belongs to one warp, so __syncwarp is the
+// only barrier.
 #pragma once
 
 #include <cuda_pipeline_primitives.h>
@@ -20,9 +20,6 @@ namespace onepass::isp {
 
 inline constexpr int kLanePixels = 4;
 inline constexpr int kTilePixels = kLanePixels * cuda::kWarpSize;
-
-template <int kChannels>
-using LanePixels = std::array<std::array<float, kChannels>, kLanePixels>;
 
 // Which pixels of an image a tile holds. They may wrap over several rows.
 struct TileSpan {
@@ -42,20 +39,19 @@ struct PixelTile {
 
   __device__ T* pixel(int index) { return reinterpret_cast<T*>(words.data()) + index * kChannels; }
 
-  [[nodiscard]] __device__ LanePixels<kChannels> get() const {
-    std::array<cuda::Floats<kLanePixels>, kChannels> values;
+  __device__ cuda::Floats<kChannels> get(int index) {
+    cuda::Floats<kChannels> values;
 #pragma unroll
-    for (int word = 0; word < kChannels; ++word) {
-      values[word] = Word(words[cuda::lane_index() * kChannels + word]).to_floats();
+    for (int c = 0; c < kChannels; ++c) {
+      values[c] = to_float(pixel(index)[c]);
     }
-    return std::bit_cast<LanePixels<kChannels>>(values);
+    return values;
   }
 
-  __device__ void set(const LanePixels<kChannels>& pixels) {
-    const auto values = std::bit_cast<std::array<cuda::Floats<kLanePixels>, kChannels>>(pixels);
+  __device__ void set(int index, const cuda::Floats<kChannels>& values) {
 #pragma unroll
-    for (int word = 0; word < kChannels; ++word) {
-      words[cuda::lane_index() * kChannels + word] = Word::from_floats(values[word]);
+    for (int c = 0; c < kChannels; ++c) {
+      pixel(index)[c] = std::bit_cast<T>(cuda::Pack<T, 1>::from_floats({values[c]}));
     }
   }
 };

@@ -25,6 +25,8 @@ struct Split {
   int64_t pixels, blocks;
   Divider width;
   SensorMapping to_sensor;
+  // The width, and how far 32 pixels go.
+  float row_length, warp_rows, warp_columns;
 
   // Many short-lived blocks, each on adjacent pixels.
   static Split in_runs(const ApplyInputs& inputs, int64_t tiles_per_warp) {
@@ -51,7 +53,32 @@ struct Split {
         pixels(inputs.pixels()),
         blocks(inputs.images() * parts),
         width(inputs.width()),
-        to_sensor(inputs) {}
+        to_sensor(inputs),
+        row_length(static_cast<float>(inputs.width())),
+        warp_rows(static_cast<float>(width.divide(cuda::kWarpSize).quotient)),
+        warp_columns(static_cast<float>(width.divide(cuda::kWarpSize).remainder)) {}
+};
+
+// The centres of every 32nd pixel, with one division for all of a lane's.
+struct CentreWalk {
+  std::array<float, 2> position;
+  // Exact whenever it is small, so rows end in the right place even where x no longer is.
+  float left_in_row;
+
+  __device__ CentreWalk(const Split& split, int64_t pixel) {
+    const auto [row, column] = split.width.divide(pixel);
+    position = {static_cast<float>(column) + 0.5F, static_cast<float>(row) + 0.5F};
+    left_in_row = static_cast<float>(split.width.divisor() - column);
+  }
+
+  __device__ void advance(const Split& split) {
+    position = {position[0] + split.warp_columns, position[1] + split.warp_rows};
+    left_in_row -= split.warp_columns;
+    if (left_in_row <= 0) {
+      position = {0.5F - left_in_row, position[1] + 1};
+      left_in_row += split.row_length;
+    }
+  }
 };
 
 // Whether a TileStream may take kAllPacked, for these inputs and this contiguous output.
@@ -73,6 +100,26 @@ class TileStream {
  public:
   using Source = PixelSource<T, 3, kAllPacked>;
 
+  struct Loaded {
+    Tiles& tiles;
+    CoordsTile* coords;
+    const Split& split;
+    int64_t first;
+
+    // Replaces each pixel with `compute(pixel, its upstream gradient, position)`.
+    template <int kUnroll, typename Compute>
+    __device__ void map(const Compute& compute) const {
+      CentreWalk centre(split, first + cuda::lane_index());
+#pragma unroll kUnroll
+      for (int step = 0; step < kLanePixels; ++step, centre.advance(split)) {
+        const int index = step * cuda::kWarpSize + cuda::lane_index();
+        const auto [x, y] = coords != nullptr ? coords->get(index) : centre.position;
+        tiles.front().set(index, compute(tiles.front().get(index), tiles.back().get(index),
+                                         split.to_sensor(x, y)));
+      }
+    }
+  };
+
   static cuda::BlockShape block_shape(const ApplyInputs& inputs) {
     const size_t coords = inputs.pixel_coords.data != nullptr ? sizeof(CoordsTile) : 0;
     return {kThreads, static_cast<int>((sizeof(Tiles) + coords) * kStages * kWarps)};
@@ -92,7 +139,7 @@ class TileStream {
     prefetch(first_, 0);
   }
 
-  // `compute(pixels, upstream, positions)` replaces a lane's pixels with its results.
+  // Calls `compute(tile)` for each of the warp's tiles, and writes out the pixels that it leaves.
   template <typename Compute>
   __device__ void transform(const Compute& compute) {
     int stage = 0;
@@ -103,15 +150,8 @@ class TileStream {
       __syncwarp();  // each lane waited for its own copies, and reads its neighbours'
 
       Tiles& tiles = tiles_of(stage);
-      LanePixels<3> pixels = tiles.front().get();
-      LanePixels<2> positions = has_coords_ ? coords_of(stage).get() : centres(first);
-#pragma unroll
-      for (auto& position : positions) {
-        position = split_.to_sensor(position[0], position[1]);
-      }
-      compute(pixels, tiles.back().get(), positions);
+      compute(Loaded{tiles, has_coords_ ? &coords_of(stage) : nullptr, split_, first});
       if (batch_ != nullptr) {
-        tiles.front().set(pixels);
         __syncwarp();
         write_tile(tiles.front(), {first, split_.pixels}, sources_.back(), batch_ + image_offset_);
       }
@@ -143,25 +183,6 @@ class TileStream {
       }
     }
     __pipeline_commit();  // even when empty, so that the wait keeps count
-  }
-
-  [[nodiscard]] __device__ LanePixels<2> centres(int64_t first) const {
-    const int64_t width = split_.width.divisor();
-    auto [row, column] = split_.width.divide(first + int64_t{kLanePixels} * cuda::lane_index());
-    const float x = static_cast<float>(column) + 0.5F;
-    const float y = static_cast<float>(row) + 0.5F;
-    LanePixels<2> positions{{{x, y}, {x + 1, y}, {x + 2, y}, {x + 3, y}}};
-    if (column > width - kLanePixels) {
-      // The row ends within this lane's pixels, and a narrow image's may end again.
-#pragma unroll
-      for (int index = 1; index < kLanePixels; ++index) {
-        const auto [last_x, last_y] = positions[index - 1];
-        column = column + 1 == width ? 0 : column + 1;
-        positions[index] =
-            column == 0 ? std::array{0.5F, last_y + 1} : std::array{last_x + 1, last_y};
-      }
-    }
-    return positions;
   }
 
   const Split& split_;

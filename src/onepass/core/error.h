@@ -14,7 +14,8 @@ class Error : public std::runtime_error {
 template <typename... Parts>
 [[noreturn]] void fail(const Parts&... parts) {
   std::ostringstream message;
-  (message << "onepass: " << ... << parts);
+  message << "onepass: ";
+  (message << ... << parts);
   throw Error(message.str());
 }
 

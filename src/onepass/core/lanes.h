@@ -14,8 +14,7 @@
 #include "onepass/core/scalar_math.h"
 #include "onepass/core/simd_register.h"
 
-namespace onepass {
-inline namespace ONEPASS_ISA {
+namespace onepass::inline ONEPASS_ISA {
 
 // A function body that returns a `Type` whose register `r` is `expression`. A macro, because a
 // kernel needs this inlined thousands of times and the compiler gives up on that many lambdas.
@@ -27,10 +26,12 @@ inline namespace ONEPASS_ISA {
   }                                             \
   return result
 
+// NOLINTBEGIN(bugprone-macro-parentheses): the arguments are a type and an operator
 #define ONEPASS_LANE_OPERATOR(Type, symbol)                                    \
   ONEPASS_INLINE friend Type operator symbol(const Lanes& a, const Lanes& b) { \
     ONEPASS_EACH_REGISTER(Type, a.raw[r] symbol b.raw[r]);                     \
   }
+// NOLINTEND(bugprone-macro-parentheses)
 
 template <int kRegisters>
 struct Lanes {
@@ -127,6 +128,7 @@ struct Lanes {
     const Lanes x = clamped - (shifted - kRounder);
     // The minimax polynomial for 2^x on [-1/2, 1/2] that is 1 at 0.
     const Lanes high_terms = 0.0555073374F + x * (0.00967151266F + x * 0.00132647269F);
+    // NOLINTNEXTLINE(modernize-use-std-numbers): close to ln 2, but fitted
     const Lanes fraction = 1.0F + x * (0.693146978F + x * (0.240222421F + x * high_terms));
     ONEPASS_EACH_REGISTER(
         Lanes, fraction.raw[r] *
@@ -197,5 +199,4 @@ class LaneSum {
   simd::Floats sum_{};
 };
 
-}  // namespace ONEPASS_ISA
-}  // namespace onepass
+}  // namespace onepass::inline ONEPASS_ISA

@@ -4,13 +4,14 @@
 
 #include <cmath>
 #include <limits>
+#include <numbers>
 
 #include "onepass/core/macros.h"
 
 namespace onepass {
 
-inline constexpr float kLn2 = 0.693147181F;
-inline constexpr float kLog2E = 1.44269504F;
+inline constexpr float kLn2 = std::numbers::ln2_v<float>;
+inline constexpr float kLog2E = std::numbers::log2e_v<float>;
 inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
 inline constexpr float kNaN = std::numeric_limits<float>::quiet_NaN();
 inline constexpr float kSmallestNormal = std::numeric_limits<float>::min();

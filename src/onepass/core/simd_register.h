@@ -18,8 +18,7 @@
 #include "onepass/core/macros.h"
 #include "onepass/core/scalar_math.h"
 
-namespace onepass {
-inline namespace ONEPASS_ISA {
+namespace onepass::inline ONEPASS_ISA {
 
 inline constexpr CpuIsa kThisIsa = CpuIsa::ONEPASS_ISA;
 
@@ -130,5 +129,4 @@ ONEPASS_INLINE void store(Float16* target, Floats values) {
 }
 
 }  // namespace simd
-}  // namespace ONEPASS_ISA
-}  // namespace onepass
+}  // namespace onepass::inline ONEPASS_ISA

@@ -83,6 +83,7 @@ class Lookahead {
 
   ONEPASS_INLINE void fetch(int pixel) const {
     for (int64_t byte = pixel * pixel_bytes_; byte < (pixel + kLanes) * pixel_bytes_; byte += 64) {
+      // NOLINTNEXTLINE(performance-no-int-to-ptr): a pointer may not go past its array
       __builtin_prefetch(reinterpret_cast<const void*>(next_ + byte));
     }
   }

@@ -2,6 +2,7 @@
 // chain rule from per-image gradient sums back to the parameters.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 #include <cstdint>
@@ -27,7 +28,7 @@ struct Falloff {
 // The toe rises from black and the shoulder falls from white, each as height * base ^ exponent,
 // where the base runs from 0 at that end to 1 where they meet. Their heights add up to 1.
 template <typename V>
-struct alignas(16) CurveArm {
+struct alignas(std::max<size_t>(16, alignof(V))) CurveArm {
   V base_slope, base_offset, exponent, log2_height;
   // The derivatives of ln(height) and ln(base) by the logits of the toe's height and span.
   V height_rate, base_rate;

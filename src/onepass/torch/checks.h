@@ -15,6 +15,7 @@ class Argument {
   Argument(const char* op, const char* name, const at::Tensor& tensor, int64_t position = -1)
       : op_(op), name_(name), position_(position), tensor_(tensor) {}
 
+  // NOLINTBEGIN(modernize-use-nodiscard): the result is only for chaining
   const Argument& is_float() const;  // float32, bfloat16 or float16
   const Argument& is_integer() const;
   const Argument& has_dtype(std::initializer_list<at::ScalarType> dtypes, const char* wanted) const;
@@ -30,6 +31,7 @@ class Argument {
                       wanted...);
     return *this;
   }
+  // NOLINTEND(modernize-use-nodiscard)
 
   // "onepass.multi_tensor.scale_: tensors[3]"
   [[nodiscard]] std::string label() const;

@@ -1,5 +1,6 @@
 // multi_tensor.scale_: checks, dispatch and autograd.
 #include <ATen/MemoryOverlap.h>
+#include <ATen/TensorSubclassLikeUtils.h>
 #include <torch/csrc/autograd/VariableTypeUtils.h>
 
 #include <algorithm>
@@ -130,6 +131,9 @@ void autograd_kernel(at::TensorList tensors, double constant, const OptionalTens
     return;
   }
   check(tensors, factor, found_inf);
+  if (!at::areAnyTensorSubclassLike(tensors)) {  // traced tensors have no addresses
+    check_no_overlap(tensors);
+  }
   variable_list scaled;
   for (const Tensor& tensor : tensors) {
     torch::autograd::check_inplace(tensor, tensor.requires_grad());
