@@ -21,7 +21,7 @@ TEST(Narrow, RefusesWhatDoesNotFit) {
 }
 
 TEST(Divider, AgreesWithDivisionOverAll63Bits) {
-  std::mt19937_64 random(1);
+  std::mt19937_64 random(1);  // NOLINT(bugprone-random-generator-seed): failures must repeat
   const auto any_size = [&] { return static_cast<int64_t>(random() >> (1 + random() % 63)); };
   for (int trial = 0; trial < 20000; ++trial) {
     const int64_t divisor = trial < 63 ? int64_t{1} << trial : any_size() | 1 << (trial % 2);

@@ -2,6 +2,7 @@
 // memory. The Python tests reach only the best set.
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 #include <cstddef>
@@ -106,7 +107,7 @@ TEST_P(CpuKernels, TheCameraAgreesWithItsScalarMath) {
     constants.channels[c] = isp::channel_constants(inputs.tables, 0, c);
   }
   using Pipeline = isp::Pipeline<true, true>;
-  isp::GradientSums<float> sums{};
+  isp::GradientSums<double> wide_sums{};
   for (int64_t pixel = 0; pixel < kHeight * kWidth; ++pixel) {
     const auto of = [&](const Buffer& buffer) {
       return isp::Rgb<float>{buffer[3 * pixel], buffer[3 * pixel + 1], buffer[3 * pixel + 2]};
@@ -115,12 +116,14 @@ TEST_P(CpuKernels, TheCameraAgreesWithItsScalarMath) {
     const auto at = isp::SensorMapping(inputs)(static_cast<float>(column) + 0.5F,
                                                static_cast<float>(row) + 0.5F);
     const auto value = Pipeline::forward(constants, of(rgb), at);
-    const auto grad = Pipeline::backward(constants, of(rgb), at, of(upstream), sums);
+    const auto grad = Pipeline::backward(constants, of(rgb), at, of(upstream), wide_sums);
     for (int c = 0; c < 3; ++c) {
       ASSERT_NEAR(of(out)[c], value[c], tolerance(value[c])) << pixel;
       ASSERT_NEAR(of(grad_rgb)[c], grad[c], tolerance(grad[c])) << pixel;
     }
   }
+  isp::GradientSums<float> sums{};
+  std::ranges::copy(wide_sums, sums.begin());
   std::array<float, 36> expected{};
   for (int parameter = 0; parameter < isp::kFrameParameters; ++parameter) {
     isp::write_frame_gradient(inputs.tables, 0, sums.data(), parameter, tables(expected.data()));

@@ -19,7 +19,7 @@ TEST(Libtorch, TheCameraHasGradients) {
   };
   const at::Tensor out = apply(1);
   out.sum().backward();
-  EXPECT_TRUE(out.allclose(2 * rgb));
+  EXPECT_TRUE(out.allclose(rgb.mul(2)));
   EXPECT_TRUE(out.equal(apply(at::full({}, 1, at::kLong))));
   EXPECT_TRUE(rgb.grad().allclose(at::full({1}, 2.0)));
   EXPECT_EQ(exposure.grad()[0].item<float>(), 0);

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
@@ -255,6 +256,14 @@ def test_10_a_second_derivative_is_right_or_raises(row, device):
     else:
         expected = second_derivative(row.reference, [as_float64(arg) for arg in args])
         assert_near(second_derivative(row.call, args), expected)
+
+
+def test_other_kinds_of_derivative_raise(row):
+    first, *others = copies(row.make(5, "cpu", F32))
+    with pytest.raises(RuntimeError, match="functorch"):
+        torch.func.grad(lambda tensor: row.call(tensor, *others).sum())(first)
+    with forward_ad.dual_level(), pytest.raises(RuntimeError, match="jvp is not implemented"):
+        row.call(forward_ad.make_dual(first.detach(), first.detach()), *others)
 
 
 def test_11_errors_name_the_argument(row, device):

@@ -133,6 +133,8 @@ def test_shared_memory_is_refused_before_anything_changes(device):
         scale_([tensor[:60], other, tensor[50:]], 2.0)
     with pytest.raises(ValueError, match=r"tensors\[1\] has strides \[0, 1\]"):
         scale_([tensor, other.expand(2, 3)], 2.0)
+    with pytest.raises(ValueError, match="share memory"):
+        scale_([torch.ones(3, requires_grad=True).clone()] * 2, 2.0)
     assert (tensor == 1).all()
     assert (other == 1).all()
 

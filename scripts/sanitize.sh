@@ -1,0 +1,14 @@
+#!/usr/bin/env bash
+# Runs the GPU tests of the kernels under one of compute-sanitizer's tools, after `make build`.
+# Usage: sanitize.sh memcheck|racecheck|initcheck|synccheck [pytest arguments]
+set -euo pipefail
+cd "$(dirname "$0")/.."
+tool=$1
+shift
+
+# With torch's cache off, each tensor is its own allocation and an overrun cannot hide in a
+# neighbour. Graph capture needs that cache, and the other tests left out add time but no kernel.
+PYTORCH_NO_CUDA_MEMORY_CACHING=1 exec compute-sanitizer --tool "$tool" --error-exitcode 1 \
+  --kernel-name kns=onepass .venv/bin/python -m pytest -q -m "gpu and not huge" \
+  -k "not (graph or captured or compile or test_2_ or test_6_ or test_8_ or copied or grid_dimension)" \
+  --ignore tests/python/test_known_failures.py --ignore tests/python/test_memory.py "$@"
