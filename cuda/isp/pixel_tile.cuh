@@ -71,7 +71,7 @@ template <typename T, int kChannels, bool kAllPacked>
 class PixelSource {
  public:
   using Tile = PixelTile<T, kChannels>;
-  using Word = typename Tile::Word;
+  using Word = Tile::Word;
 
   __device__ PixelSource(const ImageView& view, const Divider& width, int64_t image)
       : view_(view),
@@ -110,7 +110,9 @@ class PixelSource {
 
  private:
   __device__ void gather(TileSpan span, Tile& tile) const {
-#pragma unroll(sizeof(T) == 4 ? 1 : kLanePixels)
+    // Ordinary loads overlap only when unrolled.
+    constexpr int kUnroll = sizeof(T) == 4 ? 1 : kLanePixels;
+#pragma unroll kUnroll
     for (int step = 0; step < kLanePixels; ++step) {
       const int index = step * cuda::kWarpSize + cuda::lane_index();
       const T* source = pixel(span.first + index);
@@ -137,7 +139,7 @@ class PixelSource {
 template <typename T, bool kAllPacked>
 __device__ void write_tile(PixelTile<T, 3>& tile, TileSpan span,
                            const PixelSource<T, 3, kAllPacked>& extras, T* image) {
-  using Word = typename PixelTile<T, 3>::Word;
+  using Word = PixelTile<T, 3>::Word;
   const int64_t channels = extras.channels();
   T* target = image + span.first * channels;
   const bool is_aligned = kAllPacked || cuda::is_aligned_for<Word>(image);

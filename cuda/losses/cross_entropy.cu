@@ -28,8 +28,8 @@ class Teams {
   Teams(const RowsView<const void>& logits, int64_t segment_bytes, int64_t max_segments_per_row)
       : segments_(logits.rows, logits.columns, segment_bytes / size_of(logits.dtype),
                   max_segments_per_row) {
-    const auto busy_threads = static_cast<uint64_t>(
-        ceil_div(logits.columns * size_of(logits.dtype), kLoadsInFlight * cuda::kWidestAccess));
+    const auto busy_threads = static_cast<uint64_t>(ceil_div(
+        logits.columns * size_of(logits.dtype), int64_t{kLoadsInFlight} * cuda::kWidestAccess));
     const uint64_t size =
         busy_threads >= kThreads ? kThreads : std::min<uint64_t>(busy_threads, cuda::kWarpSize);
     size_log2_ = static_cast<int>(std::bit_width(size - 1));
@@ -61,7 +61,8 @@ __device__ RowSummary summarize_share(const CrossEntropyInputs& inputs, Segment 
   float weighted_sum = 0;
   float weight_sum = 0;
   cuda::sweep<kLoadsInFlight>(
-      logits, logits, segment.length, team, [&]<size_t kCount>(int offset, Floats<kCount> values) {
+      logits, logits, segment.length, team,
+      [&]<size_t kCount>([[maybe_unused]] int offset, Floats<kCount> values) {
         Floats<kCount> weights{};
         if constexpr (kWeighted) {
           weights = cuda::load_floats<kCount>(inputs.class_weights + segment.start + offset);
@@ -156,7 +157,7 @@ __global__ void __launch_bounds__(kThreads)
           weights = cuda::load_floats<kCount>(inputs.class_weights + segment.start + offset);
         }
 #pragma unroll
-        for (int lane = 0; lane < static_cast<int>(kCount); ++lane) {
+        for (int lane = 0; lane < int{kCount}; ++lane) {
           float share = kWeighted ? gradient.on_each * weights[lane] : gradient.on_each;
           if (target - offset == lane) {
             share += gradient.on_target;

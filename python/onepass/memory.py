@@ -1,8 +1,9 @@
 """Finding leaks in a training step, and giving freed host memory back to the system."""
 
 import gc
+from array import array
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -16,6 +17,10 @@ __all__ = ["LeakReport", "TensorOrigin", "leak_check", "release_host_memory"]
 _ROUNDS = 4
 # malloc's per-thread caches count as memory in use, and move a reading by a few small blocks.
 _HOST_NOISE_BYTES = 256
+# They and the GPU driver's queues can also take many calls to fill, so slight growth is watched
+# for longer. Large growth is not: the step might run out of memory.
+_SLIGHT_BYTES = 2**16
+_MOST_ROUNDS = 32
 
 
 @dataclass(frozen=True)
@@ -50,14 +55,19 @@ def _device_bytes_in_use() -> int:
     return sum(torch.cuda.memory_allocated(gpu) for gpu in gpus)
 
 
+def _least_growth(readings: Sequence[int]) -> int:
+    return max(min((after - before for before, after in pairwise(readings)), default=0), 0)
+
+
 def leak_check(fn: Callable[[], object], *, calls: int = 10, warmup: int = 3) -> LeakReport:
     """Repeats a step and reports what it leaves behind.
 
-    Growth counts only if it comes in each of four rounds, so caches that fill once and tensors that
-    the next call replaces, such as gradients, are no leak. Two more rounds name the tensors.
+    Growth counts only if it comes in every round, so caches that fill once and tensors that the
+    next call replaces, such as gradients, are no leak. There are four rounds, or up to 32 while the
+    host grows slightly, and then two that name the tensors.
 
     Args:
-        fn: The step. It runs `warmup + 6 * calls` times, and its result is dropped.
+        fn: The step. Its result is dropped.
         calls: Calls in a round. Raise it for a leak that comes less often than this.
         warmup: Calls before anything is measured.
     """
@@ -71,14 +81,15 @@ def leak_check(fn: Callable[[], object], *, calls: int = 10, warmup: int = 3) ->
             fn()
         gc.collect()
 
-    device, host = [0] * (_ROUNDS + 1), [0] * (_ROUNDS + 1)
-    for index in range(_ROUNDS + 1):
-        repeat(calls if index else warmup)
-        device[index], host[index] = _device_bytes_in_use(), _C.host_bytes_in_use()
-
-    def steady_growth(readings: list[int], noise: int) -> float:
-        least = min(after - before for before, after in pairwise(readings))
-        return least / calls if least > noise else 0.0
+    device, host = array("q", [0] * (_MOST_ROUNDS + 1)), array("q", [0] * (_MOST_ROUNDS + 1))
+    for done in range(_MOST_ROUNDS + 1):
+        repeat(calls if done else warmup)
+        device[done], host[done] = _device_bytes_in_use(), _C.host_bytes_in_use()
+        on_device, on_host = _least_growth(device[: done + 1]), _least_growth(host[: done + 1])
+        if done >= _ROUNDS and (on_device or not _HOST_NOISE_BYTES < on_host <= _SLIGHT_BYTES):
+            break
+    if on_host <= _HOST_NOISE_BYTES:
+        on_host = 0
 
     # Tracking allocates too, so it has a round of its own. The last round replaces whatever
     # is meant to live only until the next call.
@@ -88,7 +99,7 @@ def leak_check(fn: Callable[[], object], *, calls: int = 10, warmup: int = 3) ->
     kept = Counter(tracker.survivors())
     largest_first = sorted(kept, key=lambda origin: -origin.nbytes * kept[origin])
     tensors = {origin: kept[origin] / calls for origin in largest_first}
-    return LeakReport(steady_growth(device, 0), steady_growth(host, _HOST_NOISE_BYTES), tensors)
+    return LeakReport(on_device / calls, on_host / calls, tensors)
 
 
 def release_host_memory() -> int:

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from benchmarks import plain_torch
 from onepass.losses import CrossEntropyLoss, cross_entropy
-from support import as_float64, assert_near
+from support import as_float64, assert_near, run_python
 
 
 def make(*shape, device, dtype=torch.float32):
@@ -119,14 +119,18 @@ def test_shifted_logits(inplace_backward, device, dtype):
 
 
 def test_shifted_logits_are_not_copied(device):
-    logits, target = make(4, 65, 5000, device=device)
-    with torch.profiler.profile(
-        activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True, acc_events=True
-    ) as profile:
-        loss = cross_entropy(logits[:, :-1], target[:, 1:])
-    allocated = [max(e.cpu_memory_usage, e.device_memory_usage) for e in profile.events()]
-    assert loss.isfinite()
-    assert 0 < max(allocated) < logits.nbytes / 100
+    # In its own process: once the profiler has run, CUPTI may leak on every kernel launch.
+    result = run_python(f"""
+import onepass, torch
+logits = torch.randn(4, 65, 5000, device="{device}")
+target = torch.randint(5000, (4, 65), device="{device}")
+only_host = [torch.profiler.ProfilerActivity.CPU]
+with torch.profiler.profile(activities=only_host, profile_memory=True) as profile:
+    onepass.losses.cross_entropy(logits[:, :-1], target[:, 1:])
+largest = max(max(e.cpu_memory_usage, e.device_memory_usage) for e in profile.events())
+print(largest / logits.nbytes)
+""")
+    assert 0 < float(result.stdout) < 0.01
 
 
 def test_upstream_weights_pick_a_token(device):

@@ -75,6 +75,13 @@ def test_a_cache_that_fills_once_is_no_leak():
     assert len(cache) == 1
 
 
+def test_a_cache_that_fills_slowly_is_no_leak():
+    cache = [None] * 100
+    calls = itertools.count()
+    assert not leak_check(lambda: cache.__setitem__(next(calls) % 100, bytes(1000))).leaked
+    assert all(cache)
+
+
 def test_calls_the_step_as_often_as_it_says():
     calls = itertools.count()
     leak_check(lambda: next(calls), calls=2, warmup=1)
