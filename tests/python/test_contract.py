@@ -1,5 +1,7 @@
 """The eleven promises of docs/reference.md, for every operator on every device."""
 
+import time
+
 import pytest
 import torch
 from torch.autograd import forward_ad
@@ -91,6 +93,11 @@ def test_2_frees_inputs_and_outputs(row, device, with_backward):
     tensors = args + (step(row.call, args) if with_backward else [row.call(*args)])
     storages = [StorageWeakRef(tensor.untyped_storage()) for tensor in tensors]
     del args, tensors
+    # A GPU's backward runs on torch's own thread, which wakes the caller first and drops its
+    # hold on the gradients a moment later.
+    patience = time.monotonic() + (2 if with_backward and device == "cuda" else 0)
+    while time.monotonic() < patience and not all(storage.expired() for storage in storages):
+        time.sleep(0.001)
     assert all(storage.expired() for storage in storages)
 
 
