@@ -29,13 +29,24 @@ add_library(onepass_kernels STATIC
   src/onepass/core/cpu_isa.cpp
   src/onepass/core/host_memory.cpp
   src/onepass/isp/apply_cpu.cpp
+  src/onepass/isp/controller_cpu.cpp
+  src/onepass/isp/regularizer_cpu.cpp
   src/onepass/losses/cross_entropy_cpu.cpp
   src/onepass/multi_tensor/kernels_cpu.cpp)
 target_include_directories(onepass_kernels PUBLIC src)
 onepass_add_simd_sources(onepass_kernels
   src/onepass/isp/apply_simd.cpp
+  src/onepass/isp/cell_simd.cpp
   src/onepass/losses/cross_entropy_simd.cpp
   src/onepass/multi_tensor/chunk_simd.cpp)
+
+# Calibration files, for the Python package and for programs without torch.
+add_library(onepass_calibration STATIC
+  src/onepass/calibration/calibration.cpp
+  src/onepass/calibration/document.cpp
+  src/onepass/calibration/file_format.cpp
+  src/onepass/calibration/ppisp_format.cpp)
+target_include_directories(onepass_calibration PUBLIC src)
 
 # The operators, for Python and for libtorch programs.
 find_package(OpenMP REQUIRED COMPONENTS CXX)  # at::parallel_for is inline, and serial without it
@@ -44,15 +55,21 @@ add_library(onepass_torch SHARED
   src/onepass/torch/checks.cpp
   src/onepass/torch/cross_entropy.cpp
   src/onepass/torch/isp_apply.cpp
+  src/onepass/torch/isp_arguments.cpp
+  src/onepass/torch/isp_controller.cpp
+  src/onepass/torch/isp_regularizer.cpp
   src/onepass/torch/l2_norm.cpp
   src/onepass/torch/ownership.cpp
   src/onepass/torch/scale.cpp)
 target_include_directories(onepass_torch INTERFACE src)
+target_precompile_headers(onepass_torch PRIVATE src/onepass/torch/registration.h)
 target_link_libraries(onepass_torch PUBLIC torch::cpu PRIVATE onepass_kernels OpenMP::OpenMP_CXX)
 
 if(ONEPASS_WITH_CUDA)
   add_library(onepass_cuda STATIC
     cuda/isp/apply.cu
+    cuda/isp/controller.cu
+    cuda/isp/regularizer.cu
     cuda/losses/cross_entropy.cu
     cuda/multi_tensor/kernels.cu)
   target_include_directories(onepass_cuda PRIVATE cuda src)
@@ -64,8 +81,8 @@ endif()
 
 onepass_ask_python(pybind11_DIR -m pybind11 --cmakedir)
 find_package(pybind11 CONFIG REQUIRED)
-pybind11_add_module(_C NO_EXTRAS bindings/module.cpp)
-target_link_libraries(_C PRIVATE onepass_torch onepass_kernels)
+pybind11_add_module(_C NO_EXTRAS bindings/calibration.cpp bindings/module.cpp)
+target_link_libraries(_C PRIVATE onepass_torch onepass_calibration onepass_kernels)
 # torch's own libraries need no path: `import torch` has loaded them.
 set_target_properties(_C PROPERTIES INSTALL_RPATH "$ORIGIN")
 

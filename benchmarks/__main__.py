@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 from tqdm import tqdm
 
+from benchmarks import host_time
 from benchmarks.cases import all_cases
 from benchmarks.harness import OURS, as_table, copy_bandwidth, measure
 from onepass._native import _C
@@ -31,10 +32,13 @@ def main() -> None:
         for contender in case.contenders
         if args.work.search(case.name) and (contender == OURS or args.peers.search(contender))
     ]
-    if not runs:
+    times_host = device.type == "cuda" and args.work.search(host_time.NAME)
+    if not runs and not times_host:
         parser.error(f"no work matches '{args.work.pattern}'")
     args.output.mkdir(parents=True, exist_ok=True)
 
+    # Before the profiler has run, which slows every later launch.
+    host_timings = host_time.measure_module(device) if times_host else []
     bandwidth = copy_bandwidth(device)
     measurements = [measure(*run, device, bandwidth) for run in tqdm(runs, disable=None)]
 
@@ -42,11 +46,14 @@ def main() -> None:
     hardware = torch.cuda.get_device_name() if device.type == "cuda" else cpu
     heading = f"{hardware}; torch {torch.__version__}; copies at {bandwidth / 1e9:,.0f} GB/s"
     table = f"{heading}\n\n{as_table(measurements)}\n"
+    if host_timings:
+        table += f"\n{host_time.as_table(host_timings)}\n"
     record = {
         "hardware": hardware,
         "torch": torch.__version__,
         "copy_bytes_per_second": bandwidth,
         "measurements": [dataclasses.asdict(row) for row in measurements],
+        "host_timings": [dataclasses.asdict(row) for row in host_timings],
     }
     stem = args.output / f"benchmarks-{device.type}"
     stem.with_suffix(".md").write_text(table, encoding="utf-8")

@@ -19,6 +19,7 @@ COMPILED = "torch.compile"
 
 # Inputs and results rotate through this much memory, several times any cache.
 _ROTATION_BYTES = 2**29
+_MOST_TURNS = 64  # for work too small to be bound by memory
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ class Measurement:
     is_right: bool
 
 
-def _wall_seconds(call: Callable[[], object], count: int, device: torch.device) -> float:
+def wall_seconds(call: Callable[[], object], count: int, device: torch.device) -> float:
     """Each call's share of `count` queued back to back."""
     wait = torch.cuda.synchronize if device.type == "cuda" else lambda: None
     wait()
@@ -68,8 +69,8 @@ def _wall_seconds(call: Callable[[], object], count: int, device: torch.device) 
 def median_wall_seconds(call: Callable[[], object], device: torch.device, budget: float) -> float:
     """Over five rounds that take about `budget` seconds in all, after a call to warm up."""
     call()
-    count = min(max(round(budget / 5 / _wall_seconds(call, 1, device)), 1), 20)
-    return statistics.median(_wall_seconds(call, count, device) for _ in range(5))
+    count = min(max(round(budget / 5 / wall_seconds(call, 1, device)), 1), 20)
+    return statistics.median(wall_seconds(call, count, device) for _ in range(5))
 
 
 def time_calls(call: Callable[[], object], device: torch.device, budget: float) -> Timing:
@@ -78,7 +79,7 @@ def time_calls(call: Callable[[], object], device: torch.device, budget: float) 
         return Timing(wall, wall, None)
     count = min(max(round(budget / wall), 2), 20)
     with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as trace:
-        _wall_seconds(call, count, device)
+        wall_seconds(call, count, device)
     kernels = [event for event in trace.events() if event.device_type.name == "CUDA"]
     microseconds = sum(event.device_time for event in kernels)
     return Timing(microseconds * 1e-6 / count, wall, len(kernels) / count)
@@ -106,7 +107,10 @@ def measure(
     step = case.contenders[contender]
     floor_bytes = case.pass_bytes * case.floor_passes
     torch.manual_seed(0)
-    rotation = [case.make_inputs() for _ in range(math.ceil(_ROTATION_BYTES / floor_bytes))]
+    rotation = [
+        case.make_inputs()
+        for _ in range(min(math.ceil(_ROTATION_BYTES / floor_bytes), _MOST_TURNS))
+    ]
     # The reference goes first, because some contenders overwrite their inputs.
     expected = case.reference(*rotation[0])
     error = _largest_error(step(*rotation[0]), expected)
@@ -133,7 +137,6 @@ def measure(
 
 
 def as_table(measurements: Sequence[Measurement]) -> str:
-    """Markdown, padded so that it reads in a terminal too."""
     ours = {row.case: row.timing.seconds for row in measurements if row.contender == OURS}
     header = "Work|Contender|Time, µs|Wall, µs|Launches|Passes|Over floor|Over onepass|Error"
     lines = [header.split("|")] + [
@@ -150,6 +153,11 @@ def as_table(measurements: Sequence[Measurement]) -> str:
         ]
         for row in measurements
     ]
+    return markdown(lines)
+
+
+def markdown(lines: list[list[str]]) -> str:
+    """A table, padded so that it reads in a terminal too."""
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     lines.insert(1, ["-" * width for width in widths])
     return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)

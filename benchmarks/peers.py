@@ -1,11 +1,15 @@
 """Other libraries' versions of the operators. Each is offered only if it is installed."""
 
 from collections.abc import Callable, Sequence
+from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
 import torch
 from torch import Tensor
+
+import onepass
+from benchmarks.harness import OURS
 
 Peers = dict[str, Callable[..., Any]]
 
@@ -14,6 +18,18 @@ _APEX_CHUNK = 2048 * 32  # as in apex's own multi_tensor_applier
 
 def _installed(module: str, name: str, function: Callable[..., Any]) -> Peers:
     return {name: function} if find_spec(module) else {}
+
+
+def _has_nvidias_ppisp() -> bool:
+    """onepass's own `ppisp` distribution would be no peer."""
+    return find_spec("ppisp") is not None and "onepass" not in import_module("ppisp").__version__
+
+
+def modules(device: torch.device) -> Peers:
+    """The PPISP classes that can run on this device."""
+    if device.type == "cuda" and _has_nvidias_ppisp():
+        return {OURS: onepass.isp.PPISP, "PPISP": import_module("ppisp").PPISP}
+    return {OURS: onepass.isp.PPISP}
 
 
 def _ppisp(rgb: Tensor, *tables: Tensor, pixel_coords: Tensor | None, **indices: int) -> object:
@@ -44,7 +60,7 @@ def _apex_scale(tensors: Sequence[Tensor], factor: float) -> None:
     amp_C.multi_tensor_scale(_APEX_CHUNK, _apex_flag(tensors), [tensors, tensors], factor)
 
 
-CAMERA = _installed("ppisp", "PPISP", _ppisp)
+CAMERA: Peers = {"PPISP": _ppisp} if _has_nvidias_ppisp() else {}
 CROSS_ENTROPY = _installed("liger_kernel", "Liger", _liger)
 NORM = _installed("amp_C", "apex", _apex_norm)
 SCALE = _installed("amp_C", "apex", _apex_scale)

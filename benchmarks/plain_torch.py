@@ -30,14 +30,14 @@ def _homography(color: Tensor) -> Tensor:
     return torch.cat([entries, one[:1]]).view(3, 3)
 
 
-def _vignette(rgb: Tensor, vignetting: Tensor, coords: Tensor, resolution: Sequence[int]) -> Tensor:
+def _falloff(vignetting: Tensor, coords: Tensor, resolution: Sequence[int]) -> Tensor:
     width, height = resolution
     centre_x, centre_y, alpha1, alpha2, alpha3 = vignetting.unbind(1)
     dx = (coords[..., :1] - width / 2) / max(width, height) - centre_x
     dy = (coords[..., 1:] - height / 2) / max(width, height) - centre_y
     radius2 = dx * dx + dy * dy
     falloff = 1 + radius2 * (alpha1 + radius2 * (alpha2 + radius2 * alpha3))
-    return rgb * falloff.clamp(0, 1)
+    return falloff.clamp(0, 1)
 
 
 def _recolour(rgb: Tensor, color: Tensor) -> Tensor:
@@ -47,11 +47,15 @@ def _recolour(rgb: Tensor, color: Tensor) -> Tensor:
     return torch.stack([red, green, total - red - green], dim=-1)
 
 
-def _respond(rgb: Tensor, crf: Tensor) -> Tensor:
+def _curve(crf: Tensor) -> tuple[Tensor, ...]:
     toe, shoulder = (0.3 + functional.softplus(crf[:, :2])).unbind(1)
     gamma = 0.1 + functional.softplus(crf[:, 2])
     centre = crf[:, 3].sigmoid()
-    height = shoulder * centre / torch.lerp(toe, shoulder, centre)
+    return toe, shoulder, gamma, centre, shoulder * centre / torch.lerp(toe, shoulder, centre)
+
+
+def _respond(rgb: Tensor, crf: Tensor) -> Tensor:
+    toe, shoulder, gamma, centre, height = _curve(crf)
     is_inside = (rgb > 0) & (rgb < 1)
     value = torch.where(is_inside, rgb, 0.5)
     on_toe = value <= centre
@@ -86,12 +90,78 @@ def camera(
         if pixel_coords is None:
             pixel_coords = pixel_centres(rgb.shape[-3], rgb.shape[-2], rgb)
         resolution = resolution or (rgb.shape[-2], rgb.shape[-3])
-        rgb = _vignette(rgb, vignetting[camera_idx], pixel_coords, resolution)
+        rgb = rgb * _falloff(vignetting[camera_idx], pixel_coords, resolution)
     if frame_idx is not None:
         rgb = _recolour(rgb, color[frame_idx])
     if camera_idx is not None:
         rgb = _respond(rgb, crf[camera_idx])
     return rgb
+
+
+def inverse_camera(
+    photo: Tensor, *tables: Tensor, camera_idx: int | None = None, frame_idx: int | None = None
+) -> Tensor:
+    """`onepass.isp.invert` for one image of three channels."""
+    exposure, vignetting, color, crf = tables
+    rgb = photo
+    if camera_idx is not None:
+        toe, shoulder, gamma, centre, height = _curve(crf[camera_idx])
+        is_inside = (photo > 0) & (photo < 1)
+        curve = torch.where(is_inside, photo, 0.5) ** (1 / gamma)
+        on_toe = centre * (curve / height) ** (1 / toe)
+        on_shoulder = 1 - (1 - centre) * ((1 - curve) / (1 - height)) ** (1 / shoulder)
+        rgb = torch.where(curve <= height, on_toe, on_shoulder)
+        rgb = torch.where(is_inside, rgb, photo.detach().clamp(0, 1))
+    if frame_idx is not None:
+        mapped = torch.cat([rgb[..., :2], rgb.sum(-1, keepdim=True)], dim=-1)
+        unmapped = mapped @ _homography(color[frame_idx]).inverse().T
+        # Finds by iteration the scale that the colour stage applied.
+        scale = unmapped[..., 2:] / mapped[..., 2:]
+        for _ in range(8):
+            scale = unmapped[..., 2:] / (mapped[..., 2:] + 1e-5 * scale)
+        red, green, total = (unmapped / scale).unbind(-1)
+        rgb = torch.stack([red, green, total - red - green], dim=-1) / exposure[frame_idx].exp2()
+    if camera_idx is not None:
+        rows, columns = photo.shape[:2]
+        rgb = rgb / _falloff(
+            vignetting[camera_idx], pixel_centres(rows, columns, photo), (columns, rows)
+        )
+    return rgb
+
+
+def regularizer(
+    exposure: Tensor, vignetting: Tensor, color: Tensor, crf: Tensor, weights: Sequence[float]
+) -> Tensor:
+    """`PPISP.get_regularization_loss`, with the weights in the order of `PPISPConfig`."""
+
+    def huber(values: Tensor, width: float) -> Tensor:
+        return functional.smooth_l1_loss(values, torch.zeros_like(values), beta=width)
+
+    _, _, p, q, r = color.new_tensor(_COLOUR_POINTS).unbind(1)
+    first, second = color.mean(0).view(4, 2).unbind(1)
+    terms = (
+        huber(exposure.mean(), 0.1),
+        vignetting[..., :2].square().sum(-1).mean(),
+        vignetting.var(1, correction=0).mean(),
+        vignetting[..., 2:].relu().mean(),
+        huber(torch.cat([p * first + q * second, q * first + r * second]), 0.005),
+        crf.var(1, correction=0).mean(),
+    )
+    return torch.stack(terms) @ color.new_tensor(weights)
+
+
+def controller(image: Tensor, prior: Tensor, parameters: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """A controller's exposure and colour for one image, layer by layer."""
+    conv1, conv2, conv3, *trunk, exposure_head, color_head = zip(
+        parameters[::2], parameters[1::2], strict=True
+    )
+    maps = functional.conv2d(image[..., :3].permute(2, 0, 1).detach(), *conv1)
+    maps = functional.conv2d(functional.max_pool2d(maps, 3).relu(), *conv2).relu()
+    features = functional.adaptive_avg_pool2d(functional.conv2d(maps, *conv3), (5, 5))
+    hidden = torch.cat([features.flatten(), prior.reshape(1)])
+    for layer in trunk:
+        hidden = functional.linear(hidden, *layer).relu()
+    return functional.linear(hidden, *exposure_head)[0], functional.linear(hidden, *color_head)
 
 
 def cross_entropy(

@@ -2,6 +2,7 @@
 // involves no tensor is bound here.
 #include <pybind11/pybind11.h>
 
+#include "calibration.h"
 #include "onepass/core/cpu_isa.h"
 #include "onepass/core/host_memory.h"
 #include "onepass/torch/build.h"
@@ -12,4 +13,5 @@ PYBIND11_MODULE(_C, module) {
   module.def("host_bytes_in_use", &onepass::host_bytes_in_use);
   module.def("release_free_host_pages", &onepass::release_free_host_pages,
              pybind11::call_guard<pybind11::gil_scoped_release>());
+  onepass::bind_calibration(module);
 }

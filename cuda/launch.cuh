@@ -8,6 +8,8 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <map>
+#include <tuple>
 
 #include "onepass/core/context.h"
 #include "onepass/core/error.h"
@@ -37,15 +39,22 @@ inline void check(cudaError_t status, const char* action) {
 template <typename... Params>
 int64_t resident_blocks(void (*kernel)(Params...), BlockShape block) {
   int device = 0;
+  check(cudaGetDevice(&device), "finding the current GPU");
+  // Remembered, because small steps are bound by the host.
+  thread_local std::map<std::tuple<int, decltype(kernel), int, int>, int64_t> known;
+  int64_t& blocks = known[{device, kernel, block.threads, block.shared_bytes}];
+  if (blocks > 0) {
+    return blocks;
+  }
   int multiprocessors = 0;
   int per_multiprocessor = 0;
-  check(cudaGetDevice(&device), "finding the current GPU");
   check(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, device),
         "querying the GPU");
   check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&per_multiprocessor, kernel, block.threads,
                                                       block.shared_bytes),
         "sizing a kernel's grid");
-  return int64_t{std::max(per_multiprocessor, 1)} * multiprocessors;
+  blocks = int64_t{std::max(per_multiprocessor, 1)} * multiprocessors;
+  return blocks;
 }
 
 template <typename... Params, typename... Args>

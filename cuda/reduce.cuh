@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "launch.cuh"
+#include "onepass/core/scalar_math.h"
 
 namespace onepass::cuda {
 
@@ -94,7 +95,7 @@ __device__ void store_warp_sums(const std::array<float, kCount>& values, float* 
     for (size_t index = 0; index < kHalf; ++index) {
       const float low = values[index];
       const float high = values[kHalf + index];
-      kept[index] = (is_upper ? high : low) + exchange(is_upper ? low : high, kWidth / 2);
+      kept[index] = select(is_upper, high, low) + exchange(select(is_upper, low, high), kWidth / 2);
     }
     store_warp_sums<kHalf, kWidth / 2>(kept, is_upper ? sums + kHalf : sums);
   } else {

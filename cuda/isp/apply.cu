@@ -2,11 +2,13 @@
 // the blocks' sums into the parameters' gradients.
 #include <algorithm>
 #include <array>
+#include <type_traits>
 
 #include "isp/tile_stream.cuh"
 #include "launch.cuh"
 #include "onepass/isp/apply.h"
 #include "onepass/isp/image_constants.h"
+#include "onepass/isp/inverse_math.h"
 #include "onepass/isp/pixel_math.h"
 #include "reduce.cuh"
 
@@ -21,7 +23,12 @@ constexpr int kForwardBlocks = 8;
 constexpr int kBackwardBlocks = 4;
 constexpr int kFinishWarps = 32;
 
+// Only the direction that training runs is worth a second kernel for packed images.
+template <typename Direction>
+constexpr bool kSpecialises = std::is_same_v<Direction, ToPhoto>;
+
 // Two warps share the work, while the first tiles are on their way.
+template <typename Direction>
 __device__ const ImageConstants& derive_constants(const ApplyInputs& inputs,
                                                   const ImageRows& rows) {
   __shared__ ImageConstants constants;
@@ -29,13 +36,13 @@ __device__ const ImageConstants& derive_constants(const ApplyInputs& inputs,
     constants.channels[cuda::thread_index()] =
         channel_constants(inputs.tables, rows.camera, cuda::thread_index());
   } else if (cuda::thread_index() == cuda::kWarpSize) {
-    constants.frame = frame_constants(inputs.tables, rows.frame);
+    constants.frame = Direction::of_frame(inputs.tables, rows.frame);
   }
   __syncthreads();
   return constants;
 }
 
-template <typename T, bool kAllPacked>
+template <typename Direction, typename T, bool kAllPacked>
 __global__ void __launch_bounds__(kThreads, kForwardBlocks)
     camera_forward(const __grid_constant__ ApplyInputs inputs, const __grid_constant__ Split split,
                    void* out) {
@@ -43,9 +50,9 @@ __global__ void __launch_bounds__(kThreads, kForwardBlocks)
   TileStream<T, 1, kAllPacked> stream(inputs, split, image, part,
                                       {{{inputs.rgb, split.width, image}}}, out);
   const ImageRows rows(inputs, image);
-  const ImageConstants& constants = derive_constants(inputs, rows);
+  const ImageConstants& constants = derive_constants<Direction>(inputs, rows);
   stream.transform([&](const auto& tile) {
-    with_pipeline(rows, [&](auto pipeline) {
+    with_pipeline<Direction>(rows, [&](auto pipeline) {
       tile.template map<kLanePixels>(
           [&](const Rgb<float>& pixel, const Rgb<float>&, Position<float> at) {
             return pipeline.forward(constants, pixel, at);
@@ -77,7 +84,7 @@ __device__ void store_block_sums(const GradientSums<float>& sums, GradientSums<f
   }
 }
 
-template <typename T, bool kAllPacked>
+template <typename Direction, typename T, bool kAllPacked>
 __global__ void __launch_bounds__(kThreads, kBackwardBlocks)
     camera_backward(const __grid_constant__ ApplyInputs inputs, const __grid_constant__ Split split,
                     const __grid_constant__ ImageView grad_out, ApplyGradients gradients,
@@ -94,10 +101,10 @@ __global__ void __launch_bounds__(kThreads, kBackwardBlocks)
     clear(gradients.tables.crf, inputs.camera.rows * 3 * kCrfValues);
   }
   const ImageRows rows(inputs, image);
-  const ImageConstants& constants = derive_constants(inputs, rows);
+  const ImageConstants& constants = derive_constants<Direction>(inputs, rows);
   GradientSums<float> sums{};
   stream.transform([&](const auto& tile) {
-    with_pipeline(rows, [&](auto pipeline) {
+    with_pipeline<Direction>(rows, [&](auto pipeline) {
       tile.template map<1>(
           [&](const Rgb<float>& pixel, const Rgb<float>& grad, Position<float> at) {
             return pipeline.backward(constants, pixel, at, grad, sums);
@@ -158,23 +165,25 @@ __global__ void __launch_bounds__(kFinishWarps* cuda::kWarpSize, 1)
   }
 }
 
-}  // namespace
-
-void apply_forward(const CudaContext& context, const ApplyInputs& inputs, void* out) {
+template <typename Direction>
+void forward(const CudaContext& context, const ApplyInputs& inputs, void* out) {
   with_element_type(inputs.rgb.dtype, [&]<typename T>(T) {
-    const auto kernel =
-        is_all_packed(inputs, inputs.rgb, out) ? camera_forward<T, true> : camera_forward<T, false>;
+    const auto kernel = is_all_packed(inputs, inputs.rgb, out)
+                            ? camera_forward<Direction, T, kSpecialises<Direction>>
+                            : camera_forward<Direction, T, false>;
     const cuda::BlockShape shape = TileStream<T, 1, true>::block_shape(inputs);
     const Split split = Split::in_runs(inputs, kForwardTilesPerWarp);
     cuda::launch(context, kernel, split.blocks, shape, inputs, split, out);
   });
 }
 
-void apply_backward(const CudaContext& context, const ApplyInputs& inputs,
-                    const ImageView& grad_out, const ApplyGradients& gradients) {
+template <typename Direction>
+void backward(const CudaContext& context, const ApplyInputs& inputs, const ImageView& grad_out,
+              const ApplyGradients& gradients) {
   with_element_type(inputs.rgb.dtype, [&]<typename T>(T) {
-    const auto kernel = is_all_packed(inputs, grad_out, gradients.rgb) ? camera_backward<T, true>
-                                                                       : camera_backward<T, false>;
+    const auto kernel = is_all_packed(inputs, grad_out, gradients.rgb)
+                            ? camera_backward<Direction, T, kSpecialises<Direction>>
+                            : camera_backward<Direction, T, false>;
     const cuda::BlockShape shape = TileStream<T, 2, true>::block_shape(inputs);
     const Split split = Split::in_turns(inputs, cuda::resident_blocks(kernel, shape));
     auto* block_sums = context.scratch.array<GradientSums<float>>(split.blocks);
@@ -185,6 +194,26 @@ void apply_backward(const CudaContext& context, const ApplyInputs& inputs,
                    {kFinishWarps * cuda::kWarpSize}, inputs, split, block_sums, gradients.tables);
     }
   });
+}
+
+}  // namespace
+
+void apply_forward(const CudaContext& context, const ApplyInputs& inputs, void* out) {
+  forward<ToPhoto>(context, inputs, out);
+}
+
+void apply_backward(const CudaContext& context, const ApplyInputs& inputs,
+                    const ImageView& grad_out, const ApplyGradients& gradients) {
+  backward<ToPhoto>(context, inputs, grad_out, gradients);
+}
+
+void invert_forward(const CudaContext& context, const ApplyInputs& inputs, void* out) {
+  forward<ToRadiance>(context, inputs, out);
+}
+
+void invert_backward(const CudaContext& context, const ApplyInputs& inputs,
+                     const ImageView& grad_out, const ApplyGradients& gradients) {
+  backward<ToRadiance>(context, inputs, grad_out, gradients);
 }
 
 }  // namespace onepass::isp

@@ -3,8 +3,14 @@
 import math
 import subprocess
 import sys
+from pathlib import Path
 
+import numpy as np
 import torch
+
+import onepass
+
+GOLDEN = Path(__file__).parents[1] / "golden"
 
 # Relative error in norm: float32 arithmetic, or one rounding to the stored type.
 TOLERANCE = {torch.float32: 2e-5, torch.bfloat16: 4e-3, torch.float16: 5e-4}
@@ -34,6 +40,31 @@ def camera_tables(device, frames=4, cameras=2):
     tables = 0.3 * torch.randn(frames), vignetting, 0.5 * torch.randn(frames, 8)
     tables += (0.3 + 0.3 * torch.randn(cameras, 3, 4),)
     return [table.to(device).requires_grad_() for table in tables]
+
+
+def controller_parameters(device):
+    controller = onepass.isp.PPISP(1, 1, device="cpu").controllers[0]
+    # Larger than they start, so that the image matters as much as the biases.
+    return [(2 * tensor.detach()).to(device).requires_grad_() for tensor in controller.parameters()]
+
+
+def unsettled(module):
+    """Moves a module's tables well away from their starting values."""
+    tables = camera_tables("cpu", module.num_frames, module.num_cameras)
+    with torch.no_grad():
+        for parameter, table in zip(module.parameters(recurse=False), tables, strict=True):
+            parameter.copy_(table)
+    return module
+
+
+def golden_module(prefix, device="cpu"):
+    with np.load(GOLDEN / "ppisp_module.npz") as arrays:
+        keys = [key for key in arrays if key.startswith(prefix)]
+        return {key.removeprefix(prefix): torch.from_numpy(arrays[key]).to(device) for key in keys}
+
+
+def assert_same_state(actual, expected):
+    torch.testing.assert_close(actual.state_dict(), expected.state_dict(), rtol=0, atol=0)
 
 
 def radiance(*shape, device, dtype=torch.float32):

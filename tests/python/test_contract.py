@@ -63,6 +63,10 @@ class OperatorCalls(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
+def is_tensor_list(arg):
+    return isinstance(arg, list) and any(map(torch.is_tensor, arg))
+
+
 def record_calls(row, args):
     with OperatorCalls() as recorder:
         row.call(*copies(args))
@@ -194,7 +198,8 @@ def test_7_graphs_in_one_pool_cost_what_the_largest_does(row):
 def test_8_passes_opcheck(row, device):
     for name, (operator, args) in record_calls(row, row.make(5, device, F32)).items():
         if name == row.operators[0] and not name.endswith("_"):
-            for tensor in args[0] if isinstance(args[0], list) else args[:1]:
+            # The first list, or else the first tensor, is what every operator differentiates by.
+            for tensor in next((arg for arg in args if is_tensor_list(arg)), args[:1]):
                 tensor.requires_grad_()
         outcomes = torch.library.opcheck(operator, args)
         assert set(outcomes.values()) == {"SUCCESS"}

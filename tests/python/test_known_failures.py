@@ -9,7 +9,7 @@ from torch import nn
 
 import onepass
 from benchmarks import plain_torch
-from support import assert_near, camera_tables, pool_bytes, radiance, run_python
+from support import assert_near, pool_bytes, radiance, run_python
 
 
 def assert_no_growth(step, steps):
@@ -17,28 +17,23 @@ def assert_no_growth(step, steps):
     assert not report.leaked, str(report)
 
 
-class Camera(nn.Module):
-    def __init__(self, device):
-        super().__init__()
-        self.tables = nn.ParameterList(camera_tables(device))
-
-    def forward(self, rgb):
-        return onepass.isp.apply(rgb, *self.tables, camera_idx=0, frame_idx=1)
-
-
-@pytest.mark.parametrize("through", ["module", "operator"])
+@pytest.mark.parametrize("through", ["module", "controller", "operator"])
 def test_camera_training_keeps_nothing(through, device):
-    camera, scene = Camera(device), radiance(540, 960, 3, device=device)
+    config = onepass.isp.PPISPConfig(through == "controller", controller_distillation=False)
+    camera = onepass.isp.PPISP(1, 4, config, device=device)
+    scene = radiance(540, 960, 3, device=device)
     optimizer = torch.optim.Adam(camera.parameters(), 1e-4)
 
-    def bare(rgb):
-        return torch.ops.onepass.isp_apply(rgb, *camera.tables, None, None, None, 0, 1, [])
+    def take(rgb):
+        if through != "operator":
+            return camera(rgb, camera_idx=0, frame_idx=1)
+        return torch.ops.onepass.isp_apply(rgb, *camera.parameters(), None, None, None, 0, 1, [])
 
     def step():
         optimizer.zero_grad()
         scene.grad = None
-        out = (camera if through == "module" else bare)(scene * 1.1)
-        nn.functional.mse_loss(out, scene.detach()).backward()
+        loss = nn.functional.mse_loss(take(scene * 1.1), scene.detach())
+        (loss + camera.get_regularization_loss()).backward()
         optimizer.step()
 
     # The fault kept 12 MB a call, which far fewer steps show on a slow CPU.

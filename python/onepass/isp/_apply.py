@@ -1,11 +1,38 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
 from onepass._native import ops
 
+Index = int | Tensor | None
 
-def _tensor_and_number(index: int | Tensor | None) -> tuple[Tensor | None, int]:
+
+def run_stages(
+    operator: Callable[..., Tensor],
+    rgb: Tensor,
+    tables: Sequence[Tensor],
+    camera_idx: Index,
+    frame_idx: Index,
+    pixel_coords: Tensor | None,
+    resolution: Sequence[int] | None,
+    neutral_frame: bool = False,
+) -> Tensor:
+    camera_indices, camera = _tensor_and_number(camera_idx)
+    frame_indices, frame = _tensor_and_number(frame_idx)
+    return operator(
+        rgb,
+        *tables,
+        pixel_coords,
+        camera_indices,
+        frame_indices,
+        camera,
+        frame,
+        () if resolution is None else tuple(resolution),
+        neutral_frame,
+    )
+
+
+def _tensor_and_number(index: Index) -> tuple[Tensor | None, int]:
     if isinstance(index, Tensor):
         return index, -1
     return None, -1 if index is None else index
@@ -41,19 +68,29 @@ def apply(
     Returns:
         A contiguous tensor with the shape and dtype of `rgb`.
     """
-    camera_indices, camera = _tensor_and_number(camera_idx)
-    frame_indices, frame = _tensor_and_number(frame_idx)
-    out: Tensor = ops.isp_apply.default(
-        rgb,
-        exposure,
-        vignetting,
-        color,
-        crf,
-        pixel_coords,
-        camera_indices,
-        frame_indices,
-        camera,
-        frame,
-        () if resolution is None else tuple(resolution),
+    tables = exposure, vignetting, color, crf
+    return run_stages(
+        ops.isp_apply.default, rgb, tables, camera_idx, frame_idx, pixel_coords, resolution
     )
-    return out
+
+
+def invert(
+    rgb: Tensor,
+    exposure: Tensor,
+    vignetting: Tensor,
+    color: Tensor,
+    crf: Tensor,
+    *,
+    camera_idx: int | Tensor | None = None,
+    frame_idx: int | Tensor | None = None,
+    pixel_coords: Tensor | None = None,
+    resolution: Sequence[int] | None = None,
+) -> Tensor:
+    """Turns a photo back into linear radiance. It undoes `apply`, and has the same arguments.
+
+    A channel that the camera clipped comes back as the value at which clipping starts.
+    """
+    tables = exposure, vignetting, color, crf
+    return run_stages(
+        ops.isp_invert.default, rgb, tables, camera_idx, frame_idx, pixel_coords, resolution
+    )

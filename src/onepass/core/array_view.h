@@ -30,6 +30,10 @@ struct Elements {
     return dtype == DType::kBFloat16 ? to_float(as<BFloat16>()[offset])
                                      : to_float(as<Float16>()[offset]);
   }
+
+  ONEPASS_INLINE void set(int64_t offset, float value) const {
+    with_element_type(dtype, [&]<typename T>(T) { as<T>()[offset] = from_float<T>(value); });
+  }
 };
 
 // Adjacent elements, in whatever order memory has them.
@@ -43,6 +47,15 @@ template <typename Data, int Rank>
 struct StridedView : Elements<Data> {
   std::array<int64_t, Rank> sizes{};
   std::array<int64_t, Rank> strides{};
+
+  template <typename... Indices>
+    requires(sizeof...(Indices) == Rank)
+  ONEPASS_INLINE float operator()(Indices... indices) const {
+    int64_t offset = 0;
+    int dim = 0;
+    ((offset += indices * strides[dim++]), ...);
+    return this->value_at(offset);
+  }
 };
 
 // Where each row of an array starts, for leading dimensions with any strides.

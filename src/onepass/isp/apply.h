@@ -1,4 +1,5 @@
-// The camera model's kernels: exposure, vignetting, colour and response in one pass.
+// The camera model's kernels: exposure, vignetting, colour and response in one pass, or their
+// inverses in the opposite order.
 // docs/camera-model.md has the formulas.
 #pragma once
 
@@ -48,6 +49,8 @@ struct ApplyInputs {
   Tables<const float> tables;
   RowChoice camera;
   RowChoice frame;
+  // Whether an image with a camera and no frame gets zero exposure and colour, or skips them.
+  bool has_neutral_frame = false;
 
   [[nodiscard]] ONEPASS_INLINE int64_t images() const { return rgb.sizes[0]; }
   [[nodiscard]] ONEPASS_INLINE int64_t width() const { return rgb.sizes[2]; }
@@ -74,5 +77,14 @@ void apply_backward(const CpuContext& context, const ApplyInputs& inputs, const 
                     const ApplyGradients& gradients);
 void apply_backward(const CudaContext& context, const ApplyInputs& inputs,
                     const ImageView& grad_out, const ApplyGradients& gradients);
+
+// The same, where rgb is a photo and the result its radiance.
+void invert_forward(const CpuContext& context, const ApplyInputs& inputs, void* out);
+void invert_forward(const CudaContext& context, const ApplyInputs& inputs, void* out);
+
+void invert_backward(const CpuContext& context, const ApplyInputs& inputs,
+                     const ImageView& grad_out, const ApplyGradients& gradients);
+void invert_backward(const CudaContext& context, const ApplyInputs& inputs,
+                     const ImageView& grad_out, const ApplyGradients& gradients);
 
 }  // namespace onepass::isp

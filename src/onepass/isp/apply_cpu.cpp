@@ -55,26 +55,48 @@ void write_table_gradients(const ApplyInputs& inputs, const Segments& segments,
   }
 }
 
-}  // namespace
-
-void apply_forward(const CpuContext& context, const ApplyInputs& inputs, void* out) {
+template <typename Direction>
+void forward(const CpuContext& context, const ApplyInputs& inputs, void* out) {
   const Segments segments = split_images(inputs);
-  const auto forward = with_isa(context.isa, [](auto isa) { return ApplyLoops<isa>::forward; });
+  const auto loop =
+      with_isa(context.isa, [](auto isa) { return ApplyLoops<isa, Direction>::forward; });
   context.threads.for_each(segments.count(), segments_per_thread(inputs),
-                           [&](int64_t index) { forward(inputs, segments[index], out); });
+                           [&](int64_t index) { loop(inputs, segments[index], out); });
 }
 
-void apply_backward(const CpuContext& context, const ApplyInputs& inputs, const ImageView& grad_out,
-                    const ApplyGradients& gradients) {
+template <typename Direction>
+void backward(const CpuContext& context, const ApplyInputs& inputs, const ImageView& grad_out,
+              const ApplyGradients& gradients) {
   const Segments segments = split_images(inputs);
   auto* partials = context.scratch.array<GradientSums<float>>(segments.count());
-  const auto backward = with_isa(context.isa, [](auto isa) { return ApplyLoops<isa>::backward; });
+  const auto loop =
+      with_isa(context.isa, [](auto isa) { return ApplyLoops<isa, Direction>::backward; });
   context.threads.for_each(segments.count(), segments_per_thread(inputs), [&](int64_t index) {
-    partials[index] = backward(inputs, segments[index], grad_out, gradients.rgb);
+    partials[index] = loop(inputs, segments[index], grad_out, gradients.rgb);
   });
   if (gradients.wants_tables()) {
     write_table_gradients(inputs, segments, partials, gradients.tables);
   }
+}
+
+}  // namespace
+
+void apply_forward(const CpuContext& context, const ApplyInputs& inputs, void* out) {
+  forward<ToPhoto>(context, inputs, out);
+}
+
+void apply_backward(const CpuContext& context, const ApplyInputs& inputs, const ImageView& grad_out,
+                    const ApplyGradients& gradients) {
+  backward<ToPhoto>(context, inputs, grad_out, gradients);
+}
+
+void invert_forward(const CpuContext& context, const ApplyInputs& inputs, void* out) {
+  forward<ToRadiance>(context, inputs, out);
+}
+
+void invert_backward(const CpuContext& context, const ApplyInputs& inputs,
+                     const ImageView& grad_out, const ApplyGradients& gradients) {
+  backward<ToRadiance>(context, inputs, grad_out, gradients);
 }
 
 }  // namespace onepass::isp

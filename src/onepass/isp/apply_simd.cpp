@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "onepass/core/lanes.h"
+#include "onepass/isp/inverse_math.h"
 #include "onepass/isp/pixel_math.h"
 
 namespace onepass::isp {
@@ -187,9 +188,10 @@ void find_positions(const ApplyInputs& inputs, const Block& block, Planes<2>& po
   }
 }
 
+template <typename Direction>
 ImageConstants image_constants(const ApplyInputs& inputs, const ImageRows& rows) {
   ImageConstants constants{};
-  constants.frame = frame_constants(inputs.tables, rows.frame);
+  constants.frame = Direction::of_frame(inputs.tables, rows.frame);
   for (int c = 0; c < 3 && rows.has_camera(); ++c) {
     constants.channels[c] = channel_constants(inputs.tables, rows.camera, c);
   }
@@ -198,16 +200,16 @@ ImageConstants image_constants(const ApplyInputs& inputs, const ImageRows& rows)
 
 }  // namespace
 
-template <CpuIsa kIsa>
-void ApplyLoops<kIsa>::forward(const ApplyInputs& inputs, Segment segment, void* out) {
+template <CpuIsa kIsa, typename Direction>
+void ApplyLoops<kIsa, Direction>::forward(const ApplyInputs& inputs, Segment segment, void* out) {
   const ImageRows rows(inputs, segment.line);
-  const ImageConstants constants = image_constants(inputs, rows);
+  const ImageConstants constants = image_constants<Direction>(inputs, rows);
   Planes<3> rgb;
   Planes<2> positions;
   for_each_block(inputs, segment, [&](const Block& block) {
     gather(inputs.rgb, block, rgb);
     find_positions(inputs, block, positions);
-    with_pipeline(rows, [&](auto pipeline) {
+    with_pipeline<Direction>(rows, [&](auto pipeline) {
       for (int pixel = 0; pixel < block.count; pixel += kLanes) {
         Lookahead(inputs.rgb.data, inputs.rgb, block).fetch(pixel);
         Lookahead(out, inputs.rgb, block).fetch(pixel);
@@ -218,11 +220,13 @@ void ApplyLoops<kIsa>::forward(const ApplyInputs& inputs, Segment segment, void*
   });
 }
 
-template <CpuIsa kIsa>
-GradientSums<float> ApplyLoops<kIsa>::backward(const ApplyInputs& inputs, Segment segment,
-                                               const ImageView& grad_out, void* grad_rgb) {
+template <CpuIsa kIsa, typename Direction>
+GradientSums<float> ApplyLoops<kIsa, Direction>::backward(const ApplyInputs& inputs,
+                                                          Segment segment,
+                                                          const ImageView& grad_out,
+                                                          void* grad_rgb) {
   const ImageRows rows(inputs, segment.line);
-  const ImageConstants constants = image_constants(inputs, rows);
+  const ImageConstants constants = image_constants<Direction>(inputs, rows);
   GradientSums<LaneSum> lane_sums;
   Planes<3> rgb;
   Planes<3> grad;
@@ -231,7 +235,7 @@ GradientSums<float> ApplyLoops<kIsa>::backward(const ApplyInputs& inputs, Segmen
     gather(inputs.rgb, block, rgb);
     gather(grad_out, block, grad);
     find_positions(inputs, block, positions);
-    with_pipeline(rows, [&](auto pipeline) {
+    with_pipeline<Direction>(rows, [&](auto pipeline) {
       for (int pixel = 0; pixel < block.count; pixel += kLanes) {
         Lookahead(inputs.rgb.data, inputs.rgb, block).fetch(pixel);
         Lookahead(grad_out.data, inputs.rgb, block).fetch(pixel);
@@ -251,6 +255,7 @@ GradientSums<float> ApplyLoops<kIsa>::backward(const ApplyInputs& inputs, Segmen
   return sums;
 }
 
-template struct ApplyLoops<kThisIsa>;
+template struct ApplyLoops<kThisIsa, ToPhoto>;
+template struct ApplyLoops<kThisIsa, ToRadiance>;
 
 }  // namespace onepass::isp

@@ -8,7 +8,10 @@
 
 namespace onepass::isp {
 
-template <CpuIsa kIsa>
+struct ToPhoto;
+struct ToRadiance;
+
+template <CpuIsa kIsa, typename Direction>
 struct ApplyLoops {
   static void forward(const ApplyInputs& inputs, Segment segment, void* out);
   static GradientSums<float> backward(const ApplyInputs& inputs, Segment segment,

@@ -10,6 +10,7 @@
 #include "onepass/core/dual.h"
 #include "onepass/core/scalar_math.h"
 #include "onepass/isp/apply.h"
+#include "onepass/isp/chromaticity.h"
 
 namespace onepass::isp {
 
@@ -70,6 +71,8 @@ using GradientSums = std::array<V, slot::kCount>;
 
 // An index out of range runs the frame's stages with a gain of NaN.
 struct ImageRows {
+  static constexpr int64_t kNeutralFrame = -3;
+
   int64_t frame;
   int64_t camera;
 
@@ -77,6 +80,8 @@ struct ImageRows {
       : frame(inputs.frame[image]), camera(inputs.camera[image]) {
     if (camera == RowChoice::kOutOfRange) {
       frame = RowChoice::kOutOfRange;
+    } else if (inputs.has_neutral_frame && has_camera() && !has_frame()) {
+      frame = kNeutralFrame;
     }
   }
   [[nodiscard]] ONEPASS_INLINE bool has_frame() const { return frame != RowChoice::kSkip; }
@@ -106,13 +111,15 @@ ONEPASS_INLINE Rgb<Rgb<S>> colour_mix(const std::array<S, kColorValues>& pairs) 
   struct Point {
     S r, g;
   };
-  const auto offset = [&](size_t first, float p, float q, float r) {
-    return Point{p * pairs[first] + q * pairs[first + 1], q * pairs[first] + r * pairs[first + 1]};
+  const auto offset = [&](int point) {
+    const size_t first = size_t{2} * point;
+    const auto [r, g] = offset_matrix(point)(pairs[first], pairs[first + 1]);
+    return Point{r, g};
   };
-  const Point blue = offset(0, 0.0480542F, -0.0043631F, 0.0481283F);
-  Point red = offset(2, 0.0580570F, -0.0179872F, 0.0431061F);
-  Point green = offset(4, 0.0433336F, -0.0180537F, 0.0580500F);
-  const Point neutral = offset(6, 0.0128369F, -0.0034654F, 0.0128158F);
+  const Point blue = offset(0);
+  Point red = offset(1);
+  Point green = offset(2);
+  const Point neutral = offset(3);
   red.r = red.r + 1.0F;
   green.g = green.g + 1.0F;
 
@@ -137,7 +144,7 @@ ONEPASS_INLINE Rgb<Rgb<S>> colour_mix(const std::array<S, kColorValues>& pairs) 
 ONEPASS_INLINE FrameConstants frame_constants(const Tables<const float>& tables, int64_t frame) {
   std::array<float, kColorValues> pairs{};
   if (frame < 0) {
-    return {kNaN, colour_mix(pairs)};
+    return {frame == ImageRows::kNeutralFrame ? 1.0F : kNaN, colour_mix(pairs)};
   }
   ONEPASS_UNROLL
   for (int value = 0; value < kColorValues; ++value) {
@@ -151,6 +158,8 @@ ONEPASS_INLINE float sigmoid(float raw) { return 1.0F / (1.0F + expf(-raw)); }
 ONEPASS_INLINE float softplus(float raw) { return at_least(raw, 0.0F) + log1pf(expf(-fabsf(raw))); }
 
 ONEPASS_INLINE float arm_exponent(float raw) { return 0.3F + softplus(raw); }
+
+ONEPASS_INLINE float gamma_exponent(float raw) { return 0.1F + softplus(raw); }
 
 // Beyond this an arm spans under 1e-13, and soon has no float32 reciprocal.
 inline constexpr float kMaxRawCentre = 30;
@@ -174,7 +183,7 @@ ONEPASS_INLINE ChannelConstants channel_constants(const Tables<const float>& tab
   const CurveArm<float> shoulder_arm{-shoulder_slope,        shoulder_slope, shoulder,
                                      log2f(shoulder_height), -toe_height,    toe_span};
   return {{vignetting[0], vignetting[1], vignetting[2], vignetting[3], vignetting[4]},
-          {{toe_arm, shoulder_arm}, toe_span, toe_height, 0.1F + softplus(crf[2])}};
+          {{toe_arm, shoulder_arm}, toe_span, toe_height, gamma_exponent(crf[2])}};
 }
 
 // The next two each write one parameter's gradient, so that a GPU gives each a thread.

@@ -140,6 +140,11 @@ struct ResponseStage {
   }
 };
 
+template <typename Sum>
+ONEPASS_INLINE Sum* of_channel(GradientSums<Sum>& sums, int channel) {
+  return &sums[slot::kFrameCount + channel * slot::kChannelCount];
+}
+
 // Which stages run is fixed at compile time, so the loop over pixels has no branch.
 template <bool kHasFrame, bool kHasCamera>
 struct Pipeline {
@@ -215,27 +220,32 @@ struct Pipeline {
   ONEPASS_INLINE static Rgb<V> scaled(const Rgb<V>& pixel, const Rgb<V>& factors) {
     return {pixel[0] * factors[0], pixel[1] * factors[1], pixel[2] * factors[2]};
   }
+};
 
-  template <typename Sum>
-  ONEPASS_INLINE static Sum* of_channel(GradientSums<Sum>& sums, int channel) {
-    return &sums[slot::kFrameCount + channel * slot::kChannelCount];
+// What the kernels need to know of the direction from radiance to photo.
+struct ToPhoto {
+  template <bool kHasFrame, bool kHasCamera>
+  using Stages = Pipeline<kHasFrame, kHasCamera>;
+
+  ONEPASS_INLINE static FrameConstants of_frame(const Tables<const float>& tables, int64_t frame) {
+    return frame_constants(tables, frame);
   }
 };
 
-// Calls `body` with the Pipeline that an image needs.
+// Calls `body` with the stages that an image needs.
 #ifdef __CUDACC__
 #pragma nv_exec_check_disable
 #endif
-template <typename Body>
+template <typename Direction, typename Body>
 ONEPASS_INLINE void with_pipeline(const ImageRows& rows, const Body& body) {
   if (rows.has_frame() && rows.has_camera()) {
-    body(Pipeline<true, true>{});
+    body(typename Direction::template Stages<true, true>{});
   } else if (rows.has_camera()) {
-    body(Pipeline<false, true>{});
+    body(typename Direction::template Stages<false, true>{});
   } else if (rows.has_frame()) {
-    body(Pipeline<true, false>{});
+    body(typename Direction::template Stages<true, false>{});
   } else {
-    body(Pipeline<false, false>{});
+    body(typename Direction::template Stages<false, false>{});
   }
 }
 

@@ -26,6 +26,38 @@ at::Tensor isp_apply(const at::Tensor& rgb, const at::Tensor& exposure,
                      const at::Tensor& vignetting, const at::Tensor& color, const at::Tensor& crf,
                      const ApplyOptions& options = {});
 
+at::Tensor isp_invert(const at::Tensor& rgb, const at::Tensor& exposure,
+                      const at::Tensor& vignetting, const at::Tensor& color, const at::Tensor& crf,
+                      const ApplyOptions& options = {});
+
+struct RegularizerOptions {
+  double exposure_mean = 1;
+  double vig_center = 0.02;
+  double vig_channel = 0.1;
+  double vig_non_pos = 0.01;
+  double color_mean = 1;
+  double crf_channel = 0.1;
+};
+
+// PPISP.get_regularization_loss.
+at::Tensor isp_regularizer(const at::Tensor& exposure, const at::Tensor& vignetting,
+                           const at::Tensor& color, const at::Tensor& crf,
+                           const RegularizerOptions& options = {});
+
+struct ControllerOptions {
+  RowIndex camera_idx = int64_t{0};
+  std::optional<at::Tensor> prior = std::nullopt;
+};
+
+struct Prediction {
+  at::Tensor exposure;  // [images]
+  at::Tensor color;     // [images, 8]
+};
+
+// `parameters` holds sixteen tensors for each camera, in the order of a controller's state dict.
+Prediction isp_controller(const at::Tensor& rgb, at::TensorList parameters,
+                          const ControllerOptions& options = {});
+
 struct CrossEntropyOptions {
   std::optional<at::Tensor> weight = std::nullopt;
   int64_t ignore_index = -100;

@@ -73,7 +73,9 @@ void ask_for_huge_pages(const at::Tensor& tensor) {
 
 Result::Result(at::Tensor tensor) : tensor_(std::move(tensor)) { ask_for_huge_pages(tensor_); }
 
-FlatView<void> Result::flat() const { return {{data(), dtype_of(tensor_)}, tensor_.numel()}; }
+Elements<void> Result::elements() const { return {data(), dtype_of(tensor_)}; }
+
+FlatView<void> Result::flat() const { return {elements(), tensor_.numel()}; }
 
 RowsView<void> Result::rows() const { return rows_view(tensor_, data()); }
 
@@ -134,7 +136,9 @@ RowsView<const void> Call::read_rows(const at::Tensor& tensor) {
 
 IndexView Call::read_indices(const at::Tensor& tensor) {
   const bool is_int32 = tensor.scalar_type() == at::kInt;
-  const at::Tensor& flat = keep((is_int32 ? tensor : tensor.to(at::kLong)).reshape(-1));
+  const at::Tensor wide =
+      is_int32 || tensor.scalar_type() == at::kLong ? tensor : tensor.to(at::kLong);
+  const at::Tensor& flat = keep(wide.dim() <= 1 ? wide : wide.reshape(-1));
   return {flat.const_data_ptr(), !is_int32, flat.numel() == 1 ? 0 : flat.stride(0)};
 }
 

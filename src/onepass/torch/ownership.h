@@ -28,6 +28,7 @@ class Result {
   [[nodiscard]] T* data() const {
     return tensor_.numel() == 0 ? nullptr : static_cast<T*>(tensor_.mutable_data_ptr());
   }
+  [[nodiscard]] Elements<void> elements() const;
   [[nodiscard]] FlatView<void> flat() const;
   [[nodiscard]] RowsView<void> rows() const;
 
@@ -37,6 +38,11 @@ class Result {
 
   at::Tensor tensor_;
 };
+
+// Unlike Tensor::to, this costs no trip through the dispatcher when there is nothing to do.
+inline at::Tensor as_float32(const at::Tensor& tensor) {
+  return tensor.scalar_type() == at::kFloat ? tensor : tensor.to(at::kFloat);
+}
 
 // Tells autograd that a tensor's values are about to change.
 void declare_write(const at::Tensor& tensor);
@@ -80,7 +86,7 @@ class Call final : private Scratch {
   // Contiguous float32, converted if need be, as structs of floats or as floats.
   template <typename T = float>
   const T* read_floats(const at::Tensor& tensor) {
-    return static_cast<const T*>(keep(tensor.to(at::kFloat).contiguous()).const_data_ptr());
+    return static_cast<const T*>(keep(as_float32(tensor).contiguous()).const_data_ptr());
   }
   FlatView<const void> read_flat(const at::Tensor& tensor);
   RowsView<const void> read_rows(const at::Tensor& tensor);

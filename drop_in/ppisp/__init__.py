@@ -1,0 +1,99 @@
+"""The interface of NVIDIA's ppisp 1.1.2, running on onepass."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from onepass import isp
+from onepass.isp import PPISPConfig
+
+__all__ = ["DEFAULT_PPISP_CONFIG", "PPISP", "PPISPConfig", "ppisp_apply"]
+__version__ = "1.1.2+onepass"
+
+DEFAULT_PPISP_CONFIG = PPISPConfig()
+NUM_VIGNETTING_ALPHA_TERMS = 3
+VIGNETTING_PARAMS_PER_CHANNEL = 5
+COLOR_PARAMS_PER_FRAME = 8
+CRF_PARAMS_PER_CHANNEL = 4
+
+
+class PPISP(isp.PPISP):
+    """`onepass.isp.PPISP`, but like NVIDIA's it takes any float type and returns float32."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        # Trainers tell the report only how many frames each camera has, which misplaces them if
+        # the cameras take turns.
+        self._frame_cameras: dict[int, int] = {}
+
+    def forward(
+        self,
+        rgb: Tensor,
+        pixel_coords: Tensor | None = None,
+        resolution: Sequence[int] | None = None,
+        camera_idx: int | Tensor | None = None,
+        frame_idx: int | Tensor | None = None,
+        exposure_prior: Tensor | None = None,
+    ) -> Tensor:
+        if pixel_coords is not None:
+            pixel_coords = _beside(rgb, pixel_coords)
+        photo = super().forward(
+            rgb.float(), pixel_coords, resolution, camera_idx, frame_idx, exposure_prior
+        )
+        if type(frame_idx) is int and type(camera_idx) is int and torch.is_grad_enabled():
+            self._frame_cameras[frame_idx] = camera_idx
+        return photo
+
+
+def _beside(rgb: Tensor, pixel_coords: Tensor) -> Tensor:
+    """NVIDIA's pairs pixels with coordinates by count alone, and gives those no gradient."""
+    if pixel_coords.requires_grad:
+        pixel_coords = pixel_coords.detach()
+    pixels = rgb.shape[:-1]
+    if pixel_coords.dim() > 1 and pixel_coords.shape[:-1].numel() == pixels.numel():
+        return pixel_coords.reshape(*pixels, pixel_coords.shape[-1])
+    return pixel_coords
+
+
+def ppisp_apply(
+    exposure_params: Tensor,
+    vignetting_params: Tensor,
+    color_params: Tensor,
+    crf_params: Tensor,
+    rgb_in: Tensor,
+    pixel_coords: Tensor | None,
+    resolution_w: int,
+    resolution_h: int,
+    camera_idx: int | Tensor | None = None,
+    frame_idx: int | Tensor | None = None,
+) -> Tensor:
+    """The camera model on pixels of any shape, in float32.
+
+    With no `pixel_coords` they are a whole image, row by row.
+    """
+    rgb, coords = _pixels_and_coords(rgb_in.float(), pixel_coords, resolution_w, resolution_h)
+    tables = exposure_params, vignetting_params, color_params, crf_params
+    photo = isp.apply(
+        rgb,
+        *(table.float() for table in tables),
+        camera_idx=camera_idx,
+        frame_idx=frame_idx,
+        pixel_coords=coords,
+        resolution=(resolution_w, resolution_h),
+    )
+    return photo.view(rgb_in.shape)
+
+
+def _pixels_and_coords(
+    rgb: Tensor, pixel_coords: Tensor | None, width: int, height: int
+) -> tuple[Tensor, Tensor | None]:
+    if pixel_coords is not None:
+        rays = rgb.reshape(-1, rgb.shape[-1])
+        return rays, _beside(rays, pixel_coords)
+    if rgb.shape[:-1].numel() != width * height:
+        raise ValueError(
+            f"rgb_in has shape {list(rgb.shape)}, expected {width} x {height} pixels or pixel_coords"
+        )
+    return rgb.reshape(height, width, -1), None

@@ -1,0 +1,110 @@
+"""Moves values between a module's tables and a calibration file. The format is in C++."""
+
+import json
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from onepass._files import PathLike, write_json_atomically
+from onepass._native import _C
+from onepass.isp._layout import (
+    checked_frame_cameras,
+    checked_names,
+    default_camera_names,
+    file_labels,
+)
+
+_MAX_FILE_BYTES = 64 * 2**20
+
+
+def to_calibration(
+    tables: Sequence[Tensor],
+    image_names: Sequence[str],
+    camera_names: Sequence[str],
+    frame_cameras: Sequence[int],
+) -> _C.Calibration:
+    exposure, vignetting, color, crf = (table.tolist() for table in tables)
+    return _C.Calibration(
+        list(map(_C.Camera, camera_names, vignetting, crf)),
+        list(map(_C.Image, image_names, frame_cameras, exposure, color)),
+    )
+
+
+def save(
+    tables: Sequence[Tensor],
+    path: PathLike,
+    image_names: Iterable[PathLike],
+    camera_names: Iterable[str] | None,
+    frame_cameras: Iterable[int] | None,
+) -> None:
+    frames, cameras = len(tables[0]), len(tables[1])
+    if camera_names is None:
+        camera_names = default_camera_names(cameras)
+    calibration = to_calibration(
+        tables,
+        checked_names("image_names", image_names, frames),
+        checked_names("camera_names", camera_names, cameras),
+        checked_frame_cameras(frame_cameras, frames, cameras),
+    )
+    try:
+        document = calibration.to_document()
+    except ValueError as error:
+        raise ValueError(f"Cannot save the calibration {path}: {error}") from None
+    write_json_atomically(path, document)
+
+
+def _read(path: PathLike) -> _C.Calibration:
+    with Path(path).open("rb") as file:
+        content = file.read(_MAX_FILE_BYTES + 1)
+    if len(content) > _MAX_FILE_BYTES:
+        raise ValueError(f"it is larger than the limit of {_MAX_FILE_BYTES >> 20} MiB")
+    try:
+        document = json.loads(content, object_pairs_hook=tuple, parse_int=float)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"it is not valid JSON: {error}") from None
+    return _C.Calibration.from_document(document)
+
+
+def load(
+    tables: Sequence[Tensor],
+    path: PathLike,
+    image_names: Iterable[PathLike] | None,
+    camera_names: Iterable[str] | None,
+    frame_cameras: Iterable[int] | None,
+    strict: bool,
+) -> list[str]:
+    frames, cameras = len(tables[0]), len(tables[1])
+    images = None if image_names is None else checked_names("image_names", image_names, frames)
+    names = None if camera_names is None else checked_names("camera_names", camera_names, cameras)
+    taken_by = None
+    if frame_cameras is not None:
+        taken_by = checked_frame_cameras(frame_cameras, frames, cameras)
+    try:
+        calibration = _read(path)
+        keys = names if names is None or calibration.names_images else file_labels(names)
+        camera_places, frame_places = calibration.match(
+            cameras, frames, keys, images, taken_by, not strict
+        )
+    except ValueError as error:
+        raise ValueError(f"Cannot load the calibration {path}: {error}") from None
+
+    by_frame, by_camera = (calibration.images, frame_places), (calibration.cameras, camera_places)
+    sources = by_frame, by_camera, by_frame, by_camera
+    fields = "exposure", "vignetting", "color", "crf"
+    with torch.no_grad():
+        for table, field, (entries, places) in zip(tables, fields, sources, strict=True):
+            if rows := [row for row, place in enumerate(places) if place >= 0]:
+                table[rows] = table.new_tensor(
+                    [getattr(entries[places[row]], field) for row in rows]
+                )
+    return [
+        name
+        for own_names, places in (
+            (images or [], frame_places),
+            (names or default_camera_names(cameras), camera_places),
+        )
+        for name, place in zip(own_names, places, strict=False)
+        if place < 0
+    ]

@@ -1,0 +1,37 @@
+from dataclasses import dataclass
+
+
+@dataclass
+class PPISPConfig:
+    """The settings of a `PPISP`. Names, order and defaults are those of NVIDIA's."""
+
+    use_controller: bool = True
+    controller_distillation: bool = True
+    """Whether the controller trains alone, with the tables frozen and the image detached."""
+    controller_activation_ratio: float = 0.8
+    """The share of the steps after which the controller is ready. At 1 or more it never is."""
+
+    # The weights of the regulariser's terms.
+    exposure_mean: float = 1.0
+    vig_center: float = 0.02
+    vig_channel: float = 0.1
+    vig_non_pos: float = 0.01
+    color_mean: float = 1.0
+    crf_channel: float = 0.1
+
+    # Adam, for the tables and for the controllers.
+    ppisp_lr: float = 0.002
+    ppisp_eps: float = 1e-15
+    ppisp_betas: tuple[float, float] = (0.9, 0.999)
+    controller_lr: float = 0.001
+    controller_eps: float = 1e-15
+    controller_betas: tuple[float, float] = (0.9, 0.999)
+
+    # The tables' schedule. As in NVIDIA's, the first two have no effect.
+    scheduler_type: str = "linear_exp"
+    scheduler_base_lr: float = 0.002
+    scheduler_warmup_steps: int = 500
+    scheduler_start_factor: float = 0.01
+    scheduler_decay_max_steps: int = 30000
+    scheduler_final_factor: float = 0.01
+    """What the rate is multiplied by in each `scheduler_decay_max_steps` after the warm-up."""

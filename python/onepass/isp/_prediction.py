@@ -1,0 +1,79 @@
+"""Puts the controllers' predictions where the camera model expects a frame's values."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from onepass.isp._apply import Index
+from onepass.isp._controller import predict_for_each
+
+
+def _on_host(name: str, index: Index, count: int, counted: str) -> int | Tensor:
+    """A checked number, unless that would mean waiting for the GPU or there are several."""
+    if isinstance(index, Tensor):
+        if not index.is_cpu or index.numel() != 1 or index.is_floating_point():
+            return index
+        index = int(index)
+    if index is not None and not -1 <= index < count:
+        raise IndexError(
+            f"onepass.isp.PPISP: {name} is {index}, but there are {count} {counted}; "
+            "expected an index below that, or None or -1 to skip"
+        )
+    return -1 if index is None else index
+
+
+def _as_batch(rgb: Tensor, resolution: Sequence[int] | None) -> Tensor:
+    if rgb.dim() == 4:
+        return rgb
+    if resolution is not None and rgb.shape[:-1].numel() == resolution[0] * resolution[1]:
+        return rgb.reshape(1, resolution[1], resolution[0], -1)
+    if rgb.dim() != 3:
+        raise ValueError(
+            f"onepass.isp.PPISP: rgb has shape {list(rgb.shape)} and resolution is {resolution}, "
+            "but the controller needs an image, or all of its rays row by row"
+        )
+    return rgb[None]
+
+
+def predicted_frames(
+    controllers: nn.ModuleList,
+    exposure: Tensor,
+    color: Tensor,
+    rgb: Tensor,
+    resolution: Sequence[int] | None,
+    camera_idx: Index,
+    frame_idx: Index,
+    prior: Tensor | None,
+) -> tuple[Tensor, Tensor, Index]:
+    """The exposure and colour tables to use, and each image's row of them."""
+    camera = _on_host("camera_idx", camera_idx, len(controllers), "cameras")
+    frame = _on_host("frame_idx", frame_idx, len(exposure), "frames")
+    if not isinstance(camera, Tensor) and camera == -1:
+        return exposure, color, frame
+    images = _as_batch(rgb, resolution)
+    if not isinstance(camera, Tensor):
+        exposure, color = controllers[camera](images, prior)
+        return (
+            exposure,
+            color,
+            0 if len(images) == 1 else torch.arange(len(images), device=rgb.device),
+        )
+
+    # Any of these may have no camera and so keep its frame's values, which follow the predictions.
+    exposures, colors = predict_for_each(controllers, images, camera, prior)  # type: ignore[arg-type]
+    count, camera = len(images), camera.reshape(-1)
+    frames = (
+        frame.reshape(-1)
+        if isinstance(frame, Tensor)
+        else torch.full_like(camera, frame, dtype=torch.int64)
+    )
+    if frames.is_floating_point() or len(frames) not in (1, count):
+        raise ValueError(
+            f"onepass.isp.PPISP: frame_idx is {list(frames.shape)} of {frames.dtype}, "
+            f"expected one integer, or [{count}]: one for each image"
+        )
+    frames = frames.long()
+    kept = torch.where(frames < 0, frames, frames + count)
+    rows = torch.where(camera == -1, kept, torch.arange(count, device=rgb.device))
+    return torch.cat([exposures, exposure]), torch.cat([colors, color]), rows

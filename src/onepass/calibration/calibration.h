@@ -1,0 +1,54 @@
+// The camera model's parameters for a set of photos, with the names that they belong to.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "onepass/isp/apply.h"
+
+namespace onepass::calibration {
+
+struct Camera {
+  std::string name;
+  std::array<std::array<float, isp::kVignettingValues>, 3> vignetting{};
+  std::array<std::array<float, isp::kCrfValues>, 3> crf{};
+};
+
+struct Image {
+  std::string name;
+  int64_t camera = 0;
+  float exposure = 0;
+  std::array<float, isp::kColorValues> color{};
+};
+
+struct Calibration {
+  std::vector<Camera> cameras;
+  std::vector<Image> images;
+  // PPISP's export names no images, so only their order can identify them.
+  bool names_images = true;
+};
+
+using Names = std::vector<std::string>;
+
+// What the loader knows of its own cameras and frames.
+struct Layout {
+  int64_t cameras = 0;
+  int64_t frames = 0;
+  std::optional<Names> camera_names;
+  std::optional<Names> image_names;
+  std::optional<std::vector<int64_t>> frame_cameras;
+};
+
+// For each of the loader's cameras and frames, its place in the calibration.
+struct Matches {
+  static constexpr int64_t kAbsent = -1;
+  std::vector<int64_t> cameras, frames;
+};
+
+// Images match by name. Cameras do too, or else through the images that they took.
+Matches match(const Calibration& calibration, const Layout& layout, bool allows_absent);
+
+}  // namespace onepass::calibration

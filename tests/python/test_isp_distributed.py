@@ -1,0 +1,71 @@
+"""Two ranks over gloo against one process, across the start of the controller phase."""
+
+import datetime
+import itertools
+
+import torch
+from torch import distributed
+from torch.nn.parallel import DistributedDataParallel
+
+from onepass.isp import PPISP, PPISPConfig
+from support import assert_near, unsettled
+
+STEPS = 8
+SETTINGS = list(itertools.product([True, False], repeat=2))  # distillation, find_unused_parameters
+
+
+def train(device, distillation, finds_unused, rank=None):
+    """A step has two images, from two of three cameras: one for each rank, or both here."""
+    torch.manual_seed(0)
+    # Adam's default eps would turn the rounding of a near-zero gradient into a whole step.
+    config = PPISPConfig(
+        True, distillation, 0.5, scheduler_warmup_steps=2, ppisp_eps=1e-6, controller_eps=1e-6
+    )
+    module = unsettled(PPISP(3, 6, config, device="cpu")).to(device)
+    start = {key: value.clone() for key, value in module.state_dict().items()}
+    images, photos = torch.rand(2, 6, 12, 15, 3).mul(0.7).to(device)
+    optimizers = module.create_optimizers()
+    (scheduler,) = module.create_schedulers(optimizers, STEPS)
+    model = module
+    if rank is not None:
+        model = DistributedDataParallel(module, find_unused_parameters=finds_unused)
+
+    def loss_of(frame):
+        camera = frame % 3
+        if rank is None and not finds_unused:
+            # An index tensor gives idle controllers zeros, as DDP does by default.
+            camera = torch.tensor([camera, camera], device=device)
+            out = model(images[frame].expand(2, -1, -1, -1), camera_idx=camera, frame_idx=frame)
+        else:
+            out = model(images[frame], camera_idx=camera, frame_idx=frame)
+        return (out - photos[frame]).square().mean()
+
+    for step in range(STEPS):
+        if step == 2:
+            module.freeze("vignetting")
+        frames = [(2 * step + own) % 6 for own in ((0, 1) if rank is None else (rank,))]
+        (sum(map(loss_of, frames)) / len(frames) + module.get_regularization_loss()).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+        scheduler.step()
+    return {key: (value - start[key]).cpu() for key, value in module.state_dict().items()}
+
+
+def run_rank(rank, device, folder):
+    distributed.init_process_group(
+        "gloo", f"file://{folder}/store", datetime.timedelta(seconds=60), world_size=2, rank=rank
+    )
+    torch.save([train(device, *setting, rank) for setting in SETTINGS], folder / f"{rank}.pt")
+    distributed.destroy_process_group()
+
+
+def test_two_ranks_train_as_one_process_does(device, tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.multiprocessing.spawn(run_rank, (device, tmp_path), nprocs=2)
+    first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    for setting, changes in zip(SETTINGS, first, strict=True):
+        for key, expected in train(device, *setting).items():
+            assert expected.any(), key
+            assert_near(changes[key], expected, 1e-3)
