@@ -26,6 +26,14 @@ class BlockTeam {
     __syncthreads();
   }
 
+  __device__ void prefetch(const float* values, int count) const {
+    constexpr int kLine = 32;
+#pragma unroll 1
+    for (int index = thread_index() * kLine; index < count; index += kThreads * kLine) {
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(values + index));
+    }
+  }
+
   template <int kRows, int kColumns, typename Term, typename Store>
   __device__ void sum_rows(const Term& term, const Store& store) const {
     static_assert(kRows <= kThreads);

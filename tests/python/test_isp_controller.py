@@ -40,7 +40,11 @@ SIZES = [(3, 3), (3, 50), (50, 5), (8, 14), (15, 15), (47, 64), (101, 203), (540
 
 @pytest.mark.parametrize("size", SIZES, ids=str)
 def test_it_equals_its_own_layers(size, controller, device):
-    image, prior = 2 * torch.rand(*size, 3) - 0.3, torch.tensor([0.7])
+    # On these grids the first two layers are exact in float32. Otherwise rounding would settle a
+    # near tie in some pool or ReLU the other way, and so move a whole pixel's gradient.
+    image, prior = torch.randint(-10, 54, (*size, 3)) / 32, torch.tensor([0.7])
+    for tensor in controller.cnn_encoder[:4].parameters():
+        tensor.data = (tensor.data * 64).round() / 64
     exact = copy.deepcopy(controller).cpu().double()
     expected = results(through_the_layers, exact, image.double(), prior.double())
     actual = results(nn.Module.__call__, controller, image.to(device), prior.to(device))

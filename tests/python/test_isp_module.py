@@ -282,6 +282,12 @@ def test_a_frozen_stage_keeps_its_values_until_unfrozen(stage, device):
     assert not any(map(torch.equal, tables(module), tables(start)))
 
 
+def test_a_table_may_be_parametrised():
+    module, rgb = PPISP(1, 1, TABLES_ONLY, device="cpu"), torch.full((1, 1, 3), 0.25)
+    nn.utils.parametrize.register_parametrization(module, "exposure_params", nn.Sigmoid())
+    assert_near(module(rgb, frame_idx=0), rgb * 2**0.5)
+
+
 def test_an_unknown_stage_is_named():
     with pytest.raises(ValueError, match=r"'colour'.* expected .*'color'"):
         PPISP(1, 1).freeze("exposure", "colour")

@@ -17,18 +17,15 @@ def run_stages(
     resolution: Sequence[int] | None,
     neutral_frame: bool = False,
 ) -> Tensor:
-    camera_indices, camera = _tensor_and_number(camera_idx)
-    frame_indices, frame = _tensor_and_number(frame_idx)
+    # A schema has no unions, so each index travels as a tensor and a number.
+    cameras = frames = None
+    if type(camera_idx) is not int:
+        cameras, camera_idx = _tensor_and_number(camera_idx)
+    if type(frame_idx) is not int:
+        frames, frame_idx = _tensor_and_number(frame_idx)
+    sensor = () if resolution is None else tuple(resolution)
     return operator(
-        rgb,
-        *tables,
-        pixel_coords,
-        camera_indices,
-        frame_indices,
-        camera,
-        frame,
-        () if resolution is None else tuple(resolution),
-        neutral_frame,
+        rgb, *tables, pixel_coords, cameras, frames, camera_idx, frame_idx, sensor, neutral_frame
     )
 
 

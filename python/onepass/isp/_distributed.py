@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-
-def is_distributed() -> bool:
-    return torch.distributed.is_available() and torch.distributed.is_initialized()
+is_distributed = (
+    torch.distributed.is_initialized if torch.distributed.is_available() else lambda: False
+)
 
 
 class _Attach(torch.autograd.Function):

@@ -4,7 +4,7 @@ import warnings
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
-from typing import Literal, TypeVar, get_args
+from typing import Any, Literal, TypeVar, get_args
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +21,7 @@ from onepass.isp._prediction import predicted_frames
 
 Stage = Literal["exposure", "vignetting", "color", "crf"]
 _STAGES = get_args(Stage)
+_APPLY = ops.isp_apply.default
 _Self = TypeVar("_Self", bound="PPISP")
 
 # The raw toe, shoulder, gamma and centre of a straight line.
@@ -152,7 +153,7 @@ class PPISP(nn.Module):
             crf = attach(crf, self.parameters())
         tables = exposure, vignetting, color, crf
         return run_stages(
-            ops.isp_apply.default,
+            _APPLY,
             rgb,
             tables,
             camera_idx,
@@ -268,7 +269,17 @@ class PPISP(nn.Module):
         )
 
     def _tables(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        return self.exposure_params, self.vignetting_params, self.color_params, self.crf_params
+        # Through Module.__getattr__, these four would slow a small step noticeably.
+        own: dict[str, Any] = self._parameters
+        try:
+            return (
+                own["exposure_params"],
+                own["vignetting_params"],
+                own["color_params"],
+                own["crf_params"],
+            )
+        except KeyError:  # a parametrisation has taken one's place
+            return self.exposure_params, self.vignetting_params, self.color_params, self.crf_params
 
     def _set_trained(self, stages: Sequence[Stage], is_trained: bool) -> None:
         if not stages or any(stage not in _STAGES for stage in stages):

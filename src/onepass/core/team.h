@@ -29,6 +29,9 @@ struct SerialTeam {
     }
   }
 
+  // A hint that the values will be read soon.
+  void prefetch(const float* /*values*/, int /*count*/) const {}
+
   // For a matrix of `term(row, column)`, calls `store(row, sum)` for each row. The two forms of
   // sum differ in speed alone: choose the one in which the columns are adjacent in memory.
   template <int kRows, int kColumns, typename Term, typename Store>

@@ -15,9 +15,9 @@ ControllerChoice choose(const ControllerInputs& inputs) {
 
 CellTask task_for(const ControllerInputs& inputs, const CellGrid& grid, int64_t run) {
   CellTask task{inputs.rgb, grid, grid[run], {}};
-  const ControllerChoice controllers = choose(inputs);
+  const Controller controller = choose(inputs)[task.run.image];
   for (int index = 0; index < CellWeights::kCopies; ++index) {
-    task.weights.copy_part(controllers[task.run.image], index);
+    task.weights.copy_part(controller, index);
   }
   return task;
 }

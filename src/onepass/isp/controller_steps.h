@@ -17,8 +17,12 @@ struct ControllerChoice {
   const Controller* all;  // null if there is only the first
 
   // An image with none runs the first, and its results are replaced.
-  ONEPASS_INLINE const Controller& operator[](int64_t image) const {
-    return all == nullptr || camera[image] < 0 ? first : all[camera[image]];
+  ONEPASS_INLINE Controller operator[](int64_t image) const {
+    if (all == nullptr) {
+      return first;
+    }
+    const int64_t row = camera[image];
+    return all[row < 0 ? 0 : row];
   }
 
   [[nodiscard]] ONEPASS_INLINE float if_chosen(int64_t image, float result) const {
@@ -122,6 +126,16 @@ struct Heads {
   }
 };
 
+// Each of these layers waits for the last, and would then wait for its weights as well.
+template <typename Team>
+ONEPASS_TEAM_CODE void prefetch_upper_layers(const Team& team, const Controller& controller) {
+  ONEPASS_UNROLL
+  for (int index = layer::kTrunk + 1; index < layer::kCount; ++index) {
+    team.prefetch(controller[index].weight, layer::outputs(index) * kHiddenUnits);
+    team.prefetch(controller[index].bias, layer::outputs(index));
+  }
+}
+
 // A task is an image.
 struct FinishTrunk {
   static constexpr int kThreads = 1024;
@@ -130,8 +144,10 @@ struct FinishTrunk {
 
   template <typename Team>
   ONEPASS_TEAM_CODE void operator()(const Team& team, int64_t image) const {
-    const Controller& controller = controllers[image];
+    const Controller controller = controllers[image];
     auto& hidden = predictions.activations[image].hidden;
+    prefetch_upper_layers(team, controller);
+    ONEPASS_UNROLL
     for (int depth = 1; depth < 3; ++depth) {
       const Layer dense = controller[layer::kTrunk + depth];
       team.template sum_rows<kHiddenUnits, kHiddenUnits>(
@@ -170,10 +186,11 @@ struct BackThroughTrunk : ControllerBackward {
 
   template <typename Team>
   ONEPASS_TEAM_CODE void operator()(const Team& team, int64_t image) const {
-    const Controller& controller = controllers[image];
+    const Controller controller = controllers[image];
     const Heads heads(controller);
     const auto& hidden = activations[image].hidden;
     auto& own = deltas[image].hidden;
+    prefetch_upper_layers(team, controller);
     team.for_each(kHiddenUnits, [&](int64_t unit) {
       float sum = heads.weight(kColorValues, unit) * gradients.exposure[image];
       ONEPASS_UNROLL
@@ -182,6 +199,7 @@ struct BackThroughTrunk : ControllerBackward {
       }
       own[2][unit] = relu_gradient(hidden[2][unit], sum);
     });
+    ONEPASS_UNROLL
     for (int depth = 1; depth >= 0; --depth) {
       const float* weight = controller[layer::kTrunk + depth + 1].weight;
       team.template sum_columns<kHiddenUnits, 16>(

@@ -1,6 +1,7 @@
 // isp.apply and isp.invert: checks, dispatch and autograd.
 #include <array>
 #include <tuple>
+#include <vector>
 
 #include "onepass/isp/apply.h"
 #include "onepass/torch/checks.h"
@@ -22,6 +23,7 @@ constexpr const char* name_of(Direction direction) {
 }
 
 struct Arguments {
+  Direction direction;
   const char* op;
   const Tensor &rgb, &exposure, &vignetting, &color, &crf;
   const OptionalTensor& pixel_coords;
@@ -29,12 +31,13 @@ struct Arguments {
   c10::SymIntArrayRef resolution;  // empty for the image's own
   bool neutral_frame;
 
-  Arguments(const char* op, const Tensor& rgb, const Tensor& exposure, const Tensor& vignetting,
-            const Tensor& color, const Tensor& crf, const OptionalTensor& pixel_coords,
-            const OptionalTensor& camera_indices, const OptionalTensor& frame_indices,
-            const SymInt& camera_idx, const SymInt& frame_idx, c10::SymIntArrayRef resolution,
-            bool neutral_frame)
-      : op(op),
+  Arguments(Direction direction, const Tensor& rgb, const Tensor& exposure,
+            const Tensor& vignetting, const Tensor& color, const Tensor& crf,
+            const OptionalTensor& pixel_coords, const OptionalTensor& camera_indices,
+            const OptionalTensor& frame_indices, const SymInt& camera_idx, const SymInt& frame_idx,
+            c10::SymIntArrayRef resolution, bool neutral_frame)
+      : direction(direction),
+        op(name_of(direction)),
         rgb(rgb),
         exposure(exposure),
         vignetting(vignetting),
@@ -115,7 +118,7 @@ Tensor forward_kernel(const Tensor& rgb, const Tensor& exposure, const Tensor& v
                       const OptionalTensor& camera_indices, const OptionalTensor& frame_indices,
                       SymInt camera_idx, SymInt frame_idx, c10::SymIntArrayRef resolution,
                       bool neutral_frame) {
-  const Arguments args(name_of(kDirection), rgb, exposure, vignetting, color, crf, pixel_coords,
+  const Arguments args(kDirection, rgb, exposure, vignetting, color, crf, pixel_coords,
                        camera_indices, frame_indices, camera_idx, frame_idx, resolution,
                        neutral_frame);
   check(args);
@@ -141,7 +144,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> backward_kernel(
     const OptionalTensor& pixel_coords, const OptionalTensor& camera_indices,
     const OptionalTensor& frame_indices, SymInt camera_idx, SymInt frame_idx,
     c10::SymIntArrayRef resolution, bool neutral_frame) {
-  const Arguments args(name_of(kDirection), rgb, exposure, vignetting, color, crf, pixel_coords,
+  const Arguments args(kDirection, rgb, exposure, vignetting, color, crf, pixel_coords,
                        camera_indices, frame_indices, camera_idx, frame_idx, resolution,
                        neutral_frame);
   check(args);
@@ -192,44 +195,45 @@ constexpr Operator<backward_kernel<kDirection>> kBackward(
     "(Tensor grad_out, bool[2] wanted, " ONEPASS_APPLY_INPUTS
     ") -> (Tensor, Tensor, Tensor, Tensor, Tensor)");
 
+// A small step is bound by the host, where every input and saved value of a node costs time. So the
+// node's inputs are only the five tensors that have gradients, and its numbers are saved as one.
 struct CameraModel : torch::autograd::Function<CameraModel> {
-  static constexpr size_t kInputs = 13;
+  enum Number : uint8_t { kInverts, kNeutralFrame, kCamera, kFrame, kResolution };
 
   static Tensor forward(AutogradContext* ctx, const Tensor& rgb, const Tensor& exposure,
                         const Tensor& vignetting, const Tensor& color, const Tensor& crf,
-                        const OptionalTensor& pixel_coords, const OptionalTensor& camera_indices,
-                        const OptionalTensor& frame_indices, const SymInt& camera_idx,
-                        const SymInt& frame_idx, c10::SymIntArrayRef resolution, bool neutral_frame,
-                        bool inverts) {
-    ctx->save_for_backward({rgb, exposure, vignetting, color, crf, pixel_coords.value_or(Tensor()),
-                            camera_indices.value_or(Tensor()), frame_indices.value_or(Tensor())});
-    ctx->saved_data["camera"] = camera_idx;
-    ctx->saved_data["frame"] = frame_idx;
-    ctx->saved_data["resolution"] = resolution;
-    ctx->saved_data["neutral_frame"] = neutral_frame;
-    ctx->saved_data["inverts"] = inverts;
+                        const Arguments& args) {
+    const bool inverts = args.direction == Direction::kInvert;
+    ctx->save_for_backward(
+        {rgb, exposure, vignetting, color, crf, args.pixel_coords.value_or(Tensor()),
+         args.camera.tensor.value_or(Tensor()), args.frame.tensor.value_or(Tensor())});
+    c10::SmallVector<SymInt, kResolution + 2> numbers{inverts ? 1 : 0, args.neutral_frame ? 1 : 0,
+                                                      args.camera.number, args.frame.number};
+    numbers.append(args.resolution.begin(), args.resolution.end());
+    ctx->saved_data["numbers"] = c10::SymIntArrayRef(numbers);
     const auto run = [&](const auto& op) {
-      return op.below_autograd(rgb, exposure, vignetting, color, crf, pixel_coords, camera_indices,
-                               frame_indices, camera_idx, frame_idx, resolution, neutral_frame);
+      return op.below_autograd(rgb, exposure, vignetting, color, crf, args.pixel_coords,
+                               args.camera.tensor, args.frame.tensor, args.camera.number,
+                               args.frame.number, args.resolution, args.neutral_frame);
     };
     return inverts ? run(kForward<Direction::kInvert>) : run(kForward<Direction::kApply>);
   }
 
   static variable_list backward(AutogradContext* ctx, const variable_list& upstream) {
     const variable_list saved = ctx->get_saved_variables();
-    auto& options = ctx->saved_data;
+    const std::vector<SymInt> numbers = ctx->saved_data["numbers"].toSymIntVector();
     const std::array wanted{ctx->needs_input_grad(0), ctx->needs_input_grad({{1, 5}})};
     const auto run = [&](const auto& op) {
       return op.from_backward(upstream[0], wanted, saved[0], saved[1], saved[2], saved[3], saved[4],
                               if_defined(saved[5]), if_defined(saved[6]), if_defined(saved[7]),
-                              options["camera"].toSymInt(), options["frame"].toSymInt(),
-                              options["resolution"].toSymIntVector(),
-                              options["neutral_frame"].toBool());
+                              numbers[kCamera], numbers[kFrame],
+                              c10::SymIntArrayRef(numbers).slice(kResolution),
+                              numbers[kNeutralFrame] == 1);
     };
-    variable_list grads(kInputs);
+    variable_list grads(6);
     std::tie(grads[0], grads[1], grads[2], grads[3], grads[4]) =
-        options["inverts"].toBool() ? run(kBackward<Direction::kInvert>)
-                                    : run(kBackward<Direction::kApply>);
+        numbers[kInverts] == 1 ? run(kBackward<Direction::kInvert>)
+                               : run(kBackward<Direction::kApply>);
     for (size_t input = 0; input < 5; ++input) {
       if (!ctx->needs_input_grad(input)) {
         grads[input].reset();
@@ -248,9 +252,10 @@ Tensor autograd_kernel(const Tensor& rgb, const Tensor& exposure, const Tensor& 
   if (pixel_coords.has_value()) {
     Argument(name_of(kDirection), "pixel_coords", *pixel_coords).needs_no_gradient();
   }
-  return CameraModel::apply(rgb, exposure, vignetting, color, crf, pixel_coords, camera_indices,
-                            frame_indices, camera_idx, frame_idx, resolution, neutral_frame,
-                            kDirection == Direction::kInvert);
+  const Arguments args(kDirection, rgb, exposure, vignetting, color, crf, pixel_coords,
+                       camera_indices, frame_indices, camera_idx, frame_idx, resolution,
+                       neutral_frame);
+  return CameraModel::apply(rgb, exposure, vignetting, color, crf, args);
 }
 
 template <Direction kDirection>

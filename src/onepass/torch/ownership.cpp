@@ -1,8 +1,10 @@
 #include "onepass/torch/ownership.h"
 
+#include <ATen/EmptyTensor.h>
 #include <ATen/Parallel.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
+#include <c10/core/CPUAllocator.h>
 #include <sys/mman.h>
 
 #include <algorithm>
@@ -11,6 +13,7 @@
 #include "onepass/torch/build.h"
 
 #ifdef ONEPASS_WITH_CUDA
+#include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAStream.h>
 #endif
 
@@ -53,6 +56,16 @@ RowsView<Data> rows_view(const at::Tensor& tensor, Data* data) {
   const std::optional<RowOffsets> offsets = row_offsets(tensor);
   TORCH_INTERNAL_ASSERT(offsets.has_value());
   return {{data, dtype_of(tensor)}, tensor.numel() / tensor.size(-1), tensor.size(-1), *offsets};
+}
+
+// It allocates on the current GPU, for the current stream.
+c10::Allocator* allocator_of([[maybe_unused]] at::Device device) {
+#ifdef ONEPASS_WITH_CUDA
+  if (device.is_cuda()) {
+    return c10::cuda::CUDACachingAllocator::get();
+  }
+#endif
+  return c10::GetCPUAllocator();
 }
 
 at::Tensor dense_copy(const at::Tensor& tensor) { return at::empty_like(tensor).copy_(tensor); }
@@ -115,6 +128,13 @@ Call::Call(at::Device device) : device_(device) {
 }
 
 Result Call::result(c10::SymIntArrayRef sizes, at::ScalarType dtype) const {
+  if (has_data()) {
+    // What at::empty would reach, less two trips through the dispatcher.
+    const c10::DispatchKeySet keys(device_.is_cuda() ? c10::DispatchKey::CUDA
+                                                     : c10::DispatchKey::CPU);
+    return Result(at::detail::empty_generic(C10_AS_INTARRAYREF_SLOW(sizes), allocator_of(device_),
+                                            keys, dtype, std::nullopt));
+  }
   return Result(at::empty_symint(sizes, at::TensorOptions(device_).dtype(dtype)));
 }
 
@@ -166,7 +186,7 @@ const at::Tensor& Call::keep(at::Tensor tensor) { return kept_.emplace_back(std:
 // Freeing GPU scratch before its kernel has run is safe: torch hands it out again only to later
 // work on the same stream.
 void* Call::allocate(int64_t bytes) {
-  return keep(at::empty({bytes}, at::TensorOptions(device_).dtype(at::kByte))).mutable_data_ptr();
+  return scratch_.emplace_back(allocator_of(device_)->allocate(bytes)).mutable_get();
 }
 
 CpuContext Call::cpu_context() {

@@ -123,6 +123,7 @@ class Call final : private Scratch {
   at::Device device_;
   c10::OptionalDeviceGuard device_guard_;
   c10::SmallVector<at::Tensor, 12> kept_;
+  c10::SmallVector<c10::DataPtr, 4> scratch_;
   std::vector<std::pair<at::Tensor, at::Tensor>> originals_and_copies_;
 };
 
