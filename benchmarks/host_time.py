@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from benchmarks import peers
 from benchmarks.harness import markdown, wall_seconds
@@ -40,8 +40,8 @@ def measure_module(device: torch.device, rounds: int = 21, calls: int = 50) -> l
         YARDSTICK: (lambda x: x * 2, [rgb])
     }
     for name, make in peers.modules(device).items():
-        module: nn.Module = make(1, 100).to(device)
-        module.create_schedulers(module.create_optimizers(), 30000)  # type: ignore[operator]
+        module = make(1, 100).to(device)
+        module.create_schedulers(module.create_optimizers(), 30000)
         tables = module.parameters(recurse=False)
         functions[name] = partial(module, camera_idx=0, frame_idx=7), [rgb, *tables]
 

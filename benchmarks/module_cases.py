@@ -3,24 +3,23 @@
 import copy
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
-from typing import Any
 
 import torch
 from torch import Tensor
 
-import onepass
 from benchmarks import peers, plain_torch
 from benchmarks.harness import EAGER, OURS, Case, Step
+from onepass.isp import PPISP, invert
 
 _WEIGHTS = 1.0, 0.02, 0.1, 0.01, 1.0, 0.1  # the regulariser's defaults
 
 
 @cache
-def _trained(device: torch.device) -> onepass.isp.PPISP:
-    module = onepass.isp.PPISP(1, 300, device=device)
+def _trained(device: torch.device) -> PPISP:
+    module = PPISP(1, 300, device=device)
     with torch.no_grad():
         for table in module.parameters(recurse=False):
-            table += 0.2 * torch.randn_like(table)
+            table.add_(0.2 * torch.randn_like(table))
         module.vignetting_params[..., 2] -= 0.6
     return module
 
@@ -28,7 +27,7 @@ def _trained(device: torch.device) -> onepass.isp.PPISP:
 def _for_each_module(
     device: torch.device, work: Callable[..., Sequence[Tensor]]
 ) -> dict[str, Step]:
-    def as_step(kind: Any) -> Step:
+    def as_step(kind: type[PPISP]) -> Step:
         module = cache(lambda: kind.from_state_dict(_trained(device).state_dict()).to(device))
         return lambda *inputs: work(module(), *inputs)
 
@@ -42,16 +41,16 @@ def novel_view(device: torch.device, width: int, height: int, *, backward: bool)
         rgb = torch.empty(height, width, 3, device=device).uniform_(0.1, 0.6)
         return [rgb, torch.randn(1, device=device), torch.rand_like(rgb)]
 
-    def run(view: Callable[[], Tensor], module: Any, upstream: Tensor) -> list[Tensor]:
+    def run(view: Callable[[], Tensor], module: PPISP, upstream: Tensor) -> list[Tensor]:
         with torch.set_grad_enabled(backward):
             out = view()
         weights = list(module.controllers.parameters())
         return [out.detach(), *(torch.autograd.grad(out, weights, upstream) if backward else ())]
 
-    def work(module: Any, rgb: Tensor, prior: Tensor, upstream: Tensor) -> list[Tensor]:
+    def work(module: PPISP, rgb: Tensor, prior: Tensor, upstream: Tensor) -> list[Tensor]:
         return run(lambda: module(rgb, camera_idx=0, exposure_prior=prior), module, upstream)
 
-    def plain(module: Any, rgb: Tensor, prior: Tensor, upstream: Tensor) -> list[Tensor]:
+    def plain(module: PPISP, rgb: Tensor, prior: Tensor, upstream: Tensor) -> list[Tensor]:
         def view() -> Tensor:
             weights = list(module.controllers.parameters())
             exposure, color = plain_torch.controller(rgb, prior, weights)
@@ -79,13 +78,13 @@ def regularizer(device: torch.device) -> Case:
     def with_gradients(loss: Tensor, tables: Sequence[Tensor]) -> list[Tensor]:
         return [loss.detach(), *torch.autograd.grad(loss, tables, upstream())]
 
-    def work(module: Any) -> list[Tensor]:
+    def work(module: PPISP) -> list[Tensor]:
         tables = list(module.parameters(recurse=False))
         return with_gradients(module.get_regularization_loss(), tables)
 
     def reference() -> list[Tensor]:
         tables = [table.double() for table in _trained(device).parameters(recurse=False)]
-        return with_gradients(plain_torch.regularizer(*tables, _WEIGHTS).float(), tables)
+        return with_gradients(plain_torch.regularizer(tables, _WEIGHTS).float(), tables)
 
     upstream = cache(lambda: torch.ones((), device=device))
     return Case(
@@ -114,7 +113,7 @@ def inverse(device: torch.device, width: int, height: int) -> Case:
         lambda: [torch.rand(height, width, 3, device=device)],
         as_step(plain_torch.inverse_camera, torch.float64),
         1e-5,
-        {OURS: as_step(onepass.isp.invert), EAGER: as_step(plain_torch.inverse_camera)},
+        {OURS: as_step(invert), EAGER: as_step(plain_torch.inverse_camera)},
     )
 
 

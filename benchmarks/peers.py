@@ -25,7 +25,7 @@ def _has_nvidias_ppisp() -> bool:
     return find_spec("ppisp") is not None and "onepass" not in import_module("ppisp").__version__
 
 
-def modules(device: torch.device) -> Peers:
+def modules(device: torch.device) -> dict[str, type[onepass.isp.PPISP]]:
     """The PPISP classes that can run on this device."""
     if device.type == "cuda" and _has_nvidias_ppisp():
         return {OURS: onepass.isp.PPISP, "PPISP": import_module("ppisp").PPISP}
@@ -33,9 +33,8 @@ def modules(device: torch.device) -> Peers:
 
 
 def _ppisp(rgb: Tensor, *tables: Tensor, pixel_coords: Tensor | None, **indices: int) -> object:
-    import ppisp
-
-    return ppisp.ppisp_apply(*tables, rgb, pixel_coords, rgb.shape[1], rgb.shape[0], **indices)
+    apply = import_module("ppisp").ppisp_apply
+    return apply(*tables, rgb, pixel_coords, rgb.shape[1], rgb.shape[0], **indices)
 
 
 def _liger(logits: Tensor, target: Tensor) -> object:

@@ -129,14 +129,13 @@ def inverse_camera(
     return rgb
 
 
-def regularizer(
-    exposure: Tensor, vignetting: Tensor, color: Tensor, crf: Tensor, weights: Sequence[float]
-) -> Tensor:
+def regularizer(tables: Sequence[Tensor], weights: Sequence[float]) -> Tensor:
     """`PPISP.get_regularization_loss`, with the weights in the order of `PPISPConfig`."""
 
     def huber(values: Tensor, width: float) -> Tensor:
         return functional.smooth_l1_loss(values, torch.zeros_like(values), beta=width)
 
+    exposure, vignetting, color, crf = tables
     _, _, p, q, r = color.new_tensor(_COLOUR_POINTS).unbind(1)
     first, second = color.mean(0).view(4, 2).unbind(1)
     terms = (

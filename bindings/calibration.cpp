@@ -51,7 +51,7 @@ Value from_python(py::handle object, int depth = 0) {
 
 py::object to_python(const Value& value) {
   if (const auto* members = std::get_if<Value::Object>(&value.content)) {
-    const py::dict object;
+    py::dict object;
     for (const auto& [name, member] : *members) {
       object[py::str(name)] = to_python(member);
     }

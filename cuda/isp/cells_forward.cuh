@@ -32,6 +32,7 @@ struct CellPair {
 
 inline constexpr int kCellWarps = 4;
 inline constexpr int kCellThreads = kCellWarps * cuda::kWarpSize;
+inline constexpr int64_t kCellStep = int64_t{2} * kCellThreads;
 static_assert(kCellThreads == CellWeights::kCopies);
 
 template <typename T>
@@ -46,7 +47,7 @@ __global__ void __launch_bounds__(kCellThreads, 4)
 
   CellSums sums{};
 #pragma unroll 1
-  for (int64_t cell = run.first + cuda::thread_index(); cell < run.end; cell += 2 * kCellThreads) {
+  for (int64_t cell = run.first + cuda::thread_index(); cell < run.end; cell += kCellStep) {
     const bool has_second = cell + kCellThreads < run.end;
     const auto first = grid.load<T>(rgb, run, cell);
     const auto second = grid.load<T>(rgb, run, has_second ? cell + kCellThreads : cell);

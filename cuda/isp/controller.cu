@@ -39,8 +39,7 @@ void controller_forward(const CudaContext& context, const ControllerInputs& inpu
                         const Predictions& predictions) {
   const auto kernel =
       with_element_type(inputs.rgb.dtype, []<typename T>(T) { return sum_cells<T>; });
-  const CellGrid grid(inputs.rgb, 2 * cuda::resident_blocks(kernel, {kCellThreads}),
-                      int64_t{2} * kCellThreads);
+  const CellGrid grid(inputs.rgb, 2 * cuda::resident_blocks(kernel, {kCellThreads}), kCellStep);
   const ControllerChoice controllers = choose(context, inputs);
   predict(context, inputs, controllers, grid, predictions, [&](CellSums* sums) {
     cuda::launch(context, kernel, grid.runs(), {kCellThreads}, inputs.rgb, grid, controllers, sums);

@@ -1,7 +1,6 @@
 """The interface of NVIDIA's ppisp 1.1.2, running on onepass."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,8 +21,15 @@ CRF_PARAMS_PER_CHANNEL = 4
 class PPISP(isp.PPISP):
     """`onepass.isp.PPISP`, but like NVIDIA's it takes any float type and returns float32."""
 
-    def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **options)
+    def __init__(
+        self,
+        num_cameras: int,
+        num_frames: int,
+        config: PPISPConfig | None = None,
+        *,
+        device: torch.device | str | None = None,
+    ) -> None:
+        super().__init__(num_cameras, num_frames, config, device=device)
         # Trainers tell the report only how many frames each camera has, which misplaces them if
         # the cameras take turns.
         self._frame_cameras: dict[int, int] = {}
@@ -94,6 +100,7 @@ def _pixels_and_coords(
         return rays, _beside(rays, pixel_coords)
     if rgb.shape[:-1].numel() != width * height:
         raise ValueError(
-            f"rgb_in has shape {list(rgb.shape)}, expected {width} x {height} pixels or pixel_coords"
+            f"rgb_in has shape {list(rgb.shape)}, "
+            f"expected {width} x {height} pixels or pixel_coords"
         )
     return rgb.reshape(height, width, -1), None

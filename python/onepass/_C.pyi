@@ -4,11 +4,15 @@ def host_bytes_in_use() -> int: ...
 def release_free_host_pages() -> int: ...
 
 class Camera:
+    vignetting: list[list[float]]
+    crf: list[list[float]]
     def __init__(
         self, name: str, vignetting: list[list[float]], crf: list[list[float]]
     ) -> None: ...
 
 class Image:
+    exposure: float
+    color: list[float]
     def __init__(self, name: str, camera: int, exposure: float, color: list[float]) -> None: ...
 
 class Calibration:

@@ -3,8 +3,9 @@ find_package(Threads REQUIRED)
 
 # Links no torch, which proves that the kernels need none.
 add_executable(kernel_tests EXCLUDE_FROM_ALL
-  core_test.cpp cpu_kernels_test.cpp tensor_table_test.cpp)
-target_link_libraries(kernel_tests PRIVATE onepass_kernels GTest::gtest_main Threads::Threads)
+  calibration_test.cpp core_test.cpp cpu_isp_test.cpp cpu_kernels_test.cpp tensor_table_test.cpp)
+target_link_libraries(kernel_tests
+  PRIVATE onepass_calibration onepass_kernels GTest::gtest_main Threads::Threads)
 
 add_executable(libtorch_tests EXCLUDE_FROM_ALL libtorch_test.cpp)
 target_link_libraries(libtorch_tests PRIVATE onepass_torch GTest::gtest_main)

@@ -4,7 +4,9 @@
 #include <gtest/gtest.h>
 
 #include <cmath>
+#include <vector>
 
+#include "onepass/isp/controller.h"
 #include "onepass/torch/ops.h"
 
 namespace onepass::ops {
@@ -25,6 +27,40 @@ TEST(Libtorch, TheCameraHasGradients) {
   EXPECT_EQ(exposure.grad()[0].item<float>(), 0);
   EXPECT_NEAR(exposure.grad()[1].item<float>(), 30 * std::log(2), 1e-3);
   EXPECT_THROW(apply(2), c10::IndexError);
+}
+
+TEST(Libtorch, ThePhotoIsInverted) {
+  const at::Tensor photo = at::full({4, 5, 3}, 0.5).requires_grad_();
+  const at::Tensor radiance = isp_invert(photo, at::full({1}, 1.0), at::zeros({1, 3, 5}),
+                                         at::zeros({1, 8}), at::zeros({1, 3, 4}), {.frame_idx = 0});
+  radiance.sum().backward();
+  EXPECT_TRUE(radiance.allclose(photo.div(2)));
+  EXPECT_TRUE(photo.grad().allclose(at::full({1}, 0.5)));
+}
+
+TEST(Libtorch, TheRegularizerHasGradients) {
+  const at::Tensor exposure = at::full({2}, 1.0).requires_grad_();
+  const at::Tensor loss = isp_regularizer(exposure, at::zeros({1, 3, 5}), at::zeros({2, 8}),
+                                          at::zeros({1, 3, 4}), {.exposure_mean = 2});
+  loss.backward();
+  EXPECT_FLOAT_EQ(loss.item<float>(), 1.9F);
+  EXPECT_FLOAT_EQ(exposure.grad()[1].item<float>(), 1);
+}
+
+TEST(Libtorch, TheControllerHasGradients) {
+  // Every layer takes the mean of its inputs, so a flat image's value comes out at the end.
+  std::vector<at::Tensor> parameters;
+  for (int index = 0; index < isp::layer::kCount; ++index) {
+    std::vector<int64_t> shape{isp::layer::outputs(index), isp::layer::inputs(index)};
+    shape.resize(index < isp::layer::kTrunk ? 4 : 2, 1);
+    parameters.push_back(at::full(shape, 1.0 / isp::layer::inputs(index)).requires_grad_());
+    parameters.push_back(at::zeros({shape[0]}).requires_grad_());
+  }
+  const Prediction prediction =
+      isp_controller(at::full({9, 9, 3}, 0.5), parameters, {.prior = at::full({1}, 0.5)});
+  prediction.exposure.sum().backward();
+  EXPECT_NEAR(prediction.exposure.item<float>(), 0.5, 1e-6);
+  EXPECT_NEAR(parameters[1].grad().sum().item<float>(), 1600.0 / 1601, 1e-6);
 }
 
 TEST(Libtorch, CrossEntropyHasGradients) {

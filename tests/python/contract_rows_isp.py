@@ -186,7 +186,7 @@ ISP_ROWS = [
         ("isp_regularizer", "isp_regularizer_backward"),
         make_regularizer,
         call_regularizer,
-        lambda *tables: plain_torch.regularizer(*tables, WEIGHTS),
+        lambda *tables: plain_torch.regularizer(tables, WEIGHTS),
         bad_regularizer,
         huge_regularizer,
         loss_like=True,

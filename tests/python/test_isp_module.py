@@ -116,7 +116,7 @@ def test_each_weight_of_the_regulariser_has_its_own_term(term, scale, device):
     for table in tables(module):
         nn.init.normal_(table, std=scale)
     exact = [as_float64(table) for table in tables(module)]
-    expected = plain_torch.regularizer(*exact, [0.7 * (index == term) for index in range(6)])
+    expected = plain_torch.regularizer(exact, [0.7 * (index == term) for index in range(6)])
     loss = module.get_regularization_loss()
     assert_near(loss, expected)
     wanted = torch.autograd.grad(expected, exact)
@@ -232,6 +232,12 @@ def test_bad_indices_are_errors_in_both_phases(steps, device):
     ]:
         with pytest.raises(IndexError, match=pattern):
             training.module(training.scene, None, None, *indices)
+
+
+def test_a_batch_in_the_controller_phase_checks_its_frames():
+    module, rgb = PPISP(2, 4, device="cpu"), torch.rand(3, 6, 6, 3)
+    with pytest.raises(ValueError, match=r"frame_idx is \[2\] .* expected one integer or \[3\]"):
+        module(rgb, camera_idx=torch.tensor([0, 1, 0]), frame_idx=torch.tensor([0, 1]))
 
 
 def test_the_controller_refuses_a_sample_of_rays():

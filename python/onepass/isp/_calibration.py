@@ -4,7 +4,6 @@ import json
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from onepass._files import PathLike, write_json_atomically
@@ -67,6 +66,15 @@ def _read(path: PathLike) -> _C.Calibration:
     return _C.Calibration.from_document(document)
 
 
+def _fill(table: Tensor, places: Sequence[int], stored: Sequence[object]) -> None:
+    if rows := [row for row, place in enumerate(places) if place >= 0]:
+        table.detach()[rows] = table.new_tensor([stored[places[row]] for row in rows])
+
+
+def _absent(names: Sequence[str], places: Sequence[int]) -> list[str]:
+    return [names[row] for row, place in enumerate(places) if place < 0]
+
+
 def load(
     tables: Sequence[Tensor],
     path: PathLike,
@@ -90,21 +98,10 @@ def load(
     except ValueError as error:
         raise ValueError(f"Cannot load the calibration {path}: {error}") from None
 
-    by_frame, by_camera = (calibration.images, frame_places), (calibration.cameras, camera_places)
-    sources = by_frame, by_camera, by_frame, by_camera
-    fields = "exposure", "vignetting", "color", "crf"
-    with torch.no_grad():
-        for table, field, (entries, places) in zip(tables, fields, sources, strict=True):
-            if rows := [row for row, place in enumerate(places) if place >= 0]:
-                table[rows] = table.new_tensor(
-                    [getattr(entries[places[row]], field) for row in rows]
-                )
-    return [
-        name
-        for own_names, places in (
-            (images or [], frame_places),
-            (names or default_camera_names(cameras), camera_places),
-        )
-        for name, place in zip(own_names, places, strict=False)
-        if place < 0
-    ]
+    exposure, vignetting, color, crf = tables
+    _fill(exposure, frame_places, [image.exposure for image in calibration.images])
+    _fill(color, frame_places, [image.color for image in calibration.images])
+    _fill(vignetting, camera_places, [camera.vignetting for camera in calibration.cameras])
+    _fill(crf, camera_places, [camera.crf for camera in calibration.cameras])
+    absent_cameras = _absent(names or default_camera_names(cameras), camera_places)
+    return _absent(images or [], frame_places) + absent_cameras

@@ -2,10 +2,10 @@
 of PPISP uses the tables or one controller, and which changes during training."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 
 is_distributed = (
     torch.distributed.is_initialized if torch.distributed.is_available() else lambda: False
@@ -14,13 +14,12 @@ is_distributed = (
 
 class _Attach(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, carrier: Tensor, *parameters: Tensor) -> Tensor:
-        ctx.count = len(parameters)
+    def forward(ctx: BackwardCFunction, carrier: Tensor, *parameters: Tensor) -> Tensor:
         return carrier.view_as(carrier)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return grad, *[None] * ctx.count
+    def backward(ctx: BackwardCFunction, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return grad, *[None] * (len(ctx.needs_input_grad) - 1)
 
 
 def attach(carrier: Tensor, parameters: Iterable[Tensor]) -> Tensor:

@@ -108,7 +108,7 @@ class PPISP(nn.Module):
         return (
             config.use_controller
             and config.controller_activation_ratio < 1
-            and (scheduler is None or scheduler.last_epoch >= self._controller_activation_step)
+            and (scheduler is None or 0 <= self._controller_activation_step <= scheduler.last_epoch)
             and len(self.controllers) > 0
         )
 

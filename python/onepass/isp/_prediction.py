@@ -36,6 +36,18 @@ def _as_batch(rgb: Tensor, resolution: Sequence[int] | None) -> Tensor:
     return rgb[None]
 
 
+def _as_vector(frame: int | Tensor, images: Tensor) -> Tensor:
+    if not isinstance(frame, Tensor):
+        return torch.full((1,), frame, device=images.device)
+    fits = frame.numel() in (1, len(images)) and frame.device == images.device
+    if frame.is_floating_point() or not fits:
+        raise ValueError(
+            f"onepass.isp.PPISP: frame_idx is {list(frame.shape)} of {frame.dtype} on "
+            f"{frame.device}, expected one integer or [{len(images)}], on {images.device} like rgb"
+        )
+    return frame.reshape(-1).long()
+
+
 def predicted_frames(
     controllers: nn.ModuleList,
     exposure: Tensor,
@@ -62,18 +74,7 @@ def predicted_frames(
 
     # Any of these may have no camera and so keep its frame's values, which follow the predictions.
     exposures, colors = predict_for_each(controllers, images, camera, prior)  # type: ignore[arg-type]
-    count, camera = len(images), camera.reshape(-1)
-    frames = (
-        frame.reshape(-1)
-        if isinstance(frame, Tensor)
-        else torch.full_like(camera, frame, dtype=torch.int64)
-    )
-    if frames.is_floating_point() or len(frames) not in (1, count):
-        raise ValueError(
-            f"onepass.isp.PPISP: frame_idx is {list(frames.shape)} of {frames.dtype}, "
-            f"expected one integer, or [{count}]: one for each image"
-        )
-    frames = frames.long()
+    count, frames = len(images), _as_vector(frame, images)
     kept = torch.where(frames < 0, frames, frames + count)
-    rows = torch.where(camera == -1, kept, torch.arange(count, device=rgb.device))
+    rows = torch.where(camera.reshape(-1) == -1, kept, torch.arange(count, device=rgb.device))
     return torch.cat([exposures, exposure]), torch.cat([colors, color]), rows

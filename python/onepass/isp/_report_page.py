@@ -78,7 +78,8 @@ def _draw_chromaticities(axes: Axes, color: Tensor) -> None:
     corners = torch.tensor([[1.0, 0.0], [0.5, 0.75**0.5], [0.0, 0.0]])
     axes.fill(*corners.T, facecolor="0.96", edgecolor="0.6", linewidth=0.8)
     for point, colour in enumerate([*_CHANNELS.values(), "0.35"]):
-        axes.scatter(*(moved[:, point] @ corners).T, s=9, color=colour, alpha=0.6, linewidths=0)
+        x, y = (moved[:, point] @ corners).T
+        axes.scatter(x, y, s=9, color=colour, alpha=0.6, linewidths=0)
     axes.scatter(*(sources @ corners).T, marker="+", color="black", linewidths=0.8)
     axes.set(title="Where each frame moves the primaries and grey", aspect="equal")
     axes.set_axis_off()
@@ -100,7 +101,9 @@ def _draw_flat_field(axes: Axes, vignetting: Tensor) -> None:
     side = torch.linspace(-0.5, 0.5, 200)
     field = _falloff(vignetting, torch.stack(torch.meshgrid(side, side, indexing="xy"), dim=-1))
     axes.imshow((field.nan_to_num() ** (1 / 2.2)).numpy(), extent=(-0.5, 0.5, 0.5, -0.5))
-    axes.scatter(*vignetting[0, :, :2].T, marker="+", s=70, color=list(_CHANNELS.values()))
+    axes.scatter(
+        vignetting[0, :, 0], vignetting[0, :, 1], marker="+", s=70, color=list(_CHANNELS.values())
+    )
     axes.set(title="A white wall, and each channel's centre", xlim=(-0.5, 0.5), ylim=(0.5, -0.5))
     axes.set(xlabel="x, in longer sides", ylabel="y")
 

@@ -184,6 +184,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> backward_kernel(
   "Tensor? pixel_coords, Tensor? camera_indices, Tensor? frame_indices, SymInt camera_idx, " \
   "SymInt frame_idx, SymInt[] resolution, bool neutral_frame=False"
 
+// NOLINTBEGIN(modernize-avoid-c-style-cast): it takes the template's argument for one
 template <Direction kDirection>
 constexpr Operator<forward_kernel<kDirection>> kForward(kDirection == Direction::kApply
                                                             ? "isp_apply"
@@ -194,6 +195,7 @@ constexpr Operator<backward_kernel<kDirection>> kBackward(
     kDirection == Direction::kApply ? "isp_apply_backward" : "isp_invert_backward",
     "(Tensor grad_out, bool[2] wanted, " ONEPASS_APPLY_INPUTS
     ") -> (Tensor, Tensor, Tensor, Tensor, Tensor)");
+// NOLINTEND(modernize-avoid-c-style-cast)
 
 // A small step is bound by the host, where every input and saved value of a node costs time. So the
 // node's inputs are only the five tensors that have gradients, and its numbers are saved as one.

@@ -66,7 +66,7 @@ class Operator {
   }
 
   template <typename... Args>
-  auto below_autograd(Args&&... args) const {
+  auto below_autograd(Args&&... args) const {  // NOLINT(modernize-use-nodiscard): it may be void
     const at::AutoDispatchBelowADInplaceOrView guard;
     return (*this)(std::forward<Args>(args)...);
   }
