@@ -81,8 +81,8 @@ endif()
 
 onepass_ask_python(pybind11_DIR -m pybind11 --cmakedir)
 find_package(pybind11 CONFIG REQUIRED)
-pybind11_add_module(_C NO_EXTRAS bindings/calibration.cpp bindings/module.cpp)
-target_link_libraries(_C PRIVATE onepass_torch onepass_calibration onepass_kernels)
+pybind11_add_module(_C NO_EXTRAS bindings/calibration.cpp bindings/direct_call.cpp bindings/module.cpp)
+target_link_libraries(_C PRIVATE onepass_torch onepass_calibration onepass_kernels torch::python)
 # torch's own libraries need no path: `import torch` has loaded them.
 set_target_properties(_C PROPERTIES INSTALL_RPATH "$ORIGIN")
 

@@ -1,8 +1,9 @@
-// onepass._C. Importing it loads the operators, which Python reaches through torch.ops; only what
-// involves no tensor is bound here.
+// onepass._C. Importing it loads the operators, which Python reaches through torch.ops; bound here
+// are what involves no tensor, and one shortcut.
 #include <pybind11/pybind11.h>
 
 #include "calibration.h"
+#include "direct_call.h"
 #include "onepass/core/cpu_isa.h"
 #include "onepass/core/host_memory.h"
 #include "onepass/torch/build.h"
@@ -14,4 +15,5 @@ PYBIND11_MODULE(_C, module) {
   module.def("release_free_host_pages", &onepass::release_free_host_pages,
              pybind11::call_guard<pybind11::gil_scoped_release>());
   onepass::bind_calibration(module);
+  onepass::bind_direct_call(module);
 }

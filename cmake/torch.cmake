@@ -21,3 +21,6 @@ target_link_libraries(torch::cpu INTERFACE
 
 add_library(torch::cuda INTERFACE IMPORTED)
 target_link_libraries(torch::cuda INTERFACE "${TORCH_ROOT}/lib/libc10_cuda.so")
+
+add_library(torch::python INTERFACE IMPORTED)
+target_link_libraries(torch::python INTERFACE "${TORCH_ROOT}/lib/libtorch_python.so")

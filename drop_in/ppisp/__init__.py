@@ -1,6 +1,7 @@
 """The interface of NVIDIA's ppisp 1.1.2, running on onepass."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -21,18 +22,10 @@ CRF_PARAMS_PER_CHANNEL = 4
 class PPISP(isp.PPISP):
     """`onepass.isp.PPISP`, but like NVIDIA's it takes any float type and returns float32."""
 
-    def __init__(
-        self,
-        num_cameras: int,
-        num_frames: int,
-        config: PPISPConfig | None = None,
-        *,
-        device: torch.device | str | None = None,
-    ) -> None:
-        super().__init__(num_cameras, num_frames, config, device=device)
-        # Trainers tell the report only how many frames each camera has, which misplaces them if
-        # the cameras take turns.
-        self._frame_cameras: dict[int, int] = {}
+    @cached_property
+    def _frame_cameras(self) -> dict[int, int]:
+        """Trainers tell the report only how many frames each camera has, not which."""
+        return {}
 
     def forward(
         self,
@@ -45,8 +38,10 @@ class PPISP(isp.PPISP):
     ) -> Tensor:
         if pixel_coords is not None:
             pixel_coords = _beside(rgb, pixel_coords)
+        if rgb.dtype != torch.float32:
+            rgb = rgb.float()
         photo = super().forward(
-            rgb.float(), pixel_coords, resolution, camera_idx, frame_idx, exposure_prior
+            rgb, pixel_coords, resolution, camera_idx, frame_idx, exposure_prior
         )
         if type(frame_idx) is int and type(camera_idx) is int and torch.is_grad_enabled():
             self._frame_cameras[frame_idx] = camera_idx

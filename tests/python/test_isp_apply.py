@@ -247,6 +247,30 @@ def test_bad_geometry(shape, options, pattern):
         isp.apply(torch.zeros(shape), *camera_tables("cpu"), **BOTH, **options)
 
 
+def test_an_argument_of_the_wrong_type_is_named():
+    rgb, tables = radiance(4, 4, 3, device="cpu"), camera_tables("cpu")
+    with pytest.raises(RuntimeError, match=r"'int' for argument 'frame_idx' .* 'float'"):
+        isp.apply(rgb, *tables, frame_idx=1.5)
+    with pytest.raises(RuntimeError, match=r"'Tensor' for argument 'rgb' .* 'list'"):
+        isp.apply(rgb.tolist(), *tables)
+
+
+def test_a_subclass_and_a_function_mode_see_the_call():
+    class Tagged(torch.Tensor):
+        pass
+
+    class Recorder(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            self.last = func
+            return func(*args, **(kwargs or {}))
+
+    rgb, tables = radiance(4, 4, 3, device="cpu"), camera_tables("cpu")
+    assert type(isp.apply(rgb.as_subclass(Tagged), *tables, frame_idx=0)) is Tagged
+    with Recorder() as recorder:
+        isp.apply(rgb, *tables, frame_idx=0)
+    assert recorder.last is torch.ops.onepass.isp_apply.default
+
+
 def test_compiles_once_for_all_frames(device):
     torch._dynamo.reset()
     tables, rgb = camera_tables(device, frames=6), radiance(9, 7, 3, device=device)

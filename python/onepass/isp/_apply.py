@@ -1,10 +1,18 @@
 from collections.abc import Callable, Sequence
 
 from torch import Tensor
+from torch.compiler import is_compiling
+from torch.overrides import has_torch_function
 
-from onepass._native import ops
+from onepass._native import _C, ops
 
 Index = int | Tensor | None
+
+
+def apply_operator(*args: object) -> Tensor:
+    """Skips `torch.ops`, unless a compiler or a `__torch_function__` needs to see the call."""
+    is_watched = is_compiling() or has_torch_function(args)
+    return ops.isp_apply.default(*args) if is_watched else _C.isp_apply(*args)
 
 
 def run_stages(
@@ -66,9 +74,7 @@ def apply(
         A contiguous tensor with the shape and dtype of `rgb`.
     """
     tables = exposure, vignetting, color, crf
-    return run_stages(
-        ops.isp_apply.default, rgb, tables, camera_idx, frame_idx, pixel_coords, resolution
-    )
+    return run_stages(apply_operator, rgb, tables, camera_idx, frame_idx, pixel_coords, resolution)
 
 
 def invert(

@@ -13,7 +13,7 @@ from torch.optim import Adam, Optimizer, lr_scheduler
 from onepass._files import PathLike
 from onepass._native import _C, ops
 from onepass.isp import _calibration
-from onepass.isp._apply import run_stages
+from onepass.isp._apply import apply_operator, run_stages
 from onepass.isp._config import PPISPConfig
 from onepass.isp._controller import Controller
 from onepass.isp._distributed import attach, is_distributed
@@ -21,7 +21,6 @@ from onepass.isp._prediction import predicted_frames
 
 Stage = Literal["exposure", "vignetting", "color", "crf"]
 _STAGES = get_args(Stage)
-_APPLY = ops.isp_apply.default
 _Self = TypeVar("_Self", bound="PPISP")
 
 # The raw toe, shoulder, gamma and centre of a straight line.
@@ -153,7 +152,7 @@ class PPISP(nn.Module):
             crf = attach(crf, self.parameters())
         tables = exposure, vignetting, color, crf
         return run_stages(
-            _APPLY,
+            apply_operator,
             rgb,
             tables,
             camera_idx,

@@ -64,12 +64,8 @@ struct InverseColour {
   V rescale, rescale_by_given;
 
   // `frame.mix` is the inverse matrix.
-  ONEPASS_INLINE InverseColour(const FrameConstants& frame, const Rgb<V>& pixel) {
-    ONEPASS_UNROLL
-    for (int c = 0; c < 3; ++c) {
-      unmixed[c] =
-          frame.mix[c][0] * pixel[0] + frame.mix[c][1] * pixel[1] + frame.mix[c][2] * pixel[2];
-    }
+  ONEPASS_INLINE InverseColour(const FrameConstants& frame, const Rgb<V>& pixel)
+      : unmixed(mixed_by(frame, pixel)) {
     const V given = pixel[0] + pixel[1] + pixel[2];
     const V total = unmixed[0] + unmixed[1] + unmixed[2];
     // Black has no chromaticity, and stays black.
@@ -83,14 +79,11 @@ struct InverseColour {
     rescale_by_given = select(is_black, 0.0F, rescale * by_given * fast_reciprocal(root));
   }
 
-  [[nodiscard]] ONEPASS_INLINE Rgb<V> output() const {
-    return {unmixed[0] * rescale, unmixed[1] * rescale, unmixed[2] * rescale};
-  }
+  [[nodiscard]] ONEPASS_INLINE Rgb<V> output() const { return times(unmixed, rescale); }
 
   template <typename Sum>
   ONEPASS_INLINE Rgb<V> backward(const FrameConstants& frame, const Rgb<V>& grad, Sum* sums) const {
-    const V grad_given =
-        (grad[0] * unmixed[0] + grad[1] * unmixed[1] + grad[2] * unmixed[2]) * rescale_by_given;
+    const V grad_given = dot(grad, unmixed) * rescale_by_given;
     Rgb<V> grad_in{0.0F, 0.0F, 0.0F};
     ONEPASS_UNROLL
     for (int row = 0; row < 3; ++row) {

@@ -13,6 +13,26 @@ template <typename V>
 using Position = std::array<V, 2>;
 
 template <typename V>
+ONEPASS_INLINE Rgb<V> mixed_by(const FrameConstants& frame, const Rgb<V>& pixel) {
+  Rgb<V> mixed;
+  ONEPASS_UNROLL
+  for (int c = 0; c < 3; ++c) {
+    mixed[c] = frame.mix[c][0] * pixel[0] + frame.mix[c][1] * pixel[1] + frame.mix[c][2] * pixel[2];
+  }
+  return mixed;
+}
+
+template <typename V>
+ONEPASS_INLINE Rgb<V> times(const Rgb<V>& pixel, const V& factor) {
+  return {pixel[0] * factor, pixel[1] * factor, pixel[2] * factor};
+}
+
+template <typename V>
+ONEPASS_INLINE V dot(const Rgb<V>& a, const Rgb<V>& b) {
+  return a[0] * b[0] + a[1] * b[1] + a[2] * b[2];
+}
+
+template <typename V>
 struct VignettingStage {
   V dx, dy, radius2, polynomial, slope, factor;
 
@@ -47,23 +67,17 @@ struct ColourStage {
   Rgb<V> in, mixed;
   V inverse_total, rescale;
 
-  ONEPASS_INLINE ColourStage(const FrameConstants& frame, const Rgb<V>& pixel) : in(pixel) {
-    ONEPASS_UNROLL
-    for (int c = 0; c < 3; ++c) {
-      mixed[c] = frame.mix[c][0] * in[0] + frame.mix[c][1] * in[1] + frame.mix[c][2] * in[2];
-    }
+  ONEPASS_INLINE ColourStage(const FrameConstants& frame, const Rgb<V>& pixel)
+      : in(pixel), mixed(mixed_by(frame, pixel)) {
     inverse_total = fast_reciprocal(mixed[0] + mixed[1] + mixed[2] + 1e-5F);
     rescale = (in[0] + in[1] + in[2]) * inverse_total;
   }
 
-  [[nodiscard]] ONEPASS_INLINE Rgb<V> output() const {
-    return {mixed[0] * rescale, mixed[1] * rescale, mixed[2] * rescale};
-  }
+  [[nodiscard]] ONEPASS_INLINE Rgb<V> output() const { return times(mixed, rescale); }
 
   template <typename Sum>
   ONEPASS_INLINE Rgb<V> backward(const FrameConstants& frame, const Rgb<V>& grad, Sum* sums) const {
-    const V grad_intensity =
-        (grad[0] * mixed[0] + grad[1] * mixed[1] + grad[2] * mixed[2]) * inverse_total;
+    const V grad_intensity = dot(grad, mixed) * inverse_total;
     Rgb<V> grad_in{grad_intensity, grad_intensity, grad_intensity};
     ONEPASS_UNROLL
     for (int row = 0; row < 3; ++row) {
@@ -183,7 +197,7 @@ struct Pipeline {
     }
     if constexpr (kHasFrame) {
       grad = colour.backward(constants.frame, grad, sums.data());
-      sums[slot::kLogGain] += grad[0] * lit[0] + grad[1] * lit[1] + grad[2] * lit[2];
+      sums[slot::kLogGain] += dot(grad, lit);
     }
     if constexpr (kHasCamera) {
       ONEPASS_UNROLL
