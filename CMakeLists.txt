@@ -30,6 +30,7 @@ add_library(onepass_kernels STATIC
   src/onepass/core/host_memory.cpp
   src/onepass/isp/apply_cpu.cpp
   src/onepass/isp/controller_cpu.cpp
+  src/onepass/isp/photometric_cpu.cpp
   src/onepass/isp/regularizer_cpu.cpp
   src/onepass/losses/cross_entropy_cpu.cpp
   src/onepass/multi_tensor/kernels_cpu.cpp)
@@ -37,6 +38,7 @@ target_include_directories(onepass_kernels PUBLIC src)
 onepass_add_simd_sources(onepass_kernels
   src/onepass/isp/apply_simd.cpp
   src/onepass/isp/cell_simd.cpp
+  src/onepass/isp/photometric_simd.cpp
   src/onepass/losses/cross_entropy_simd.cpp
   src/onepass/multi_tensor/chunk_simd.cpp)
 
@@ -51,12 +53,15 @@ target_include_directories(onepass_calibration PUBLIC src)
 # The operators, for Python and for libtorch programs.
 find_package(OpenMP REQUIRED COMPONENTS CXX)  # at::parallel_for is inline, and serial without it
 add_library(onepass_torch SHARED
+  src/onepass/torch/adam.cpp
   src/onepass/torch/build.cpp
   src/onepass/torch/checks.cpp
   src/onepass/torch/cross_entropy.cpp
   src/onepass/torch/isp_apply.cpp
   src/onepass/torch/isp_arguments.cpp
+  src/onepass/torch/isp_camera_loss.cpp
   src/onepass/torch/isp_controller.cpp
+  src/onepass/torch/isp_photometric.cpp
   src/onepass/torch/isp_regularizer.cpp
   src/onepass/torch/l2_norm.cpp
   src/onepass/torch/ownership.cpp
@@ -69,8 +74,10 @@ if(ONEPASS_WITH_CUDA)
   add_library(onepass_cuda STATIC
     cuda/isp/apply.cu
     cuda/isp/controller.cu
+    cuda/isp/photometric.cu
     cuda/isp/regularizer.cu
     cuda/losses/cross_entropy.cu
+    cuda/multi_tensor/adam.cu
     cuda/multi_tensor/kernels.cu)
   target_include_directories(onepass_cuda PRIVATE cuda src)
   target_compile_options(onepass_cuda PRIVATE --expt-relaxed-constexpr)

@@ -32,13 +32,15 @@ def main() -> None:
         for contender in case.contenders
         if args.work.search(case.name) and (contender == OURS or args.peers.search(contender))
     ]
-    times_host = device.type == "cuda" and args.work.search(host_time.NAME)
-    if not runs and not times_host:
+    host_work = [
+        name for name in host_time.WORK if device.type == "cuda" and args.work.search(name)
+    ]
+    if not runs and not host_work:
         parser.error(f"no work matches '{args.work.pattern}'")
     args.output.mkdir(parents=True, exist_ok=True)
 
     # Before the profiler has run, which slows every later launch.
-    host_timings = host_time.measure_module(device) if times_host else []
+    host_timings = [timing for name in host_work for timing in host_time.WORK[name](device)]
     bandwidth = copy_bandwidth(device)
     measurements = [measure(*run, device, bandwidth) for run in tqdm(runs, disable=None)]
 

@@ -10,6 +10,7 @@ from torch import Tensor
 import onepass
 from benchmarks import peers, plain_torch
 from benchmarks.harness import COMPILED, EAGER, OURS, Case, Step
+from benchmarks.loss_cases import loss_cases
 from benchmarks.module_cases import module_cases
 
 F32, BF16 = torch.float32, torch.bfloat16
@@ -169,6 +170,7 @@ def scale(device: torch.device, sizes: Sequence[int], dtype: torch.dtype) -> Cas
 
 def all_cases(device: torch.device) -> Iterator[Case]:
     yield from module_cases(device)
+    yield from loss_cases(device)
     if device.type == "cuda":
         yield camera(device, 3840, 2160)
         yield camera(device, 1920, 1080)

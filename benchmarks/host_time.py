@@ -1,7 +1,7 @@
 """Wall time of steps so small that the host, not the GPU, sets their pace."""
 
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
@@ -9,10 +9,14 @@ import torch
 from torch import Tensor
 
 from benchmarks import peers
-from benchmarks.harness import markdown, wall_seconds
+from benchmarks.harness import OURS, markdown, wall_seconds
+from benchmarks.loss_cases import FRAME, PostRender, post_render_modules, render_and_photo
+from onepass.isp import PPISP
 
 NAME = "module wall 960x540"
+STEP_NAME = "post-render wall 1920x1080"
 YARDSTICK = "x * 2"
+_ROUNDS = 21
 
 
 @dataclass(frozen=True)
@@ -32,8 +36,30 @@ def _step(
     function(leaves[0]).backward(upstream)
 
 
-def measure_module(device: torch.device, rounds: int = 21, calls: int = 50) -> list[HostTiming]:
-    """The host's speed drifts, so the contenders take turns and ratios are taken within a round."""
+def _take_turns(
+    case: str,
+    steps: Mapping[str, Callable[[], object]],
+    yardstick: str,
+    device: torch.device,
+    calls: int,
+) -> list[HostTiming]:
+    """The host's speed drifts, so ratios are taken within a round."""
+    table = [
+        {name: wall_seconds(step, calls, device) for name, step in steps.items()}
+        for _ in range(_ROUNDS)
+    ]
+    return [
+        HostTiming(
+            case,
+            name,
+            statistics.median(row[name] for row in table),
+            statistics.median(row[name] / row[yardstick] for row in table),
+        )
+        for name in steps
+    ]
+
+
+def measure_module(device: torch.device) -> list[HostTiming]:
     rgb = torch.rand(540, 960, 3, device=device, requires_grad=True)
     upstream = torch.rand_like(rgb)
     functions: dict[str, tuple[Callable[[Tensor], Tensor], list[Tensor]]] = {
@@ -48,15 +74,38 @@ def measure_module(device: torch.device, rounds: int = 21, calls: int = 50) -> l
     timings = []
     for case, clears in (NAME, True), (f"{NAME}, gradients accumulate", False):
         steps = {name: partial(_step, *own, upstream, clears) for name, own in functions.items()}
-        table = [
-            {name: wall_seconds(step, calls, device) for name, step in steps.items()}
-            for _ in range(rounds)
-        ]
-        for name in steps:
-            seconds = statistics.median(row[name] for row in table)
-            ratio = statistics.median(row[name] / row[YARDSTICK] for row in table)
-            timings.append(HostTiming(case, name, seconds, ratio))
+        timings += _take_turns(case, steps, YARDSTICK, device, calls=50)
     return timings
+
+
+def _as_graph(step: PostRender, render: Tensor, photo: Tensor) -> Callable[[], None]:
+    frame = torch.tensor(FRAME, device=render.device)
+    render, graph = render.detach().requires_grad_(), torch.cuda.CUDAGraph()
+    step(render, photo, frame)
+    with torch.cuda.graph(graph):
+        step(render, photo, frame)
+
+    def replay(inputs: object = (step, render, frame)) -> None:
+        """The graph reads these, but does not keep them alive."""
+        graph.replay()
+
+    return replay
+
+
+def measure_post_render(device: torch.device) -> list[HostTiming]:
+    images, timings = render_and_photo(device, 1920, 1080), []
+    for case, distils in (STEP_NAME, False), (f"{STEP_NAME}, controller phase", True):
+        steps: dict[str, Callable[[], object]] = {
+            name: partial(PostRender(kind, device, distils), *images)
+            for name, kind in post_render_modules(device).items()
+        }
+        captured = PostRender(PPISP, device, distils, capturable=True)
+        steps[f"{OURS}, CUDA graph"] = _as_graph(captured, *images)
+        timings += _take_turns(case, steps, OURS, device, calls=30)
+    return timings
+
+
+WORK = {NAME: measure_module, STEP_NAME: measure_post_render}
 
 
 def as_table(timings: list[HostTiming]) -> str:
@@ -64,4 +113,4 @@ def as_table(timings: list[HostTiming]) -> str:
         [row.case, row.contender, f"{row.wall_seconds * 1e6:,.0f}", f"{row.over_yardstick:.2f}"]
         for row in timings
     ]
-    return markdown([["Work", "Contender", "Wall, µs", f"Over {YARDSTICK}"], *rows])
+    return markdown([["Work", "Contender", "Wall, µs", "Over the first"], *rows])

@@ -11,11 +11,11 @@ from benchmarks import peers, plain_torch
 from benchmarks.harness import EAGER, OURS, Case, Step
 from onepass.isp import PPISP, invert
 
-_WEIGHTS = 1.0, 0.02, 0.1, 0.01, 1.0, 0.1  # the regulariser's defaults
+REGULARIZER_WEIGHTS = 1.0, 0.02, 0.1, 0.01, 1.0, 0.1  # the defaults
 
 
 @cache
-def _trained(device: torch.device) -> PPISP:
+def trained_module(device: torch.device) -> PPISP:
     module = PPISP(1, 300, device=device)
     with torch.no_grad():
         for table in module.parameters(recurse=False):
@@ -28,7 +28,7 @@ def _for_each_module(
     device: torch.device, work: Callable[..., Sequence[Tensor]]
 ) -> dict[str, Step]:
     def as_step(kind: type[PPISP]) -> Step:
-        module = cache(lambda: kind.from_state_dict(_trained(device).state_dict()).to(device))
+        module = cache(lambda: kind.from_state_dict(trained_module(device).state_dict()).to(device))
         return lambda *inputs: work(module(), *inputs)
 
     return {name: as_step(kind) for name, kind in peers.modules(device).items()}
@@ -61,7 +61,7 @@ def novel_view(device: torch.device, width: int, height: int, *, backward: bool)
         return run(view, module, upstream)
 
     def reference(*inputs: Tensor) -> list[Tensor]:
-        return plain(copy.deepcopy(_trained(device)).double(), *(x.double() for x in inputs))
+        return plain(copy.deepcopy(trained_module(device)).double(), *(x.double() for x in inputs))
 
     return Case(
         f"{'controller forward and backward' if backward else 'novel view'} {width}x{height}",
@@ -70,7 +70,8 @@ def novel_view(device: torch.device, width: int, height: int, *, backward: bool)
         make_inputs,
         reference,
         2e-2,  # cuDNN's convolutions default to TF32
-        _for_each_module(device, work) | {EAGER: lambda *inputs: plain(_trained(device), *inputs)},
+        _for_each_module(device, work)
+        | {EAGER: lambda *inputs: plain(trained_module(device), *inputs)},
     )
 
 
@@ -83,8 +84,8 @@ def regularizer(device: torch.device) -> Case:
         return with_gradients(module.get_regularization_loss(), tables)
 
     def reference() -> list[Tensor]:
-        tables = [table.double() for table in _trained(device).parameters(recurse=False)]
-        return with_gradients(plain_torch.regularizer(tables, _WEIGHTS).float(), tables)
+        tables = [table.double() for table in trained_module(device).parameters(recurse=False)]
+        return with_gradients(plain_torch.regularizer(tables, REGULARIZER_WEIGHTS).float(), tables)
 
     upstream = cache(lambda: torch.ones((), device=device))
     return Case(
@@ -101,7 +102,9 @@ def regularizer(device: torch.device) -> Case:
 def inverse(device: torch.device, width: int, height: int) -> Case:
     def as_step(function: Callable[..., Tensor], dtype: torch.dtype = torch.float32) -> Step:
         def step(photo: Tensor) -> list[Tensor]:
-            tables = (t.detach().to(dtype) for t in _trained(device).parameters(recurse=False))
+            tables = (
+                t.detach().to(dtype) for t in trained_module(device).parameters(recurse=False)
+            )
             return [function(photo.to(dtype), *tables, camera_idx=0, frame_idx=7)]
 
         return step

@@ -37,6 +37,13 @@ def _ppisp(rgb: Tensor, *tables: Tensor, pixel_coords: Tensor | None, **indices:
     return apply(*tables, rgb, pixel_coords, rgb.shape[1], rgb.shape[0], **indices)
 
 
+def with_fused_ssim(pred: Tensor, target: Tensor, mask: None = None) -> Tensor:
+    """The photometric loss of [B, H, W, 3] as gsplat's trainer finds it."""
+    planar = pred.permute(0, 3, 1, 2), target.permute(0, 3, 1, 2)
+    similarity: Tensor = import_module("fused_ssim").fused_ssim(*planar, padding="valid")
+    return 0.8 * torch.nn.functional.l1_loss(pred, target) + 0.2 * (1 - similarity)
+
+
 def _liger(logits: Tensor, target: Tensor) -> object:
     from liger_kernel.transformers.functional import liger_cross_entropy
 
@@ -60,6 +67,7 @@ def _apex_scale(tensors: Sequence[Tensor], factor: float) -> None:
 
 
 CAMERA: Peers = {"PPISP": _ppisp} if _has_nvidias_ppisp() else {}
+PHOTOMETRIC = _installed("fused_ssim", "fused-ssim", with_fused_ssim)
 CROSS_ENTROPY = _installed("liger_kernel", "Liger", _liger)
 NORM = _installed("amp_C", "apex", _apex_norm)
 SCALE = _installed("amp_C", "apex", _apex_scale)

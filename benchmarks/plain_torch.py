@@ -163,6 +163,48 @@ def controller(image: Tensor, prior: Tensor, parameters: Sequence[Tensor]) -> tu
     return functional.linear(hidden, *exposure_head)[0], functional.linear(hidden, *color_head)
 
 
+def _masked_pair(pred: Tensor, target: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+    target = target.to(pred.dtype) / 255 if target.dtype == torch.uint8 else target.to(pred.dtype)
+    if mask is not None:
+        pred, target = pred.where(mask[..., None], 0), target.where(mask[..., None], 0)
+    return pred, target.expand_as(pred)
+
+
+def ssim(
+    pred: Tensor, target: Tensor, *, mask: Tensor | None = None, padding: str = "valid"
+) -> Tensor:
+    x, y = (
+        image.reshape(-1, *pred.shape[-3:]).permute(0, 3, 1, 2)
+        for image in _masked_pair(pred, target, mask)
+    )
+    offsets = torch.arange(-5, 6, dtype=pred.dtype, device=pred.device)
+    weights = (-offsets.square() / (2 * 1.5**2)).softmax(0).expand(3, 1, 1, 11)
+
+    def blur(image: Tensor) -> Tensor:
+        across = functional.conv2d(image, weights, padding=padding, groups=3)
+        return functional.conv2d(across, weights.mT, padding=padding, groups=3)
+
+    mean_x, mean_y = blur(x), blur(y)
+    product, squares = mean_x * mean_y, mean_x.square() + mean_y.square()
+    covariance, variances = blur(x * y) - product, blur(x * x) + blur(y * y) - squares
+    c1, c2 = 0.01**2, 0.03**2
+    return ((2 * product + c1) * (2 * covariance + c2) / ((squares + c1) * (variances + c2))).mean()
+
+
+def photometric_loss(
+    pred: Tensor,
+    target: Tensor,
+    *,
+    ssim_weight: float = 0.2,
+    mask: Tensor | None = None,
+    padding: str = "valid",
+) -> Tensor:
+    errors = torch.sub(*_masked_pair(pred, target, mask)).abs()
+    l1 = errors.mean() if mask is None else errors[mask.expand(pred.shape[:-1])].mean()
+    similarity = ssim(pred, target, mask=mask, padding=padding)
+    return (1 - ssim_weight) * l1 + ssim_weight * (1 - similarity)
+
+
 def cross_entropy(
     input: Tensor,
     target: Tensor,

@@ -1,5 +1,6 @@
-// The camera operator without torch.ops, whose boxing of twelve arguments shows in a small step.
-// The call still goes through the dispatcher, so autograd and dispatch modes see no difference.
+// The operators of a training step without torch.ops, whose boxing of their many arguments shows in
+// a small step. Calls still go through the dispatcher, so autograd and dispatch modes see no
+// difference.
 #include "direct_call.h"
 
 #include <ATen/core/dispatch/Dispatcher.h>
@@ -7,41 +8,82 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include <optional>
+#include <string>
+#include <string_view>
+#include <tuple>
 #include <vector>
 
 namespace onepass {
 namespace {
 
 namespace py = pybind11;
-using Tensor = const at::Tensor&;
-using OptionalTensor = const std::optional<at::Tensor>&;
+using at::Tensor;
+using c10::SymInt;
+using c10::SymIntArrayRef;
+using In = const Tensor&;
+using Optional = const std::optional<Tensor>&;
+using List = at::TensorList;
 
-at::Tensor isp_apply(Tensor rgb, Tensor exposure, Tensor vignetting, Tensor color, Tensor crf,
-                     OptionalTensor pixel_coords, OptionalTensor camera_indices,
-                     OptionalTensor frame_indices, int64_t camera_idx, int64_t frame_idx,
-                     const std::vector<int64_t>& resolution, bool neutral_frame) {
-  static const auto handle =
-      c10::Dispatcher::singleton()
-          .findSchemaOrThrow("onepass::isp_apply", "")
-          .typed<at::Tensor(Tensor, Tensor, Tensor, Tensor, Tensor, OptionalTensor, OptionalTensor,
-                            OptionalTensor, c10::SymInt, c10::SymInt, c10::SymIntArrayRef, bool)>();
-  return handle.call(rgb, exposure, vignetting, color, crf, pixel_coords, camera_indices,
-                     frame_indices, camera_idx, frame_idx, c10::fromIntArrayRefSlow(resolution),
-                     neutral_frame);
+// What pybind11 converts to, for each type in an operator's signature.
+template <typename Argument>
+struct Converted {
+  using Type = Argument;
+  static Argument pass(Type value) { return value; }
+};
+
+template <>
+struct Converted<SymInt> {
+  using Type = int64_t;
+  static SymInt pass(Type value) { return value; }
+};
+
+template <typename Element>
+struct Converted<c10::ArrayRef<Element>> {
+  using Type = const std::vector<Element>&;
+  static c10::ArrayRef<Element> pass(Type values) { return values; }
+};
+
+template <>
+struct Converted<SymIntArrayRef> {
+  using Type = const std::vector<int64_t>&;
+  static SymIntArrayRef pass(Type values) { return c10::fromIntArrayRefSlow(values); }
+};
+
+// The dispatcher checks the signature against the operator's when the module loads.
+template <typename Result, typename... Arguments>
+void bind(py::module_& module, const char* name) {
+  const auto handle = c10::Dispatcher::singleton()
+                          .findSchemaOrThrow(("onepass::" + std::string(name)).c_str(), "")
+                          .typed<Result(Arguments...)>();
+  module.def(name, [handle](typename Converted<Arguments>::Type... arguments) {
+    HANDLE_TH_ERRORS
+    const py::gil_scoped_release no_gil;
+    return handle.call(Converted<Arguments>::pass(arguments)...);
+    END_HANDLE_TH_ERRORS_PYBIND
+  });
+  // For any other types, torch.ops converts them or names the wrong one.
+  module.def(name, [name](const py::args& args) {
+    return py::module_::import("torch").attr("ops").attr("onepass").attr(name).attr("default")(
+        *args);
+  });
+}
+
+template <typename Result, typename... Others>
+void bind_with_camera(py::module_& module, const char* name) {
+  bind<Result, In, In, In, In, In, Optional, Optional, Optional, SymInt, SymInt, SymIntArrayRef,
+       Others...>(module, name);
 }
 
 }  // namespace
 
 void bind_direct_call(py::module_& module) {
-  module.def("isp_apply", torch::wrap_pybind_function_no_gil(isp_apply));
-  // For any other types, torch.ops converts them or names the wrong one.
-  module.def("isp_apply", [](const py::args& args) {
-    return py::module_::import("torch")
-        .attr("ops")
-        .attr("onepass")
-        .attr("isp_apply")
-        .attr("default")(*args);
-  });
+  bind_with_camera<Tensor, bool>(module, "isp_apply");
+  bind_with_camera<
+      std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor>, List,
+      Optional, In, Optional, double, std::string_view, at::ArrayRef<double>, bool>(
+      module, "isp_camera_loss");
+  bind<void, List, List, List, List, List, double, Optional, double, double, double>(module,
+                                                                                     "adam_");
 }
 
 }  // namespace onepass

@@ -1,5 +1,5 @@
 // onepass._C. Importing it loads the operators, which Python reaches through torch.ops; bound here
-// are what involves no tensor, and one shortcut.
+// are what involves no tensor, and shortcuts to three operators.
 #include <pybind11/pybind11.h>
 
 #include "calibration.h"

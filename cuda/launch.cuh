@@ -21,7 +21,7 @@ inline constexpr int kWarpSize = 32;
 
 struct BlockShape {
   int threads;
-  int shared_bytes = 0;  // dynamic; with the static part, at most the 48 KiB that every GPU gives
+  int shared_bytes = 0;  // dynamic; with the static part, at most the 64 KiB that every GPU has
 };
 
 inline void check(cudaError_t status, const char* action) {
@@ -35,6 +35,9 @@ inline void check(cudaError_t status, const char* action) {
   }
 }
 
+// A kernel gets this much shared memory without asking.
+inline constexpr int kPlainSharedBytes = 48 << 10;
+
 // How many blocks of this kernel the device runs at once.
 template <typename... Params>
 int64_t resident_blocks(void (*kernel)(Params...), BlockShape block) {
@@ -45,6 +48,11 @@ int64_t resident_blocks(void (*kernel)(Params...), BlockShape block) {
   int64_t& blocks = known[{device, kernel, block.threads, block.shared_bytes}];
   if (blocks > 0) {
     return blocks;
+  }
+  if (block.shared_bytes > kPlainSharedBytes) {
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               block.shared_bytes),
+          "asking for shared memory");
   }
   int multiprocessors = 0;
   int per_multiprocessor = 0;
@@ -63,6 +71,9 @@ void launch(const CudaContext& context, void (*kernel)(Params...), int64_t block
   static_assert((sizeof(Params) + ... + 0) <= 4096, "not every GPU takes more parameters");
   if (blocks == 0) {
     return;
+  }
+  if (block.shared_bytes > kPlainSharedBytes) {
+    resident_blocks(kernel, block);  // which asks for it, once
   }
   cudaLaunchConfig_t config{};
   // A grid holds 2^31 blocks, which is terabytes of segments. More is an error, never a wrap.

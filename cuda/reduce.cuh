@@ -51,7 +51,16 @@ __device__ T reduce_block(T value, Combine combine = {}) {
     per_warp[warp_index()] = value;
   }
   __syncthreads();
-  return warp_index() == 0 ? reduce_lanes(per_warp[lane_index() % kWarps], kWarps, combine) : value;
+  if constexpr (std::has_single_bit(unsigned{kWarps})) {
+    return warp_index() == 0 ? reduce_lanes(per_warp[lane_index() % kWarps], kWarps, combine)
+                             : value;
+  } else {
+#pragma unroll
+    for (int warp = 1; warp < kWarps; ++warp) {
+      value = combine(value, per_warp[warp]);
+    }
+    return value;
+  }
 }
 
 // The sum of term(index) for index = first, first + step, ... below `end`. A batch of terms is

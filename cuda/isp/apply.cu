@@ -61,15 +61,6 @@ __global__ void __launch_bounds__(kThreads, kForwardBlocks)
   });
 }
 
-__device__ void clear(float* values, int64_t count) {
-  const int64_t step = int64_t{gridDim.x} * kThreads;
-#pragma unroll 1
-  for (int64_t index = cuda::block_index() * kThreads + cuda::thread_index(); index < count;
-       index += step) {
-    values[index] = 0;
-  }
-}
-
 __device__ void store_block_sums(const GradientSums<float>& sums, GradientSums<float>& target) {
   __shared__ std::array<GradientSums<float>, kWarps> per_warp;
   cuda::store_warp_sums(sums, per_warp[cuda::warp_index()].data());
@@ -93,13 +84,12 @@ __global__ void __launch_bounds__(kThreads, kBackwardBlocks)
   TileStream<T, 2, kAllPacked> stream(
       inputs, split, image, part,
       {{{inputs.rgb, split.width, image}, {grad_out, split.width, image}}}, gradients.rgb);
-  // The next kernel writes only the rows that images use. Clearing here saves four memsets.
+  // The next kernel adds to only the rows that images use. Starting them here saves four memsets.
   if (gradients.wants_tables()) {
-    clear(gradients.tables.exposure, inputs.frame.rows);
-    clear(gradients.tables.color, inputs.frame.rows * kColorValues);
-    clear(gradients.tables.vignetting, inputs.camera.rows * 3 * kVignettingValues);
-    clear(gradients.tables.crf, inputs.camera.rows * 3 * kCrfValues);
+    gradients.start_tables(inputs, cuda::block_index() * kThreads + cuda::thread_index(),
+                           int64_t{gridDim.x} * kThreads);
   }
+  const float scale = gradients.scale();
   const ImageRows rows(inputs, image);
   const ImageConstants& constants = derive_constants<Direction>(inputs, rows);
   GradientSums<float> sums{};
@@ -107,11 +97,16 @@ __global__ void __launch_bounds__(kThreads, kBackwardBlocks)
     with_pipeline<Direction>(rows, [&](auto pipeline) {
       tile.template map<1>(
           [&](const Rgb<float>& pixel, const Rgb<float>& grad, Position<float> at) {
-            return pipeline.backward(constants, pixel, at, grad, sums);
+            return pipeline.backward(constants, pixel, at, times(grad, scale), sums);
           });
     });
   });
   store_block_sums(sums, block_sums[cuda::block_index()]);
+}
+
+__global__ void start_tables_alone(const __grid_constant__ ApplyInputs inputs,
+                                   ApplyGradients gradients) {
+  gradients.start_tables(inputs, cuda::thread_index(), kThreads);
 }
 
 __device__ bool is_first_to_use(const RowChoice& choice, int64_t image) {
@@ -159,9 +154,9 @@ __global__ void __launch_bounds__(kFinishWarps* cuda::kWarpSize, 1)
   }
   __syncthreads();
   if (is_frame && cuda::thread_index() < kFrameParameters) {
-    write_frame_gradient(inputs.tables, row, sums.data(), lane, gradients);
+    add_frame_gradient(inputs.tables, row, sums.data(), lane, gradients);
   } else if (!is_frame && cuda::thread_index() < kCameraParameters) {
-    write_camera_gradient(inputs.tables, row, sums.data(), lane, gradients);
+    add_camera_gradient(inputs.tables, row, sums.data(), lane, gradients);
   }
 }
 
@@ -180,6 +175,11 @@ void forward(const CudaContext& context, const ApplyInputs& inputs, void* out) {
 template <typename Direction>
 void backward(const CudaContext& context, const ApplyInputs& inputs, const ImageView& grad_out,
               const ApplyGradients& gradients) {
+  if (inputs.images() * inputs.pixels() == 0) {
+    cuda::launch(context, start_tables_alone, gradients.wants_tables() ? 1 : 0, {kThreads}, inputs,
+                 gradients);
+    return;
+  }
   with_element_type(inputs.rgb.dtype, [&]<typename T>(T) {
     const auto kernel = is_all_packed(inputs, grad_out, gradients.rgb)
                             ? camera_backward<Direction, T, kSpecialises<Direction>>

@@ -17,12 +17,14 @@ class Row:
     reference: Callable
     bad_calls: Callable
     """Good arguments to a list of (bad arguments, exception, message pattern)."""
-    check_huge: Callable
-    """(elements, device). Runs on at least that many bfloat16 elements, within 4 bytes each."""
+    check_huge: Callable | None
+    """(elements, device). Runs on at least that many bfloat16 elements, within 4 bytes each.
+    None where other rows cover all of its kernels."""
     loss_like: bool = False
     """The result is float32 whatever the input."""
     overwrites_first: bool = False
     """Backward may overwrite the first argument."""
+    differentiable: bool = True
 
 
 def replaced(args, position, value):

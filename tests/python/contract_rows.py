@@ -6,6 +6,7 @@ import onepass
 from benchmarks import plain_torch
 from contract_row import Row, assert_all_blocks_equal, repeated, replaced
 from contract_rows_isp import ISP_ROWS
+from contract_rows_photometric import LOSS_ROWS
 
 LOSS_OPTIONS = {"label_smoothing": 0.1, "z_loss": 0.01, "softcap": 8.0, "logit_scale": 0.7}
 
@@ -143,8 +144,60 @@ def huge_scale(elements, device):
     assert_all_blocks_equal(tensor, block * 3)
 
 
+def make_adam(size, device, dtype):
+    values = torch.randn(4, size, 37)
+    values[3] = values[3].abs() + 0.1
+    return [*(part.to(device, dtype) for part in values), torch.tensor(2.0, device=device)]
+
+
+def call_adam(parameter, grad, mean, mean_square, steps):
+    # Copies with the same layout, so that the suite's inputs stay as they were.
+    state = [[tensor.clone()] for tensor in (parameter, mean, mean_square, steps)]
+    torch.ops.onepass.adam_(state[0], [grad], *state[1:], 0.5, None, 0.8, 0.9, 1e-3)
+    return torch.cat([tensor for (tensor,) in state[:3]], dim=1)
+
+
+def reference_adam(parameter, grad, mean, mean_square, steps):
+    mean, mean_square = 0.8 * mean + 0.2 * grad, 0.9 * mean_square + 0.1 * grad**2
+    size = (mean_square / (1 - 0.9 ** (steps + 1))).sqrt() + 1e-3
+    change = 0.5 * mean / (1 - 0.8 ** (steps + 1)) / size
+    return torch.cat([parameter - change, mean, mean_square], dim=1)
+
+
+def bad_adam(args):
+    parameter, grad, mean, _, steps = args
+    return [
+        (replaced(args, 0, parameter.double()), TypeError, r"params\[0\] has dtype float64"),
+        (replaced(args, 1, grad[:3]), ValueError, r"grads\[0\] .* \[3, 37\], expected \[5, 37\]"),
+        (replaced(args, 1, grad.to_sparse()), TypeError, r"grads\[0\] has layout Sparse"),
+        (replaced(args, 2, mean.half()), TypeError, r"exp_avgs\[0\] .* expected that of its"),
+        (replaced(args, 4, steps.to("meta")), ValueError, r"steps\[0\] is on meta, expected"),
+    ]
+
+
+def huge_adam(elements, device):
+    # One tensor stands for all four, or they would not fit. The last value written stays.
+    block = torch.rand(3_000_017, device=device, dtype=torch.bfloat16)
+    tensor, steps = repeated(block, elements), torch.zeros(2, device=device)
+    for values, count in zip((block, tensor), steps, strict=True):
+        torch.ops.onepass.adam_(*[[values]] * 4, [count], 0.5, None, 0.8, 0.9, 1e-3)
+    assert_all_blocks_equal(tensor, block)
+    assert steps.tolist() == [1, 1]
+
+
 ROWS = [
     *ISP_ROWS,
+    *LOSS_ROWS,
+    Row(
+        "adam_",
+        ("adam_",),
+        make_adam,
+        call_adam,
+        reference_adam,
+        bad_adam,
+        huge_adam,
+        differentiable=False,
+    ),
     Row(
         "cross_entropy",
         ("cross_entropy", "cross_entropy_backward"),

@@ -21,6 +21,11 @@ def row(request):
     return request.param
 
 
+with_gradients = pytest.mark.parametrize(
+    "row", [row for row in ROWS if row.differentiable], ids=lambda row: row.name
+)
+
+
 def leaves(args):
     return [arg for arg in args if arg.requires_grad]
 
@@ -35,10 +40,14 @@ def upstream_for(out):
     return (steps % 7 + 1).to(out.dtype) / 4
 
 
+def gradients(out, args, upstream):
+    return torch.autograd.grad(out, leaves(args), upstream) if leaves(args) else ()
+
+
 def step(call, args, layout=torch.clone):
     """The result, then the gradients."""
     out = call(*args)
-    return [out.detach(), *torch.autograd.grad(out, leaves(args), layout(upstream_for(out)))]
+    return [out.detach(), *gradients(out, args, layout(upstream_for(out)))]
 
 
 def assert_identical(actual, expected):
@@ -73,7 +82,7 @@ def record_calls(row, args):
     # Forward again outside the mode, which would otherwise turn overwriting off.
     out = row.call(*args)
     with recorder:
-        torch.autograd.grad(out, leaves(args), upstream_for(out))
+        gradients(out, args, upstream_for(out))
     return recorder.calls
 
 
@@ -117,7 +126,7 @@ def test_3_changes_no_input_unannounced(row, device):
     out = row.call(*args)
     assert_identical(args, before)
     upstream = upstream_for(out)
-    torch.autograd.grad(out, leaves(args), upstream)
+    gradients(out, args, upstream)
     assert torch.equal(upstream, upstream_for(out))
     for position, arg in enumerate(args):
         is_overwritten = row.overwrites_first and position == 0
@@ -126,6 +135,7 @@ def test_3_changes_no_input_unannounced(row, device):
 
 
 @pytest.mark.huge
+@pytest.mark.parametrize("row", [row for row in ROWS if row.check_huge], ids=lambda row: row.name)
 def test_4_is_right_past_2_to_the_32(row, device, require_memory):
     # Every element is checked, so this covers the step past 2^31 too.
     require_memory(gib=18)
@@ -138,6 +148,7 @@ def test_5_takes_any_layout(row, device, dtype, layout):
     assert_matches_reference(row, args, lambda args: step(row.call, args, layout))
 
 
+@with_gradients
 def test_5_takes_a_broadcast_upstream_gradient(row, device):
     args = row.make(5, device, F32)
     expected = step(row.call, copies(args), torch.ones_like)[1:]
@@ -243,6 +254,7 @@ def test_10_repeats_bit_for_bit(row, device):
         torch.set_num_threads(threads)
 
 
+@with_gradients
 def test_10_a_second_backward_is_right_or_raises(row, device):
     args = row.make(5, device, F32)
     out = row.call(*args)
@@ -256,6 +268,7 @@ def test_10_a_second_backward_is_right_or_raises(row, device):
         assert_identical(second, [2 * grad for grad in first])
 
 
+@with_gradients
 def test_10_a_second_derivative_is_right_or_raises(row, device):
     def second_derivative(call, args):
         (grad,) = torch.autograd.grad(call(*args).square().sum(), args[0], create_graph=True)
@@ -270,6 +283,7 @@ def test_10_a_second_derivative_is_right_or_raises(row, device):
         assert_near(second_derivative(row.call, args), expected)
 
 
+@with_gradients
 def test_other_kinds_of_derivative_raise(row):
     first, *others = copies(row.make(5, "cpu", F32))
     with pytest.raises(RuntimeError, match="functorch"):

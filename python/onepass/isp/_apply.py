@@ -1,18 +1,14 @@
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from torch import Tensor
-from torch.compiler import is_compiling
-from torch.overrides import has_torch_function
 
-from onepass._native import _C, ops
+from onepass._native import call_directly, ops
 
 Index = int | Tensor | None
 
 
-def apply_operator(*args: object) -> Tensor:
-    """Skips `torch.ops`, unless a compiler or a `__torch_function__` needs to see the call."""
-    is_watched = is_compiling() or has_torch_function(args)
-    return ops.isp_apply.default(*args) if is_watched else _C.isp_apply(*args)
+apply_operator = partial(call_directly, "isp_apply")
 
 
 def run_stages(
@@ -25,16 +21,20 @@ def run_stages(
     resolution: Sequence[int] | None,
     neutral_frame: bool = False,
 ) -> Tensor:
-    # A schema has no unions, so each index travels as a tensor and a number.
+    where = placement(camera_idx, frame_idx, resolution)
+    return operator(rgb, *tables, pixel_coords, *where, neutral_frame)
+
+
+def placement(
+    camera_idx: Index, frame_idx: Index, resolution: Sequence[int] | None
+) -> tuple[object, ...]:
+    """As the operators take them. A schema has no unions, so an index is a tensor and a number."""
     cameras = frames = None
     if type(camera_idx) is not int:
         cameras, camera_idx = _tensor_and_number(camera_idx)
     if type(frame_idx) is not int:
         frames, frame_idx = _tensor_and_number(frame_idx)
-    sensor = () if resolution is None else tuple(resolution)
-    return operator(
-        rgb, *tables, pixel_coords, cameras, frames, camera_idx, frame_idx, sensor, neutral_frame
-    )
+    return cameras, frames, camera_idx, frame_idx, () if resolution is None else tuple(resolution)
 
 
 def _tensor_and_number(index: Index) -> tuple[Tensor | None, int]:

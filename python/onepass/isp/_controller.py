@@ -1,4 +1,5 @@
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -34,22 +35,27 @@ class Controller(nn.Module):
     def forward(self, rgb: Tensor, prior_exposure: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """An image [H, W, C] gives a scalar and [8]; a batch [B, H, W, C] gives [B] and [B, 8]."""
         exposure, color, _ = ops.isp_controller.default(
-            rgb, prior_exposure, self._layer_tensors(), None, 0
+            rgb, prior_exposure, layer_tensors([self]), None, 0
         )
         return (exposure, color) if rgb.dim() == 4 else (exposure.squeeze(0), color.squeeze(0))
 
-    def _layer_tensors(self) -> list[Tensor]:
-        # Unlike parameters(), this follows parametrisations and replaced weights.
-        conv1, _, _, conv2, _, conv3, _, _ = self.cnn_encoder
-        dense1, _, dense2, _, dense3, _ = self.mlp_trunk
-        layers = conv1, conv2, conv3, dense1, dense2, dense3, self.exposure_head, self.color_head
-        return [tensor for layer in layers for tensor in (layer.weight, layer.bias)]  # type: ignore[misc]
+
+def layer_tensors(controllers: Iterable[Any]) -> list[Tensor]:
+    """Unlike parameters(), this follows parametrisations and replaced weights."""
+    tensors: list[Tensor] = []
+    for controller in controllers:
+        conv1, _, _, conv2, _, conv3, _, _ = controller.cnn_encoder
+        dense1, _, dense2, _, dense3, _ = controller.mlp_trunk
+        heads = controller.exposure_head, controller.color_head
+        for layer in (conv1, conv2, conv3, dense1, dense2, dense3, *heads):
+            tensors += layer.weight, layer.bias
+    return tensors
 
 
 def predict_for_each(
-    controllers: Iterable[Controller], images: Tensor, cameras: Tensor, prior: Tensor | None
+    controllers: nn.ModuleList, images: Tensor, cameras: Tensor, prior: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """Runs each image through its own camera's controller, without reading `cameras` back."""
-    tensors = [tensor for controller in controllers for tensor in controller._layer_tensors()]
+    tensors = layer_tensors(controllers)
     exposure, color, _ = ops.isp_controller.default(images, prior, tensors, cameras, -1)
     return exposure, color

@@ -4,20 +4,23 @@ import warnings
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any, Literal, TypeVar, get_args
+from typing import Any, Literal, TypeVar, get_args, overload
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Adam, Optimizer, lr_scheduler
+from torch.optim import Optimizer, lr_scheduler
 
 from onepass._files import PathLike
-from onepass._native import _C, ops
+from onepass._native import _C, call_directly, ops
 from onepass.isp import _calibration
-from onepass.isp._apply import apply_operator, run_stages
+from onepass.isp._adam import Adam
+from onepass.isp._apply import apply_operator, placement, run_stages
 from onepass.isp._config import PPISPConfig
 from onepass.isp._controller import Controller
 from onepass.isp._distributed import attach, is_distributed
-from onepass.isp._prediction import predicted_frames
+from onepass.isp._photometric import LossDetails, Padding
+from onepass.isp._prediction import controller_weights, predicted_frames
+from onepass.isp._schedule import DeviceSchedule, host_schedule
 
 Stage = Literal["exposure", "vignetting", "color", "crf"]
 _STAGES = get_args(Stage)
@@ -130,13 +133,7 @@ class PPISP(nn.Module):
         A camera with no frame is a novel view. `exposure_prior`, one value or one for each image,
         is an input of the controller.
         """
-        exposure, vignetting, color, crf = self._tables()
-        is_ready = self.controller_is_ready
-        if is_ready and self.config.controller_distillation:
-            self._pause_tables()
-            rgb = rgb.detach()
-        elif self._paused_stages:
-            self._resume_tables()
+        rgb, (exposure, vignetting, color, crf), is_ready = self._enter_phase(rgb)
         if is_ready:
             exposure, color, frame_idx = predicted_frames(
                 self.controllers,
@@ -148,8 +145,6 @@ class PPISP(nn.Module):
                 frame_idx,
                 exposure_prior,
             )
-        if is_distributed() and torch.is_grad_enabled():
-            crf = attach(crf, self.parameters())
         tables = exposure, vignetting, color, crf
         return run_stages(
             apply_operator,
@@ -162,17 +157,63 @@ class PPISP(nn.Module):
             neutral_frame=True,
         )
 
-    def get_regularization_loss(self) -> Tensor:
-        config = self.config
-        weights = (
-            config.exposure_mean,
-            config.vig_center,
-            config.vig_channel,
-            config.vig_non_pos,
-            config.color_mean,
-            config.crf_channel,
+    @overload
+    def loss(
+        self,
+        rgb: Tensor,
+        target: Tensor,
+        *,
+        return_details: Literal[False] = False,
+        **options: object,
+    ) -> Tensor: ...
+
+    @overload
+    def loss(
+        self, rgb: Tensor, target: Tensor, *, return_details: Literal[True], **options: object
+    ) -> tuple[Tensor, LossDetails]: ...
+
+    def loss(  # type: ignore[misc]
+        self,
+        rgb: Tensor,
+        target: Tensor,
+        *,
+        camera_idx: int | Tensor | None = None,
+        frame_idx: int | Tensor | None = None,
+        pixel_coords: Tensor | None = None,
+        resolution: Sequence[int] | None = None,
+        exposure_prior: Tensor | None = None,
+        ssim_weight: float = 0.2,
+        mask: Tensor | None = None,
+        padding: Padding = "valid",
+        return_details: bool = False,
+    ) -> Tensor | tuple[Tensor, LossDetails]:
+        """`photometric_loss(self(rgb, ...), target, ...) + self.get_regularization_loss()`, fused.
+
+        With `return_details` it also returns the corrected image and the three terms, detached.
+        """
+        rgb, tables, is_ready = self._enter_phase(rgb)
+        weights: list[Tensor] = []
+        if is_ready:
+            weights, camera_idx = controller_weights(self.controllers, camera_idx)
+        loss, terms, image, *_ = call_directly(
+            "isp_camera_loss",
+            rgb[..., :3] if rgb.dim() > 0 and rgb.shape[-1] > 3 else rgb,
+            *tables,
+            pixel_coords,
+            *placement(camera_idx, frame_idx, resolution),
+            weights,
+            exposure_prior,
+            target,
+            mask,
+            ssim_weight,
+            padding,
+            self._regularizer_weights(),
+            False,
         )
-        loss: Tensor = ops.isp_regularizer.default(*self._tables(), weights)
+        return (loss, LossDetails(image, *terms.unbind())) if return_details else loss
+
+    def get_regularization_loss(self) -> Tensor:
+        loss: Tensor = ops.isp_regularizer.default(*self._tables(), self._regularizer_weights())
         return loss
 
     def create_optimizers(self) -> list[Optimizer]:
@@ -183,29 +224,28 @@ class PPISP(nn.Module):
         ]
         if config.use_controller and len(self.controllers) > 0:
             weights = self.controllers.parameters()
-            optimizers.append(
-                Adam(weights, config.controller_lr, config.controller_betas, config.controller_eps)
+            adam = Adam(
+                weights, config.controller_lr, config.controller_betas, config.controller_eps
             )
-        for optimizer in optimizers:
-            optimizer.register_step_pre_hook(partial(_drop_idle_gradients, weakref.ref(self)))
+            adam.is_idle = partial(_has_idle_controllers, weakref.ref(self))
+            optimizers.append(adam)
         return optimizers
 
     def create_schedulers(
-        self, optimizers: Sequence[Optimizer], max_optimization_iters: int
+        self,
+        optimizers: Sequence[Optimizer],
+        max_optimization_iters: int,
+        *,
+        capturable: bool = False,
     ) -> list[lr_scheduler.LRScheduler]:
-        """One scheduler, for the tables. Its step count also tells when the controller is ready."""
-        config, optimizer = self.config, optimizers[0]
-        warm_up = lr_scheduler.LinearLR(
-            optimizer, config.scheduler_start_factor, total_iters=config.scheduler_warmup_steps
-        )
-        decay = lr_scheduler.ExponentialLR(
-            optimizer, config.scheduler_final_factor ** (1 / config.scheduler_decay_max_steps)
-        )
-        self._ppisp_scheduler = lr_scheduler.SequentialLR(
-            optimizer, [warm_up, decay], [config.scheduler_warmup_steps]
-        )
+        """One scheduler, for the tables. Its step count also tells when the controller is ready.
+
+        A `capturable` one keeps that count and the rate on the device, for CUDA graphs.
+        """
+        make = DeviceSchedule if capturable else host_schedule
+        self._ppisp_scheduler = make(optimizers[0], self.config)
         self._controller_activation_step = int(
-            config.controller_activation_ratio * max_optimization_iters
+            self.config.controller_activation_ratio * max_optimization_iters
         )
         self._resume_tables()
         return [self._ppisp_scheduler]
@@ -267,6 +307,30 @@ class PPISP(nn.Module):
             self._tables(), path, image_names, camera_names, frame_cameras, strict
         )
 
+    def _enter_phase(self, rgb: Tensor) -> tuple[Tensor, Sequence[Tensor], bool]:
+        """The image and the tables as this phase trains them, and whether controllers are ready."""
+        exposure, vignetting, color, crf = self._tables()
+        is_ready = self.controller_is_ready
+        if is_ready and self.config.controller_distillation:
+            self._pause_tables()
+            rgb = rgb.detach()
+        elif self._paused_stages:
+            self._resume_tables()
+        if is_distributed() and torch.is_grad_enabled():
+            crf = attach(crf, self.parameters())
+        return rgb, (exposure, vignetting, color, crf), is_ready
+
+    def _regularizer_weights(self) -> tuple[float, ...]:
+        config = self.config
+        return (
+            config.exposure_mean,
+            config.vig_center,
+            config.vig_channel,
+            config.vig_non_pos,
+            config.color_mean,
+            config.crf_channel,
+        )
+
     def _tables(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         # Through Module.__getattr__, these four would slow a small step noticeably.
         own: dict[str, Any] = self._parameters
@@ -299,12 +363,7 @@ class PPISP(nn.Module):
             self.unfreeze(stage)
 
 
-def _drop_idle_gradients(owner: "weakref.ref[PPISP]", optimizer: Optimizer, *_: object) -> None:
-    """Adam steps on a gradient of zeros, which `zero_grad` or DDP may leave on idle parameters."""
+def _has_idle_controllers(owner: "weakref.ref[PPISP]") -> bool:
+    """Adam would step on the zeros that DDP leaves on controllers that are not ready."""
     module = owner()
-    if module is not None and is_distributed() and not module.controller_is_ready:
-        module.controllers.zero_grad()
-    for group in optimizer.param_groups:
-        for parameter in group["params"]:
-            if not parameter.requires_grad:
-                parameter.grad = None
+    return module is not None and is_distributed() and not module.controller_is_ready

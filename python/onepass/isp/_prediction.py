@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from onepass.isp._apply import Index
-from onepass.isp._controller import predict_for_each
+from onepass.isp._controller import layer_tensors, predict_for_each
 
 
 def _on_host(name: str, index: Index, count: int, counted: str) -> int | Tensor:
@@ -48,6 +48,14 @@ def _as_vector(frame: int | Tensor, images: Tensor) -> Tensor:
     return frame.reshape(-1).long()
 
 
+def controller_weights(controllers: nn.ModuleList, camera_idx: Index) -> tuple[list[Tensor], Index]:
+    """Those of the one camera, or of all for an index that stays a tensor; and that index."""
+    camera = _on_host("camera_idx", camera_idx, len(controllers), "cameras")
+    if isinstance(camera, Tensor):
+        return layer_tensors(controllers), camera
+    return ([] if camera == -1 else layer_tensors([controllers[camera]])), camera
+
+
 def predicted_frames(
     controllers: nn.ModuleList,
     exposure: Tensor,
@@ -73,7 +81,7 @@ def predicted_frames(
         )
 
     # Any of these may have no camera and so keep its frame's values, which follow the predictions.
-    exposures, colors = predict_for_each(controllers, images, camera, prior)  # type: ignore[arg-type]
+    exposures, colors = predict_for_each(controllers, images, camera, prior)
     count, frames = len(images), _as_vector(frame, images)
     kept = torch.where(frames < 0, frames, frames + count)
     rows = torch.where(camera.reshape(-1) == -1, kept, torch.arange(count, device=rgb.device))

@@ -42,6 +42,15 @@ struct FlatView : Elements<Data> {
   int64_t size = 0;
 };
 
+template <typename... Indices>
+ONEPASS_INLINE int64_t offset_of(const std::array<int64_t, sizeof...(Indices)>& strides,
+                                 Indices... indices) {
+  int64_t offset = 0;
+  int dim = 0;
+  ((offset += indices * strides[dim++]), ...);
+  return offset;
+}
+
 // Any strides. A dimension of size 1 has stride 0, so it broadcasts.
 template <typename Data, int Rank>
 struct StridedView : Elements<Data> {
@@ -51,10 +60,20 @@ struct StridedView : Elements<Data> {
   template <typename... Indices>
     requires(sizeof...(Indices) == Rank)
   ONEPASS_INLINE float operator()(Indices... indices) const {
-    int64_t offset = 0;
-    int dim = 0;
-    ((offset += indices * strides[dim++]), ...);
-    return this->value_at(offset);
+    return this->value_at(offset_of(strides, indices...));
+  }
+};
+
+// Likewise for bytes, which kernels only read: masks and 8-bit photos.
+template <int Rank>
+struct StridedBytes {
+  const uint8_t* data = nullptr;
+  std::array<int64_t, Rank> strides{};
+
+  template <typename... Indices>
+    requires(sizeof...(Indices) == Rank)
+  [[nodiscard]] ONEPASS_INLINE int64_t offset(Indices... indices) const {
+    return offset_of(strides, indices...);
   }
 };
 

@@ -119,6 +119,10 @@ struct Lanes {
 
   ONEPASS_INLINE friend Lanes fast_reciprocal(const Lanes& value) { return 1.0F / value; }
 
+  ONEPASS_INLINE friend Lanes square_root(const Lanes& value) {
+    ONEPASS_EACH_REGISTER(Lanes, simd::square_root(value.raw[r]));
+  }
+
   // Exactly 0 from -127 down.
   ONEPASS_INLINE friend Lanes fast_exp2(const Lanes& value) {
     // Adding this rounds to a whole number and leaves that number, biased, in the low bits.

@@ -71,6 +71,8 @@ ONEPASS_INLINE float fast_reciprocal(float value) {
 #endif
 }
 
+ONEPASS_INLINE float square_root(float value) { return sqrtf(value); }
+
 template <typename V>
 ONEPASS_INLINE V clamp_to_unit(V value) {
   return at_most(at_least(value, 0.0F), 1.0F);

@@ -62,6 +62,19 @@ ONEPASS_INLINE Floats at_most(Floats value, Floats bound) {
 #endif
 }
 
+ONEPASS_INLINE Floats square_root(Floats value) {
+#ifdef __AVX512F__
+  return _mm512_sqrt_ps(value);
+#elif defined(__AVX2__)
+  return _mm256_sqrt_ps(value);
+#else
+  for (int lane = 0; lane < kWidth; ++lane) {
+    value[lane] = sqrtf(value[lane]);
+  }
+  return value;
+#endif
+}
+
 // `magnitude` must not be negative. A NaN in either stays: as an integer it is above infinity.
 ONEPASS_INLINE Floats larger_magnitude(Floats magnitude, Floats value) {
   const auto known = std::bit_cast<Ints>(magnitude);

@@ -42,7 +42,7 @@ struct RowChoice {
 using ImageView = StridedView<const void, 4>;
 
 struct ApplyInputs {
-  ImageView rgb;           // three channels or more, and at least one pixel
+  ImageView rgb;           // three channels or more; for forward, at least one pixel
   ImageView pixel_coords;  // float32 (x, y); with no data, the pixels' own centres
   int64_t sensor_width = 1;
   int64_t sensor_height = 1;
@@ -62,6 +62,27 @@ struct ApplyInputs {
 struct ApplyGradients {
   void* rgb = nullptr;
   Tables<float> tables;
+  // For a loss whose gradients forward has found: what another term adds to each table's, where
+  // it adds any, and a factor on everything. With a factor there must be three channels.
+  Tables<const float> added = {};
+  const float* factor = nullptr;
+
+  [[nodiscard]] ONEPASS_INLINE float scale() const { return factor != nullptr ? *factor : 1.0F; }
+
+  // Sets every `step`th value of each table, from `first` on, to what it is before any image's
+  // part.
+  ONEPASS_INLINE void start_tables(const ApplyInputs& inputs, int64_t first, int64_t step) const {
+    const auto start = [&](float* values, const float* terms, int64_t count) {
+      ONEPASS_NO_UNROLL
+      for (int64_t index = first; index < count; index += step) {
+        values[index] = terms != nullptr ? scale() * terms[index] : 0.0F;
+      }
+    };
+    start(tables.exposure, added.exposure, inputs.frame.rows);
+    start(tables.color, added.color, inputs.frame.rows * kColorValues);
+    start(tables.vignetting, added.vignetting, inputs.camera.rows * 3 * kVignettingValues);
+    start(tables.crf, added.crf, inputs.camera.rows * 3 * kCrfValues);
+  }
 
   [[nodiscard]] ONEPASS_INLINE bool wants_tables() const {
     return tables.exposure != nullptr || tables.crf != nullptr;

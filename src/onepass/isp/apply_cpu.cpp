@@ -37,20 +37,16 @@ std::map<int64_t, GradientSums<float>> sum_by_row(const RowChoice& choice, const
   return rounded;
 }
 
-void write_table_gradients(const ApplyInputs& inputs, const Segments& segments,
-                           const GradientSums<float>* partials, const Tables<float>& gradients) {
-  std::fill_n(gradients.exposure, inputs.frame.rows, 0.0F);
-  std::fill_n(gradients.color, inputs.frame.rows * kColorValues, 0.0F);
-  std::fill_n(gradients.vignetting, inputs.camera.rows * 3 * kVignettingValues, 0.0F);
-  std::fill_n(gradients.crf, inputs.camera.rows * 3 * kCrfValues, 0.0F);
+void add_table_gradients(const ApplyInputs& inputs, const Segments& segments,
+                         const GradientSums<float>* partials, const Tables<float>& gradients) {
   for (const auto& [frame, sums] : sum_by_row(inputs.frame, segments, partials)) {
     for (int parameter = 0; parameter < kFrameParameters; ++parameter) {
-      write_frame_gradient(inputs.tables, frame, sums.data(), parameter, gradients);
+      add_frame_gradient(inputs.tables, frame, sums.data(), parameter, gradients);
     }
   }
   for (const auto& [camera, sums] : sum_by_row(inputs.camera, segments, partials)) {
     for (int parameter = 0; parameter < kCameraParameters; ++parameter) {
-      write_camera_gradient(inputs.tables, camera, &sums[slot::kFrameCount], parameter, gradients);
+      add_camera_gradient(inputs.tables, camera, &sums[slot::kFrameCount], parameter, gradients);
     }
   }
 }
@@ -67,15 +63,21 @@ void forward(const CpuContext& context, const ApplyInputs& inputs, void* out) {
 template <typename Direction>
 void backward(const CpuContext& context, const ApplyInputs& inputs, const ImageView& grad_out,
               const ApplyGradients& gradients) {
+  if (gradients.wants_tables()) {
+    gradients.start_tables(inputs, 0, 1);
+  }
+  if (inputs.images() * inputs.pixels() == 0) {
+    return;
+  }
   const Segments segments = split_images(inputs);
   auto* partials = context.scratch.array<GradientSums<float>>(segments.count());
   const auto loop =
       with_isa(context.isa, [](auto isa) { return ApplyLoops<isa, Direction>::backward; });
   context.threads.for_each(segments.count(), segments_per_thread(inputs), [&](int64_t index) {
-    partials[index] = loop(inputs, segments[index], grad_out, gradients.rgb);
+    partials[index] = loop(inputs, segments[index], grad_out, gradients.scale(), gradients.rgb);
   });
   if (gradients.wants_tables()) {
-    write_table_gradients(inputs, segments, partials, gradients.tables);
+    add_table_gradients(inputs, segments, partials, gradients.tables);
   }
 }
 

@@ -223,7 +223,7 @@ void ApplyLoops<kIsa, Direction>::forward(const ApplyInputs& inputs, Segment seg
 template <CpuIsa kIsa, typename Direction>
 GradientSums<float> ApplyLoops<kIsa, Direction>::backward(const ApplyInputs& inputs,
                                                           Segment segment,
-                                                          const ImageView& grad_out,
+                                                          const ImageView& grad_out, float scale,
                                                           void* grad_rgb) {
   const ImageRows rows(inputs, segment.line);
   const ImageConstants constants = image_constants<Direction>(inputs, rows);
@@ -241,7 +241,7 @@ GradientSums<float> ApplyLoops<kIsa, Direction>::backward(const ApplyInputs& inp
         Lookahead(grad_out.data, inputs.rgb, block).fetch(pixel);
         Lookahead(grad_rgb, inputs.rgb, block).fetch(pixel);
         grad.set(pixel, pipeline.backward(constants, rgb.get(pixel), positions.get(pixel),
-                                          grad.get(pixel), lane_sums));
+                                          times(grad.get(pixel), WideLanes(scale)), lane_sums));
       }
     });
     if (grad_rgb != nullptr) {

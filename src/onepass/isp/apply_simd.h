@@ -15,7 +15,7 @@ template <CpuIsa kIsa, typename Direction>
 struct ApplyLoops {
   static void forward(const ApplyInputs& inputs, Segment segment, void* out);
   static GradientSums<float> backward(const ApplyInputs& inputs, Segment segment,
-                                      const ImageView& grad_out, void* grad_rgb);
+                                      const ImageView& grad_out, float scale, void* grad_rgb);
 };
 
 }  // namespace onepass::isp

@@ -186,16 +186,16 @@ ONEPASS_INLINE ChannelConstants channel_constants(const Tables<const float>& tab
           {{toe_arm, shoulder_arm}, toe_span, toe_height, gamma_exponent(crf[2])}};
 }
 
-// The next two each write one parameter's gradient, so that a GPU gives each a thread.
+// The next two each add to one parameter's gradient, so that a GPU gives each a thread.
 // `sums` points at the frame's or the camera's slots, summed over every image that uses it.
 inline constexpr int kFrameParameters = 1 + kColorValues;
 inline constexpr int kCameraParameters = 3 * (kVignettingValues + kCrfValues);
 
-ONEPASS_INLINE void write_frame_gradient(const Tables<const float>& tables, int64_t frame,
-                                         const float* sums, int parameter,
-                                         const Tables<float>& gradients) {
+ONEPASS_INLINE void add_frame_gradient(const Tables<const float>& tables, int64_t frame,
+                                       const float* sums, int parameter,
+                                       const Tables<float>& gradients) {
   if (parameter == kColorValues) {
-    gradients.exposure[frame] = kLn2 * sums[slot::kLogGain];
+    gradients.exposure[frame] += kLn2 * sums[slot::kLogGain];
     return;
   }
   std::array<Dual, kColorValues> pairs;
@@ -209,19 +209,19 @@ ONEPASS_INLINE void write_frame_gradient(const Tables<const float>& tables, int6
   for (int entry = 0; entry < 9; ++entry) {
     gradient += sums[slot::kMix + entry] * mix[entry / 3][entry % 3].slope;
   }
-  gradients.color[frame * kColorValues + parameter] = gradient;
+  gradients.color[frame * kColorValues + parameter] += gradient;
 }
 
-ONEPASS_INLINE void write_camera_gradient(const Tables<const float>& tables, int64_t camera,
-                                          const float* sums, int parameter,
-                                          const Tables<float>& gradients) {
+ONEPASS_INLINE void add_camera_gradient(const Tables<const float>& tables, int64_t camera,
+                                        const float* sums, int parameter,
+                                        const Tables<float>& gradients) {
   const int64_t channel = parameter % 3;
   const int value = parameter / 3;
   const int64_t row = camera * 3 + channel;
   sums += channel * slot::kChannelCount;
   if (value < kVignettingValues) {
     const float factor = value <= slot::kCentreY ? -2.0F : 1.0F;
-    gradients.vignetting[row * kVignettingValues + value] = factor * sums[value];
+    gradients.vignetting[row * kVignettingValues + value] += factor * sums[value];
     return;
   }
   // The toe's height has the logit: raw centre + ln(shoulder exponent) - ln(toe exponent).
@@ -230,11 +230,11 @@ ONEPASS_INLINE void write_camera_gradient(const Tables<const float>& tables, int
   const float by_height = sums[slot::kHeightLogit];
   if (value == slot::kToe || value == slot::kShoulder) {
     const float through_height = (value == slot::kToe ? -by_height : by_height) / arm_exponent(raw);
-    gradients.crf[position] = sigmoid(raw) * (kLn2 * sums[value] + through_height);
+    gradients.crf[position] += sigmoid(raw) * (kLn2 * sums[value] + through_height);
   } else if (value == slot::kGamma) {
-    gradients.crf[position] = sigmoid(raw) * kLn2 * sums[value];
+    gradients.crf[position] += sigmoid(raw) * kLn2 * sums[value];
   } else {
-    gradients.crf[position] =
+    gradients.crf[position] +=
         fabsf(raw) > kMaxRawCentre ? 0.0F : by_height + sums[slot::kSpanLogit];
   }
 }

@@ -104,6 +104,55 @@ class Regularizer {
   const RegularizerInputs& inputs_;
 };
 
+template <typename Team>
+ONEPASS_TEAM_CODE void write_regularizer(const Team& team, const RegularizerInputs& inputs,
+                                         float* loss) {
+  ONEPASS_TEAM_SHARED Regularizer::FrameMeans means;
+  ONEPASS_TEAM_SHARED std::array<float, Regularizer::kChannelValues> of_cameras;
+  const Regularizer regularizer(inputs);
+  regularizer.find_means(team, means);
+  team.template sum_columns<Regularizer::kChannelValues, 1>(
+      3 * regularizer.cameras(),
+      [&](int64_t row, int value) {
+        return regularizer.of_camera(row / 3, static_cast<int>(row % 3), value).value;
+      },
+      [&](int value, float sum) { of_cameras[value] = sum; });
+  static_assert(Regularizer::kFrameValues == Regularizer::kChannelValues);
+  team.template sum_rows<1, Regularizer::kFrameValues>(
+      [&](int, int value) { return regularizer.of_frames(means, value).value + of_cameras[value]; },
+      [&](int, float sum) { *loss = sum; });
+}
+
+template <typename Team>
+ONEPASS_TEAM_CODE void write_regularizer_gradients(const Team& team,
+                                                   const RegularizerInputs& inputs, float scale,
+                                                   const RegularizerGradients& gradients) {
+  ONEPASS_TEAM_SHARED Regularizer::FrameMeans means;
+  ONEPASS_TEAM_SHARED Regularizer::FrameMeans slopes;
+  const Regularizer regularizer(inputs);
+  const int64_t frames = regularizer.frames();
+  regularizer.find_means(team, means);
+  team.for_each(Regularizer::kFrameValues, [&](int64_t value) {
+    slopes[value] = scale * regularizer.of_frames(means, static_cast<int>(value)).slope /
+                    static_cast<float>(frames);
+  });
+  team.for_each(frames,
+                [&](int64_t frame) { gradients.exposure.set(frame, slopes[kColorValues]); });
+  team.for_each(frames * kColorValues,
+                [&](int64_t index) { gradients.color.set(index, slopes[index % kColorValues]); });
+  team.for_each(regularizer.cameras() * 3 * Regularizer::kChannelValues, [&](int64_t index) {
+    const int64_t row = index / Regularizer::kChannelValues;
+    const auto value = static_cast<int>(index % Regularizer::kChannelValues);
+    const float slope =
+        scale * regularizer.of_camera(row / 3, static_cast<int>(row % 3), value).slope;
+    if (value < kVignettingValues) {
+      gradients.vignetting.set(row * kVignettingValues + value, slope);
+    } else {
+      gradients.crf.set(row * kCrfValues + value - kVignettingValues, slope);
+    }
+  });
+}
+
 struct RegularizerForward {
   static constexpr int kThreads = 512;
   RegularizerInputs inputs;
@@ -111,22 +160,7 @@ struct RegularizerForward {
 
   template <typename Team>
   ONEPASS_TEAM_CODE void operator()(const Team& team, int64_t /*task*/) const {
-    ONEPASS_TEAM_SHARED Regularizer::FrameMeans means;
-    ONEPASS_TEAM_SHARED std::array<float, Regularizer::kChannelValues> of_cameras;
-    const Regularizer regularizer(inputs);
-    regularizer.find_means(team, means);
-    team.template sum_columns<Regularizer::kChannelValues, 1>(
-        3 * regularizer.cameras(),
-        [&](int64_t row, int value) {
-          return regularizer.of_camera(row / 3, static_cast<int>(row % 3), value).value;
-        },
-        [&](int value, float sum) { of_cameras[value] = sum; });
-    static_assert(Regularizer::kFrameValues == Regularizer::kChannelValues);
-    team.template sum_rows<1, Regularizer::kFrameValues>(
-        [&](int, int value) {
-          return regularizer.of_frames(means, value).value + of_cameras[value];
-        },
-        [&](int, float sum) { *loss = sum; });
+    write_regularizer(team, inputs, loss);
   }
 };
 
@@ -138,31 +172,7 @@ struct RegularizerBackward {
 
   template <typename Team>
   ONEPASS_TEAM_CODE void operator()(const Team& team, int64_t /*task*/) const {
-    ONEPASS_TEAM_SHARED Regularizer::FrameMeans means;
-    ONEPASS_TEAM_SHARED Regularizer::FrameMeans slopes;
-    const Regularizer regularizer(inputs);
-    const float scale = *upstream;
-    const int64_t frames = regularizer.frames();
-    regularizer.find_means(team, means);
-    team.for_each(Regularizer::kFrameValues, [&](int64_t value) {
-      slopes[value] = scale * regularizer.of_frames(means, static_cast<int>(value)).slope /
-                      static_cast<float>(frames);
-    });
-    team.for_each(frames,
-                  [&](int64_t frame) { gradients.exposure.set(frame, slopes[kColorValues]); });
-    team.for_each(frames * kColorValues,
-                  [&](int64_t index) { gradients.color.set(index, slopes[index % kColorValues]); });
-    team.for_each(regularizer.cameras() * 3 * Regularizer::kChannelValues, [&](int64_t index) {
-      const int64_t row = index / Regularizer::kChannelValues;
-      const auto value = static_cast<int>(index % Regularizer::kChannelValues);
-      const float slope =
-          scale * regularizer.of_camera(row / 3, static_cast<int>(row % 3), value).slope;
-      if (value < kVignettingValues) {
-        gradients.vignetting.set(row * kVignettingValues + value, slope);
-      } else {
-        gradients.crf.set(row * kCrfValues + value - kVignettingValues, slope);
-      }
-    });
+    write_regularizer_gradients(team, inputs, *upstream, gradients);
   }
 };
 

@@ -41,6 +41,23 @@ bool ChunkLoops<kIsa>::multiply(const FlatView<void>& in, float factor, const Fl
   });
 }
 
+template <CpuIsa kIsa>
+void ChunkLoops<kIsa>::adam(const AdamChunk& chunk, const AdamUpdate& update) {
+  with_element_type(chunk.parameter.dtype, [&]<typename T>(T) {
+    const auto length = static_cast<int>(chunk.parameter.size);
+    for_each_lanes(length, [&]<typename V>(const V&, int offset, auto count) {
+      const auto at = [&](const FlatView<void>& part) { return part.as<T>() + offset; };
+      const AdamValues<V> next =
+          update(AdamValues<V>{V::load(at(chunk.parameter), count), V::load(at(chunk.mean), count),
+                               V::load(at(chunk.mean_square), count)},
+                 V::load(at(chunk.gradient), count));
+      next.parameter.store(at(chunk.parameter), count);
+      next.mean.store(at(chunk.mean), count);
+      next.mean_square.store(at(chunk.mean_square), count);
+    });
+  });
+}
+
 template struct ChunkLoops<kThisIsa>;
 
 }  // namespace onepass::multi_tensor

@@ -35,6 +35,10 @@ struct Norms {
 struct Factor {
   float constant = 1;
   Elements<const void> on_device = {};
+
+  [[nodiscard]] ONEPASS_INLINE float value() const {
+    return on_device.data != nullptr ? constant * on_device.value_at(0) : constant;
+  }
 };
 
 // Raises `non_finite` if the total is not finite. A square that overflows float32 does no harm.
@@ -52,5 +56,21 @@ void l2_norm_backward(const CudaContext& context, ReadList tensors, const Norms<
 // Raises `non_finite` if a stored result is not finite. The tensors must not overlap.
 void scale(const CpuContext& context, WriteList tensors, const Factor& factor, Flag non_finite);
 void scale(const CudaContext& context, WriteList tensors, const Factor& factor, Flag non_finite);
+
+// A parameter, its gradient and its two moments match in size, dtype and order of elements.
+struct AdamLists {
+  WriteList parameters;
+  ReadList gradients;
+  WriteList means, mean_squares;
+  WriteList steps;  // one float32 each: the steps taken, which the call advances
+};
+
+struct AdamSettings {
+  Factor rate;
+  double beta1, beta2, epsilon;
+};
+
+void adam(const CpuContext& context, const AdamLists& lists, const AdamSettings& settings);
+void adam(const CudaContext& context, const AdamLists& lists, const AdamSettings& settings);
 
 }  // namespace onepass::multi_tensor

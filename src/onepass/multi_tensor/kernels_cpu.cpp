@@ -68,4 +68,18 @@ void scale(const CpuContext& context, WriteList tensors, const Factor& factor, F
   multiply(context, ScaleRule{factor}, non_finite, tensors);
 }
 
+void adam(const CpuContext& context, const AdamLists& lists, const AdamSettings& settings) {
+  const auto loop = with_isa(context.isa, [](auto isa) { return ChunkLoops<isa>::adam; });
+  const AdamRule rule(settings);
+  for_each_adam_table(lists, [&](const AdamTable& table) {
+    for (int tensor = 0; tensor < table.tensors; ++tensor) {
+      ++steps_of(table, tensor);
+    }
+    context.threads.for_each(table.chunks(), kChunksPerThread, [&](int64_t index) {
+      const Segment chunk = table.chunk(index);
+      loop(AdamChunk(table, chunk), AdamUpdate(rule, steps_of(table, chunk.line)));
+    });
+  });
+}
+
 }  // namespace onepass::multi_tensor

@@ -13,10 +13,7 @@ namespace onepass::multi_tensor {
 struct ScaleRule {
   Factor factor;
 
-  ONEPASS_INLINE float operator()(int64_t /*tensor*/) const {
-    return factor.on_device.data != nullptr ? factor.constant * factor.on_device.value_at(0)
-                                            : factor.constant;
-  }
+  ONEPASS_INLINE float operator()(int64_t /*tensor*/) const { return factor.value(); }
 };
 
 // The gradient of a norm is x / norm, and 0 at 0, as in torch.

@@ -46,4 +46,12 @@ const Argument& Argument::needs_no_gradient() const {
   return *this;
 }
 
+void check_saved(const char* op, const char* name, const at::Tensor& tensor,
+                 c10::SymIntArrayRef sizes, at::Device device) {
+  Argument(op, name, tensor)
+      .has_dtype({at::kFloat}, "float32")
+      .is_on(device, "the inputs")
+      .has_shape(tensor.sym_sizes().equals(sizes), sizes);
+}
+
 }  // namespace onepass::ops

@@ -43,4 +43,8 @@ class Argument {
   const at::Tensor& tensor_;
 };
 
+// For a float32 tensor that forward made for backward, which is an operator that anyone can call.
+void check_saved(const char* op, const char* name, const at::Tensor& tensor,
+                 c10::SymIntArrayRef sizes, at::Device device);
+
 }  // namespace onepass::ops

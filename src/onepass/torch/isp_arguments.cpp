@@ -1,11 +1,35 @@
 #include "onepass/torch/isp_arguments.h"
 
+#include <ATen/ExpandUtils.h>
+
+#include <vector>
+
 #include "onepass/torch/checks.h"
 
 namespace onepass::ops {
 
 using at::Tensor;
 using c10::SymInt;
+
+namespace {
+
+// Whether the last `own_dims` match, and the batch's dimensions before them broadcast.
+bool is_shared_or_equal(c10::SymIntArrayRef given, c10::SymIntArrayRef wanted, size_t own_dims) {
+  return given.size() >= own_dims && at::is_expandable_to(given, wanted) &&
+         given.slice(given.size() - own_dims).equals(wanted.slice(wanted.size() - own_dims));
+}
+
+// With at most one dimension before the last `own_dims`.
+Tensor as_one_batch(const Tensor& tensor, at::IntArrayRef batch, int64_t own_dims) {
+  if (batch.size() <= 1) {
+    return tensor;
+  }
+  std::vector<int64_t> sizes = batch.vec();
+  sizes.resize(batch.size() + own_dims, -1);
+  return tensor.expand(sizes).flatten(0, -1 - own_dims);
+}
+
+}  // namespace
 
 void check_tables(const char* op, const CameraTables& tables, const Tensor& beside,
                   const char* beside_name) {
@@ -62,6 +86,132 @@ isp::RowChoice IndexArgument::read(Call& call, int64_t rows, const Tensor& rgb) 
   }
   return tensor->device() == rgb.device() ? isp::RowChoice{.rows = rows, .per_image = indices}
                                           : isp::RowChoice{rows, indices[0]};
+}
+
+void CameraArguments::check_positions() const {
+  TORCH_CHECK_VALUE(
+      resolution.empty() || (resolution.size() == 2 && resolution[0] > 0 && resolution[1] > 0),
+      "onepass.", op, ": resolution is ", resolution, ", expected a positive (width, height)");
+  if (rgb.dim() == 2) {
+    const bool has_camera = camera.tensor.has_value() || camera.number != -1;
+    TORCH_CHECK_VALUE(!has_camera || (pixel_coords.has_value() && !resolution.empty()), "onepass.",
+                      op, ": rgb holds rays, of shape ", rgb.sym_sizes(),
+                      ", so vignetting needs both pixel_coords and resolution");
+  } else if (!pixel_coords.has_value() && !resolution.empty()) {
+    TORCH_CHECK_VALUE(resolution.equals({rgb.sym_size(-2), rgb.sym_size(-3)}), "onepass.", op,
+                      ": resolution is ", resolution, ", expected rgb's own (width, height), [",
+                      rgb.sym_size(-2), ", ", rgb.sym_size(-3), "]; a crop needs pixel_coords too");
+  }
+  if (pixel_coords.has_value()) {
+    const Tensor& coords = *pixel_coords;
+    c10::SymDimVector wanted(rgb.sym_sizes().begin(), rgb.sym_sizes().end());
+    wanted.back() = 2;
+    const c10::SymIntArrayRef whole = wanted;
+    const c10::SymIntArrayRef given = coords.sym_sizes();
+    const bool is_shared_by_batch = rgb.dim() == 4 &&
+                                    (coords.dim() == 3 || (coords.dim() == 4 && given[0] == 1)) &&
+                                    given.slice(coords.dim() - 3).equals(whole.slice(1));
+    Argument(op, "pixel_coords", coords)
+        .has_dtype({at::kFloat, at::kDouble, at::kHalf, at::kBFloat16, at::kLong, at::kInt},
+                   "real numbers")
+        .is_on(rgb.device(), "rgb")
+        .has_shape(is_shared_by_batch || given.equals(whole), whole, ": an (x, y) for each pixel");
+  }
+}
+
+void CameraArguments::check() const {
+  Argument(op, "rgb", rgb)
+      .is_float()
+      .has_shape(rgb.dim() >= 2 && rgb.dim() <= 4 && rgb.sym_size(-1) >= 3,
+                 "[H, W, C], [B, H, W, C] or [N, C], with C = 3 or more channels last");
+  check_tables(op, tables(), rgb, "rgb");
+  camera.check(rgb);
+  frame.check(rgb);
+  check_positions();
+}
+
+isp::ApplyInputs CameraArguments::read(Call& call) const {
+  isp::ApplyInputs inputs;
+  inputs.rgb = call.read_strided<4>(rgb);
+  if (pixel_coords.has_value()) {
+    inputs.pixel_coords = call.read_strided<4>(as_float32(*pixel_coords));
+  }
+  const bool is_own_size = resolution.empty();
+  inputs.sensor_width = is_own_size ? inputs.rgb.sizes[2] : resolution[0].expect_int();
+  inputs.sensor_height = is_own_size ? inputs.rgb.sizes[1] : resolution[1].expect_int();
+  inputs.tables = {call.read_floats(exposure), call.read_floats(vignetting),
+                   call.read_floats(color), call.read_floats(crf)};
+  inputs.camera = camera.read(call, crf.size(0), rgb);
+  inputs.frame = frame.read(call, exposure.size(0), rgb);
+  inputs.has_neutral_frame = neutral_frame;
+  return inputs;
+}
+
+void check_regularizer_weights(const char* op, at::ArrayRef<double> weights) {
+  TORCH_CHECK_VALUE(weights.size() == 6, "onepass.", op, ": there are ", weights.size(),
+                    " weights, expected 6");
+}
+
+isp::RegularizerInputs read_regularizer(Call& call, const CameraTables& tables,
+                                        at::ArrayRef<double> weights) {
+  const auto weight = [&](size_t index) { return static_cast<float>(weights[index]); };
+  return {call.read_strided<1>(tables.exposure),
+          call.read_strided<3>(tables.vignetting),
+          call.read_strided<2>(tables.color),
+          call.read_strided<3>(tables.crf),
+          {weight(0), weight(1), weight(2), weight(3), weight(4), weight(5)}};
+}
+
+void TargetArguments::check(const Tensor& image, const char* image_name) const {
+  const c10::SymIntArrayRef sizes = image.sym_sizes();
+  Argument(op, image_name, image)
+      .is_float()
+      .has_shape(image.dim() >= 3 && sizes.back() == 3, "[..., H, W, 3], with the channels last")
+      .has_shape(pads || (image.sym_size(-3) >= isp::kWindowSide &&
+                          image.sym_size(-2) >= isp::kWindowSide),
+                 "H and W of 11 or more, for SSIM's window to fit with padding=\"valid\"; "
+                 "use padding=\"same\" for smaller images");
+  Argument(op, "target", target)
+      .has_dtype({at::kFloat, at::kBFloat16, at::kHalf, at::kByte},
+                 "float32, bfloat16, float16 or uint8")
+      .is_on(image.device(), image_name)
+      .has_shape(is_shared_or_equal(target.sym_sizes(), sizes, 3), sizes, " like ", image_name);
+  if (mask.has_value()) {
+    const c10::SymIntArrayRef pixels = sizes.slice(0, sizes.size() - 1);
+    Argument(op, "mask", *mask)
+        .has_dtype({at::kBool, at::kByte}, "bool or uint8, with no weights in between")
+        .is_on(image.device(), image_name)
+        .has_shape(is_shared_or_equal(mask->sym_sizes(), pixels, 2), pixels,
+                   ": one value for each pixel");
+  }
+}
+
+isp::PhotometricInputs TargetArguments::read(Call& call, const Tensor& image,
+                                             isp::PhotometricWeights weights) const {
+  const at::IntArrayRef batch = image.sizes().slice(0, image.dim() - 3);
+  const isp::ImageView pred = call.read_strided<4>(as_one_batch(image, batch, 3));
+  const Tensor photo = as_one_batch(target, batch, 3);
+  return {pred.sizes[0],
+          pred.sizes[1],
+          pred.sizes[2],
+          pred,
+          photo.scalar_type() == at::kByte ? isp::SampleView(call.read_bytes<4>(photo))
+                                           : isp::SampleView(call.read_strided<4>(photo)),
+          mask.has_value() ? call.read_bytes<3>(as_one_batch(*mask, batch, 2)) : StridedBytes<3>{},
+          pads,
+          weights};
+}
+
+bool parse_padding(const char* op, std::string_view padding) {
+  TORCH_CHECK_VALUE(padding == "same" || padding == "valid", "onepass.", op, ": padding is \"",
+                    padding, "\", expected \"same\" or \"valid\"");
+  return padding == "same";
+}
+
+isp::PhotometricWeights weights_of_loss(const char* op, double ssim_weight) {
+  TORCH_CHECK_VALUE(ssim_weight >= 0 && ssim_weight <= 1, "onepass.", op, ": ssim_weight is ",
+                    ssim_weight, ", expected 0 to 1");
+  return {static_cast<float>(1 - ssim_weight), static_cast<float>(ssim_weight), 0};
 }
 
 }  // namespace onepass::ops

@@ -1,4 +1,6 @@
 // The camera model's controller: checks, dispatch and autograd.
+#include "onepass/torch/isp_controller.h"
+
 #include <tuple>
 #include <vector>
 
@@ -226,9 +228,7 @@ struct Controller : torch::autograd::Function<Controller> {
         ctx->saved_data["camera"].toSymInt());
     // Autograd sums it for a prior that the images share.
     variable_list grads{ctx->saved_data["has_prior"].toBool() ? grad_prior : Tensor()};
-    for (int64_t position = 0; position < std::ssize(parameters); ++position) {
-      grads.push_back(ParameterPlace(position).view_of(all_gradients));
-    }
+    append_controller_gradients(all_gradients, std::ssize(parameters), grads);
     grads.emplace_back();  // the constants
     return grads;
   }
@@ -248,6 +248,28 @@ std::tuple<Tensor, Tensor, Tensor> autograd_kernel(const Tensor& rgb, const Opti
 TORCH_LIBRARY_FRAGMENT(onepass, library) {
   kForward.define(library, autograd_kernel);
   kBackward.define_without_gradient(library);
+}
+
+std::tuple<Tensor, Tensor, Tensor> run_controller(const Tensor& rgb, const OptionalTensor& prior,
+                                                  at::TensorList parameters,
+                                                  const OptionalTensor& camera_indices) {
+  return forward_kernel(rgb, prior, parameters, camera_indices, 0);
+}
+
+std::tuple<Tensor, Tensor> run_controller_backward(const Tensor& grad_exposure,
+                                                   const Tensor& grad_color,
+                                                   const Tensor& activations, const Tensor& rgb,
+                                                   at::TensorList parameters,
+                                                   const OptionalTensor& camera_indices) {
+  return backward_kernel(grad_exposure, grad_color, activations, rgb, parameters, camera_indices,
+                         0);
+}
+
+void append_controller_gradients(const Tensor& all_gradients, int64_t parameters,
+                                 std::vector<Tensor>& gradients) {
+  for (int64_t position = 0; position < parameters; ++position) {
+    gradients.push_back(ParameterPlace(position).view_of(all_gradients));
+  }
 }
 
 Prediction isp_controller(const Tensor& rgb, at::TensorList parameters,

@@ -14,23 +14,13 @@ namespace onepass::ops {
 namespace {
 
 using at::Tensor;
-using Weights = at::ArrayRef<double>;  // in the order of isp::RegularizerWeights
+using Weights = at::ArrayRef<double>;
 
 constexpr const char* kName = "isp.PPISP.get_regularization_loss";
 
 void check(const CameraTables& tables, Weights weights) {
   check_tables(kName, tables, tables.exposure, "exposure");
-  TORCH_CHECK_VALUE(weights.size() == 6, "onepass.", kName, ": there are ", weights.size(),
-                    " weights, expected 6");
-}
-
-isp::RegularizerInputs read_inputs(Call& call, const CameraTables& tables, Weights weights) {
-  const auto weight = [&](size_t index) { return static_cast<float>(weights[index]); };
-  return {call.read_strided<1>(tables.exposure),
-          call.read_strided<3>(tables.vignetting),
-          call.read_strided<2>(tables.color),
-          call.read_strided<3>(tables.crf),
-          {weight(0), weight(1), weight(2), weight(3), weight(4), weight(5)}};
+  check_regularizer_weights(kName, weights);
 }
 
 Tensor forward_kernel(const Tensor& exposure, const Tensor& vignetting, const Tensor& color,
@@ -40,7 +30,7 @@ Tensor forward_kernel(const Tensor& exposure, const Tensor& vignetting, const Te
   Call call(exposure.device());
   const Result loss = call.result({}, at::kFloat);
   if (call.has_data()) {
-    const isp::RegularizerInputs inputs = read_inputs(call, tables, weights);
+    const isp::RegularizerInputs inputs = read_regularizer(call, tables, weights);
     call.run([&](const auto& context) {
       isp::regularizer_forward(context, inputs, loss.data<float>());
     });
@@ -65,7 +55,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> backward_kernel(const Tensor& grad_lo
   };
   const std::array grads{like(exposure), like(vignetting), like(color), like(crf)};
   if (call.has_data()) {
-    const isp::RegularizerInputs inputs = read_inputs(call, tables, weights);
+    const isp::RegularizerInputs inputs = read_regularizer(call, tables, weights);
     const float* upstream = call.read_floats(grad_loss);
     const isp::RegularizerGradients gradients{grads[0].elements(), grads[1].elements(),
                                               grads[2].elements(), grads[3].elements()};

@@ -58,6 +58,22 @@ struct Prediction {
 Prediction isp_controller(const at::Tensor& rgb, at::TensorList parameters,
                           const ControllerOptions& options = {});
 
+struct SsimOptions {
+  std::optional<at::Tensor> mask = std::nullopt;
+  std::string padding = "valid";
+};
+
+at::Tensor isp_ssim(const at::Tensor& pred, const at::Tensor& target,
+                    const SsimOptions& options = {});
+
+struct PhotometricOptions {
+  double ssim_weight = 0.2;
+  SsimOptions ssim = {};
+};
+
+at::Tensor isp_photometric_loss(const at::Tensor& pred, const at::Tensor& target,
+                                const PhotometricOptions& options = {});
+
 struct CrossEntropyOptions {
   std::optional<at::Tensor> weight = std::nullopt;
   int64_t ignore_index = -100;

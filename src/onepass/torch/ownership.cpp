@@ -68,7 +68,13 @@ c10::Allocator* allocator_of([[maybe_unused]] at::Device device) {
   return c10::GetCPUAllocator();
 }
 
-at::Tensor dense_copy(const at::Tensor& tensor) { return at::empty_like(tensor).copy_(tensor); }
+bool is_flat(const at::Tensor& tensor, Order order) {
+  return order == Order::kRowMajor ? tensor.is_contiguous() : tensor.is_non_overlapping_and_dense();
+}
+
+at::Tensor flat_copy(const at::Tensor& tensor, Order order) {
+  return order == Order::kRowMajor ? tensor.contiguous() : at::empty_like(tensor).copy_(tensor);
+}
 
 // A large CPU result is a fresh mapping, and faulting it in 4 KiB at a time can take longer than
 // the kernel that fills it. This is only advice; the system may decline.
@@ -140,12 +146,21 @@ Result Call::result(c10::SymIntArrayRef sizes, at::ScalarType dtype) const {
 
 Result Call::result_like(const at::Tensor& tensor) { return Result(at::empty_like(tensor)); }
 
+void Call::describe(const at::Tensor& tensor, std::span<int64_t> sizes,
+                    std::span<int64_t> strides) {
+  for (int64_t dim = 0; dim < std::ssize(sizes); ++dim) {
+    const int64_t own_dim = dim - (std::ssize(sizes) - tensor.dim());
+    sizes[dim] = own_dim < 0 ? 1 : tensor.size(own_dim);
+    strides[dim] = sizes[dim] == 1 ? 0 : tensor.stride(own_dim);
+  }
+}
+
 Elements<const void> Call::read_elements(const at::Tensor& tensor) {
   return {tensor.const_data_ptr(), dtype_of(tensor)};
 }
 
-FlatView<const void> Call::read_flat(const at::Tensor& tensor) {
-  return {read_elements(tensor.is_non_overlapping_and_dense() ? tensor : keep(dense_copy(tensor))),
+FlatView<const void> Call::read_flat(const at::Tensor& tensor, Order order) {
+  return {read_elements(is_flat(tensor, order) ? tensor : keep(flat_copy(tensor, order))),
           tensor.numel()};
 }
 
@@ -162,12 +177,12 @@ IndexView Call::read_indices(const at::Tensor& tensor) {
   return {flat.const_data_ptr(), !is_int32, flat.numel() == 1 ? 0 : flat.stride(0)};
 }
 
-FlatView<void> Call::write_flat(const at::Tensor& tensor) {
+FlatView<void> Call::write_flat(const at::Tensor& tensor, Order order) {
   declare_write(tensor);
   const at::Tensor& dense =
-      tensor.is_non_overlapping_and_dense()
+      is_flat(tensor, order)
           ? tensor
-          : originals_and_copies_.emplace_back(tensor, dense_copy(tensor)).second;
+          : originals_and_copies_.emplace_back(tensor, flat_copy(tensor, order)).second;
   return {{dense.mutable_data_ptr(), dtype_of(dense)}, dense.numel()};
 }
 

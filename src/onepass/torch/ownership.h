@@ -9,7 +9,9 @@
 #include <c10/core/DeviceGuard.h>
 #include <c10/util/SmallVector.h>
 
+#include <array>
 #include <cstdint>
+#include <span>
 #include <utility>
 #include <vector>
 
@@ -56,6 +58,10 @@ struct MemoryRange {
 };
 MemoryRange memory_of(const at::Tensor& tensor);
 
+// Of a flat view's elements. Memory's saves a copy; row-major order lines up tensors of any
+// strides.
+enum class Order : uint8_t { kOfMemory, kRowMajor };
+
 class Call final : private Scratch {
  public:
   explicit Call(at::Device device);
@@ -66,8 +72,13 @@ class Call final : private Scratch {
   // allocate the results and return.
   [[nodiscard]] bool has_data() const { return !device_.is_meta(); }
 
-  // Uninitialised. The first is contiguous; the second orders its elements as read_flat does.
+  // Uninitialised. Contiguous, but for the last, which orders its elements as read_flat does.
   [[nodiscard]] Result result(c10::SymIntArrayRef sizes, at::ScalarType dtype) const;
+  // Empty unless it is wanted, since a schema's results cannot be optional.
+  [[nodiscard]] Result result_if(bool is_wanted, c10::SymIntArrayRef sizes,
+                                 at::ScalarType dtype) const {
+    return is_wanted ? result(sizes, dtype) : result({0}, dtype);
+  }
   [[nodiscard]] static Result result_like(const at::Tensor& tensor);
 
   // Views for reading. Any copy that a layout forces lives as long as the Call.
@@ -75,11 +86,16 @@ class Call final : private Scratch {
   template <int Rank>
   StridedView<const void, Rank> read_strided(at::Tensor tensor) {
     StridedView<const void, Rank> view{read_elements(tensor)};
-    for (int64_t dim = 0; dim < Rank; ++dim) {
-      const int64_t own_dim = dim - (Rank - tensor.dim());
-      view.sizes[dim] = own_dim < 0 ? 1 : tensor.size(own_dim);
-      view.strides[dim] = view.sizes[dim] == 1 ? 0 : tensor.stride(own_dim);
-    }
+    describe(tensor, view.sizes, view.strides);
+    keep(std::move(tensor));
+    return view;
+  }
+  // Of bool or uint8.
+  template <int Rank>
+  StridedBytes<Rank> read_bytes(at::Tensor tensor) {
+    StridedBytes<Rank> view{static_cast<const uint8_t*>(tensor.const_data_ptr())};
+    std::array<int64_t, Rank> sizes;
+    describe(tensor, sizes, view.strides);
     keep(std::move(tensor));
     return view;
   }
@@ -88,13 +104,13 @@ class Call final : private Scratch {
   const T* read_floats(const at::Tensor& tensor) {
     return static_cast<const T*>(keep(as_float32(tensor).contiguous()).const_data_ptr());
   }
-  FlatView<const void> read_flat(const at::Tensor& tensor);
+  FlatView<const void> read_flat(const at::Tensor& tensor, Order order = Order::kOfMemory);
   RowsView<const void> read_rows(const at::Tensor& tensor);
   // In row-major order. A single index repeats.
   IndexView read_indices(const at::Tensor& tensor);
 
   // Views for writing to a caller's tensor. Each bumps its version.
-  FlatView<void> write_flat(const at::Tensor& tensor);
+  FlatView<void> write_flat(const at::Tensor& tensor, Order order = Order::kOfMemory);
   static RowsView<void> write_rows(const at::Tensor& tensor);
   static void* write_single(const at::Tensor& tensor);
 
@@ -113,6 +129,8 @@ class Call final : private Scratch {
   }
 
  private:
+  static void describe(const at::Tensor& tensor, std::span<int64_t> sizes,
+                       std::span<int64_t> strides);
   static Elements<const void> read_elements(const at::Tensor& tensor);
   const at::Tensor& keep(at::Tensor tensor);
   void* allocate(int64_t bytes) override;

@@ -31,11 +31,12 @@ inline at::Device check_list(const char* op, at::TensorList tensors,
   return device;
 }
 
-inline std::vector<FlatView<const void>> read_list(Call& call, at::TensorList tensors) {
+inline std::vector<FlatView<const void>> read_list(Call& call, at::TensorList tensors,
+                                                   Order order = Order::kOfMemory) {
   std::vector<FlatView<const void>> views;
   views.reserve(tensors.size());
   for (const at::Tensor& tensor : tensors) {
-    views.push_back(call.read_flat(tensor));
+    views.push_back(call.read_flat(tensor, order));
   }
   return views;
 }

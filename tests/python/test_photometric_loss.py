@@ -1,0 +1,180 @@
+import pytest
+import torch
+
+from benchmarks import plain_torch
+from onepass.isp import photometric_loss, ssim
+from support import LAYOUTS, as_float64, assert_near, golden_module
+
+PADDINGS = pytest.mark.parametrize("padding", ["valid", "same"])
+
+
+def pair(*shape, device):
+    pred = torch.rand(*shape, 3)
+    target = (pred + 0.3 * torch.randn_like(pred)).clamp(0, 1)
+    return pred.to(device).requires_grad_(), target.to(device)
+
+
+def with_gradient(function, pred, *args, **options):
+    value = function(pred, *args, **options)
+    return value.detach(), torch.autograd.grad(value, pred)[0]
+
+
+def assert_matches_float64(pred, target, mask=None, tolerance=None, **options):
+    actual = with_gradient(photometric_loss, pred, target, mask=mask, **options)
+    mask = None if mask is None else mask.cpu()
+    expected = with_gradient(
+        plain_torch.photometric_loss, as_float64(pred), target.cpu(), mask=mask, **options
+    )
+    for result, wanted in zip(actual, expected, strict=True):
+        assert_near(result, wanted, tolerance)
+
+
+@PADDINGS
+def test_ssim_matches_fused_ssim(device, padding):
+    golden = golden_module("ssim.", device)
+    pred, target = (golden[name].permute(0, 2, 3, 1) for name in ("pred", "target"))
+    value, grad = with_gradient(ssim, pred.requires_grad_(), target, padding=padding)
+    assert_near(value, golden[padding].reshape(()), 2e-6)
+    assert_near(grad.permute(0, 3, 1, 2), golden[f"grad_{padding}"])
+
+
+@PADDINGS
+@pytest.mark.parametrize("masks", [False, True])
+@pytest.mark.parametrize(
+    "shape", [(11, 11), (12, 108), (14, 109), (2, 129, 128), (263, 219), (2100, 11), (11, 700)]
+)
+def test_sizes_around_those_of_tiles(device, shape, masks, padding):
+    mask = (torch.rand(shape) > 0.2).to(device) if masks else None
+    assert_matches_float64(*pair(*shape, device=device), mask, padding=padding)
+
+
+def test_more_tiles_than_run_at_once(device):
+    assert_matches_float64(*pair(150, 45, 20, device=device))
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (1, 30), (30, 1), (10, 10)])
+def test_a_small_image_needs_same_padding(device, shape):
+    pred, target = pair(*shape, device=device)
+    assert_matches_float64(pred, target, padding="same")
+    with pytest.raises(ValueError, match=r'11 or more, .* use padding="same"'):
+        photometric_loss(pred, target)
+
+
+@pytest.mark.parametrize("weight", [0, 0.5, 1])
+def test_the_weight_mixes_the_terms(device, weight):
+    assert_matches_float64(*pair(20, 23, device=device), ssim_weight=weight)
+
+
+@pytest.mark.parametrize("layout", [torch.clone, *LAYOUTS])
+def test_bytes_give_the_bits_of_their_floats(device, dtype, layout):
+    pred = pair(2, 16, 24, device=device)[0].to(dtype)
+    target = torch.randperm(pred.numel()).view(pred.shape).byte()
+    mask = torch.rand(2, 16, 24, device=device) > 0.2
+    actual = with_gradient(photometric_loss, pred, layout(target.to(device)), mask=layout(mask))
+    expected = with_gradient(
+        photometric_loss, pred, (target / 255).to(device), mask=7 * mask.byte()
+    )
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("shared", [(), (1,), (3,), (2, 1), (2, 3)])
+def test_any_batch_may_share_its_target_and_mask(device, shared):
+    pred = pair(2, 3, 12, 15, device=device)[0]
+    target = torch.rand(*shared, 12, 15, 3, device=device)
+    assert_matches_float64(pred, target, target[..., 0] > 0.2)
+
+
+def test_nothing_under_the_mask_matters(device):
+    pred, target = pair(30, 40, device=device)
+    mask = torch.rand(30, 40, device=device) > 0.3
+    expected = with_gradient(photometric_loss, pred, target, mask=mask)
+    spoilt = [image.detach().where(mask[..., None], torch.nan) for image in (pred, target)]
+    actual = with_gradient(photometric_loss, spoilt[0].requires_grad_(), spoilt[1], mask=mask)
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+    assert not actual[1][~mask].any()
+
+
+def test_a_mask_that_keeps_nothing_gives_zero(device):
+    mask = torch.zeros(20, 20, dtype=torch.bool, device=device)
+    loss, grad = with_gradient(photometric_loss, *pair(20, 20, device=device), mask=mask)
+    assert loss == 0
+    assert not grad.any()
+
+
+@PADDINGS
+def test_equal_images_give_exactly_zero(device, padding):
+    pred = pair(20, 130, device=device)[0]
+    loss, grad = with_gradient(photometric_loss, pred, pred.detach(), padding=padding)
+    assert loss == 0
+    assert not grad.any()
+    assert ssim(pred, pred.detach(), padding=padding) == 1
+
+
+@pytest.mark.parametrize("level", [0.002, 0.5, 0.998])
+def test_flat_areas_near_convergence_keep_their_digits(device, level):
+    # In float32 the usual formula is wrong here by percents, or more.
+    pred, target = (level + 1e-3 * torch.randn(2, 40, 40, 3)).to(device)
+    assert_matches_float64(pred.requires_grad_(), target, tolerance=1e-3, ssim_weight=1)
+
+
+def test_a_nan_reaches_the_loss_and_only_its_own_windows(device):
+    pred, target = pair(60, 150, device=device)
+    pred.detach()[30, 108, 1] = torch.nan
+    loss, grad = with_gradient(photometric_loss, pred, target)
+    reached = torch.zeros_like(grad, dtype=torch.bool)
+    reached[20:41, 98:119, 1] = True
+    assert loss.isnan()
+    assert torch.equal(grad.isnan(), reached)
+
+
+def test_very_bright_flat_images_stay_finite(device):
+    pred = torch.linspace(1, 3000, 500, device=device).view(-1, 1, 1, 1).repeat(1, 11, 11, 3)
+    loss, grad = with_gradient(photometric_loss, pred.requires_grad_(), pred.detach() + 0.01)
+    assert loss.item() == pytest.approx(0.008, rel=0.02)
+    assert grad.isfinite().all()
+
+
+def test_half_precision_is_rounded_after_the_scale(device):
+    pred, target = pair(600, 600, device=device)
+    pred = pred.detach().half().requires_grad_()
+    (grad,) = torch.autograd.grad(2**16 * photometric_loss(pred, target), pred)
+    assert_near(grad, 2**16 * with_gradient(photometric_loss, pred.float(), target)[1])
+
+
+def test_no_grad_gives_the_same_bits_and_keeps_no_gradient(device):
+    pred, target = pair(140, 230, device=device)
+    with torch.no_grad():
+        loss, gradient = torch.ops.onepass.isp_photometric(pred, target, None, 0.2, "valid")
+    assert loss == photometric_loss(pred, target)
+    assert gradient.numel() == 0
+
+
+def test_the_loss_may_be_changed_in_place(device):
+    pred, target = pair(20, 20, device=device)
+    loss = photometric_loss(pred, target)
+    loss *= 2
+    expected = 2 * with_gradient(photometric_loss, pred, target)[1]
+    assert torch.equal(torch.autograd.grad(loss, pred)[0], expected)
+
+
+@pytest.mark.parametrize(
+    ("options", "exception", "pattern"),
+    [
+        ({"padding": "full"}, ValueError, 'padding is "full", expected "same" or "valid"'),
+        ({"ssim_weight": 20}, ValueError, "ssim_weight is 20, expected 0 to 1"),
+        ({"ssim_weight": float("nan")}, ValueError, "ssim_weight is nan"),
+        ({"ssim_weight": None}, TypeError, "ssim_weight is None"),
+        ({"mask": torch.ones(12, 15)}, TypeError, "mask has dtype float32, expected bool"),
+        ({"mask": torch.ones(12, 15, 1).bool()}, ValueError, r"mask .* expected \[12, 15\]"),
+        ({"mask": torch.ones(1, 15).bool()}, ValueError, r"mask .* expected \[12, 15\]"),
+        ({"mask": torch.ones(12, 15).bool().to("meta")}, ValueError, "mask is on meta"),
+    ],
+)
+def test_bad_options_are_named(options, exception, pattern):
+    with pytest.raises(exception, match=pattern):
+        photometric_loss(*pair(12, 15, device="cpu"), **options)
+
+
+def test_channels_first_is_refused():
+    with pytest.raises(ValueError, match=r"isp.ssim: pred has shape \[1, 3, 20, 20\], .* last"):
+        ssim(torch.rand(1, 3, 20, 20), torch.rand(1, 3, 20, 20))
