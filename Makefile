@@ -1,20 +1,25 @@
-# make demo, make test, make bench and make lint each set up what they need first.
+# make demo, splatting, test, bench and lint each set up what they need first.
 #
 #   TORCH=system  use the torch that $(PYTHON) already has, instead of installing one
 #   PHOTO=path    the demo's photograph
-#   ARGS=...      more arguments for pytest or the benchmarks
+#   SCENE=path    the COLMAP scene for make splatting
+#   ARGS=...      more arguments for pytest, the benchmarks or the splatting trainer
 
 PYTHON ?= python3
 TORCH ?= 2.11.0
 
 # Exported rather than pasted into the recipe, so any characters in the path survive the shell.
 override PHOTO := $(value PHOTO)
-export PHOTO
+override SCENE := $(value SCENE)
+export PHOTO SCENE
 
-.PHONY: demo test bench lint format build environment clean
+.PHONY: demo splatting test bench lint format build environment splatting-environment clean
 
 demo: build
 	@.venv/bin/python -m examples.demo $${PHOTO:+"--photo=$$PHOTO"}
+
+splatting: build splatting-environment
+	@.venv/bin/python -m examples.splatting $(ARGS) $${SCENE:+-- "$$SCENE"}
 
 test: build
 	.venv/bin/python -m cmake --build build --target onepass_cpp_tests
@@ -34,6 +39,10 @@ build: environment
 
 environment:
 	@scripts/set_up.sh "$(PYTHON)" "$(TORCH)"
+
+# Without these packages, make test skips the splatting example.
+splatting-environment: environment
+	@.venv/bin/python -m pip install --quiet --disable-pip-version-check -r requirements-splatting.txt
 
 clean:
 	rm -rf .venv build

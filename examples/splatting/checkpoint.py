@@ -1,0 +1,47 @@
+"""Saves a run so that no crash can lose it, and resumes only the run that was saved."""
+
+import os
+import pickle
+from dataclasses import asdict
+from pathlib import Path
+
+import torch
+
+from examples.splatting.settings import InputError
+from examples.splatting.trainer import Trainer
+
+_FORMAT = "onepass-splatting 1"
+_REMEDY = "Choose another --output, or delete it with --restart."
+
+
+def save(trainer: Trainer, path: Path) -> None:
+    run = {"settings": asdict(trainer.settings), "scene": trainer.scene.fingerprint}
+    draft = path.with_suffix(f".{os.getpid()}.tmp")
+    try:
+        with draft.open("wb") as file:
+            torch.save({"format": _FORMAT, **run, "trainer": trainer.state_dict()}, file)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def resume(trainer: Trainer, path: Path) -> None:
+    # A GPU's checkpoint must open on a CPU, if only to say that it does not belong there.
+    location = "cpu" if trainer.settings.device == "cpu" else None
+    try:
+        saved = torch.load(path, location, weights_only=True)
+    except (OSError, RuntimeError, EOFError, LookupError, ValueError, pickle.PickleError) as error:
+        raise InputError(f"{path} is damaged or no checkpoint. {_REMEDY}") from error
+    if not isinstance(saved, dict) or saved.get("format") != _FORMAT:
+        raise InputError(f"{path} is not a checkpoint of this trainer. {_REMEDY}")
+    if changes := [
+        f"--{name.replace('_', '-')} {saved['settings'][name]}, not {value}"
+        for name, value in asdict(trainer.settings).items()
+        if saved["settings"][name] != value
+    ]:
+        raise InputError(f"{path} was trained with {'; '.join(changes)}. {_REMEDY}")
+    if saved["scene"] != trainer.scene.fingerprint:
+        raise InputError(f"{path} was trained on another scene, or on other photos. {_REMEDY}")
+    trainer.load_state_dict(saved["trainer"])

@@ -1,0 +1,98 @@
+"""Scores a trained scene, and writes what there is to keep of it."""
+
+import json
+import re
+import statistics
+from pathlib import Path
+
+import gsplat
+import torch
+from PIL import Image, ImageDraw
+from torch import Tensor
+
+import onepass
+from examples.splatting.scene import View
+from examples.splatting.trainer import Trainer
+
+Scores = dict[str, float]
+
+
+def _psnr(image: Tensor, photo: Tensor) -> float:
+    return -10 * (image - photo).square().mean().clamp(min=1e-10).log10().item()
+
+
+def _aligned(image: Tensor, photo: Tensor) -> Tensor:
+    """The image under the affine change of colour that brings it nearest to the photo."""
+    colors = torch.nn.functional.pad(image.flatten(0, 1), (0, 1), value=1).double()
+    change = torch.linalg.pinv(colors.T @ colors) @ (colors.T @ photo.flatten(0, 1).double())
+    return torch.matmul(colors, change).view_as(image).clamp(0, 1)
+
+
+@torch.no_grad()
+def score(trainer: Trainer, views: list[View]) -> Scores:
+    """Means over the views. `aligned_psnr` forgives a wrong exposure or colour."""
+    rows = []
+    for view in views:
+        image = trainer.correction.develop(trainer.render(view)[0], view).clamp(0, 1)
+        photo, ssim = view.photo / 255, onepass.isp.ssim(image, view.photo).item()
+        rows.append((_psnr(image, photo), _psnr(_aligned(image, photo), photo), ssim))
+    means = map(statistics.mean, zip(*rows, strict=True))
+    return dict(zip(("psnr", "aligned_psnr", "ssim"), means, strict=True)) if rows else {}
+
+
+@torch.no_grad()
+def _comparison(trainer: Trainer, view: View) -> Image.Image:
+    render, photo = trainer.render(view)[0], view.photo / 255
+    images = {"Render": render.clamp(0, 1)}
+    if trainer.correction.camera is not None:
+        images["Corrected"] = trainer.correction.develop(render, view)
+    panels = {f"{label}: {_psnr(image, photo):.1f} dB": image for label, image in images.items()}
+    panels["Photo"] = photo
+
+    zoom, caption = max(1, 320 // view.lens.size[0]), 32
+    width, height = (zoom * side for side in view.lens.size)
+    sheet = Image.new("RGB", (width * len(panels), height + caption), "white")
+    for index, (label, image) in enumerate(panels.items()):
+        panel = Image.fromarray((255 * image).round().byte().cpu().numpy())
+        sheet.paste(
+            panel.resize((width, height), Image.Resampling.NEAREST), (index * width, caption)
+        )
+        ImageDraw.Draw(sheet).text((index * width + 8, 6), label, "black", font_size=18)
+    return sheet
+
+
+def write(trainer: Trainer, folder: Path) -> dict[str, Scores]:
+    scene = trainer.scene
+    gsplat.export_splats(**trainer.gaussians, save_to=folder / "scene.ply")
+
+    if trainer.correction.camera is not None:
+        # The checkpoints are the same, so this serves NVIDIA's module too.
+        camera = onepass.isp.PPISP.from_state_dict(
+            trainer.correction.camera.state_dict(), device="cpu"
+        )
+        names = [view.name for view in scene.training]
+        cameras, taken_by = scene.camera_names, [view.camera for view in scene.training]
+        camera.save_calibration(
+            folder / "calibration.json", names, camera_names=cameras, frame_cameras=taken_by
+        )
+        onepass.isp.export_report(
+            camera,
+            folder / "report",
+            image_names=names,
+            camera_names=cameras,
+            frame_cameras=taken_by,
+        )
+
+    (folder / "pictures").mkdir(exist_ok=True)
+    some_training = scene.training[:: len(scene.training) // 4 + 1]
+    for kind, views in ("held_out", scene.held_out), ("training", some_training):
+        for index, view in enumerate(views):
+            label = re.sub(r"[^\w-]", "_", Path(view.name).stem)[:50]
+            _comparison(trainer, view).save(folder / "pictures" / f"{kind}_{index}_{label}.png")
+
+    scores = {
+        "training": score(trainer, scene.training),
+        "held_out": score(trainer, scene.held_out),
+    }
+    (folder / "scores.json").write_text(json.dumps(scores, indent=2) + "\n")
+    return scores

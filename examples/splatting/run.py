@@ -1,0 +1,57 @@
+"""A whole run: read, resume, train, write."""
+
+from importlib import import_module
+from pathlib import Path
+
+from tqdm import trange
+
+from examples.splatting import checkpoint, results
+from examples.splatting.scene import read_scene
+from examples.splatting.settings import InputError, Settings
+from examples.splatting.trainer import Trainer
+
+
+def _train(trainer: Trainer, path: Path, save_every: int) -> None:
+    start, steps = trainer.step, trainer.settings.steps
+    with trange(start, steps, initial=start, total=steps, unit="step", mininterval=1) as progress:
+        for step in progress:
+            loss = trainer.train_step()
+            is_due = trainer.step % save_every == 0 or trainer.step == steps
+            if step % 50 == 0 or is_due:
+                if not loss.isfinite():  # before it can replace a good checkpoint
+                    raise InputError(f"The loss is {loss} at step {trainer.step}; training failed")
+                phase = "Controller" if trainer.correction.is_distilling else "Scene"
+                count = len(trainer.gaussians["means"])
+                progress.set_description(phase, refresh=False)
+                progress.set_postfix_str(f"loss {loss:.4f}, {count:,} Gaussians", refresh=False)
+            if is_due:
+                checkpoint.save(trainer, path)
+
+
+def run(folder: Path, output: Path, settings: Settings, save_every: int, restart: bool) -> None:
+    scene = read_scene(folder, settings)
+    trainer = Trainer(scene, settings)
+    if settings.device == "cuda" and import_module("gsplat.cuda._backend")._C is None:
+        raise InputError(
+            "gsplat needs nvcc to compile its kernels. Install it, or use --device cpu."
+        )
+    print(
+        f"{len(scene.training)} photos to train on and {len(scene.held_out)} held out, from "
+        f"{len(scene.camera_names)} camera(s); {len(scene.points):,} points; on {settings.device}"
+    )
+    if settings.device == "cpu" and max(scene.training[0].lens.size) > 200:
+        print("The CPU renderer is meant for photos about 100 pixels wide: see --downscale.")
+    output.mkdir(parents=True, exist_ok=True)
+    path = output / "checkpoint.pt"
+    if restart:
+        path.unlink(missing_ok=True)
+    if path.exists():
+        checkpoint.resume(trainer, path)
+        print(f"Resuming {path} after step {trainer.step:,} of {settings.steps:,}")
+    _train(trainer, path, save_every)
+
+    for kind, scores in results.write(trainer, output).items():
+        if scores:
+            line = "{} views: PSNR {psnr:.2f} dB, {aligned_psnr:.2f} once aligned; SSIM {ssim:.3f}"
+            print(line.format(kind.replace("_", "-").capitalize(), **scores))
+    print(f"The results are in {output}")

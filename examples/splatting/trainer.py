@@ -1,0 +1,97 @@
+"""The training step, and the state that a checkpoint must hold to repeat it."""
+
+from typing import Any
+
+import gsplat
+import torch
+from torch import Tensor, nn
+
+from examples.splatting import gaussians
+from examples.splatting.correction import CORRECTIONS, Correction
+from examples.splatting.scene import Scene, View
+from examples.splatting.settings import Settings
+
+
+class Trainer:
+    def __init__(
+        self, scene: Scene, settings: Settings, correction: type[Correction] | None = None
+    ) -> None:
+        torch.manual_seed(settings.seed)
+        self.scene, self.settings, steps = scene, settings, settings.steps
+        self.step = 0
+        self.use_gaussians(gaussians.from_points(scene))
+        self.correction = (correction or CORRECTIONS[settings.correction])(scene, settings)
+        # At 30,000 steps these are gsplat's defaults.
+        self.strategy = gsplat.DefaultStrategy(
+            refine_start_iter=min(500, steps // 10),
+            refine_stop_iter=steps // 2,
+            refine_every=min(100, steps // 10 + 1),
+            # The threshold is in screen widths, so with few pixels nearly all would pass it.
+            grow_grad2d=2e-4 * max(1, 800 / max(scene.training[0].lens.size)),
+        )
+        self._order = torch.Generator().manual_seed(settings.seed)
+        self._queue: list[int] = []
+
+    def use_gaussians(self, values: dict[str, Tensor] | gaussians.Gaussians) -> None:
+        self.gaussians = {
+            name: nn.Parameter(value.detach().clone()) for name, value in values.items()
+        }
+        self.optimizers = gaussians.create_optimizers(self.gaussians, self.scene)
+        decay = 0.01 ** (1 / self.settings.steps)
+        self.scheduler = torch.optim.lr_scheduler.ExponentialLR(self.optimizers["means"], decay)
+        self.statistics = gsplat.DefaultStrategy().initialize_state(self.scene.radius)
+
+    def render(self, view: View) -> tuple[Tensor, dict[str, Any]]:
+        degree = self.step // min(1000, self.settings.steps // 8 + 1)
+        return gaussians.render(self.gaussians, view, min(degree, gaussians.SH_DEGREE))
+
+    def train_step(self) -> Tensor:
+        """Returns the loss on the device: reading it at every step would stall the GPU."""
+        if not self._queue:
+            self._queue = torch.randperm(len(self.scene.training), generator=self._order).tolist()
+        view = self.scene.training[self._queue.pop()]
+
+        # While the controller trains the scene stands still, and has no gradients to densify by.
+        trains_scene = not self.correction.is_distilling
+        with torch.set_grad_enabled(trains_scene):
+            render, info = self.render(view)
+        densifying = self.gaussians, self.optimizers, self.statistics, self.step, info
+        if trains_scene:
+            self.strategy.step_pre_backward(*densifying)
+
+        loss = self.correction.loss(render, view)
+        loss.backward()
+        for optimizer in *self.optimizers.values(), *self.correction.optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+        for scheduler in self.scheduler, *self.correction.schedulers:
+            scheduler.step()
+
+        if trains_scene:
+            self.strategy.step_post_backward(*densifying)
+        self.step += 1
+        return loss.detach()
+
+    def _parts(self) -> list[Any]:
+        camera = [] if self.correction.camera is None else [self.correction.camera]
+        schedulers = self.scheduler, *self.correction.schedulers
+        return [*camera, *self.optimizers.values(), *self.correction.optimizers, *schedulers]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "step": self.step,
+            "gaussians": self.gaussians,
+            "parts": [part.state_dict() for part in self._parts()],
+            "statistics": self.statistics,
+            "queue": self._queue,
+            "order": self._order.get_state(),
+            "random": (torch.cuda if self.scene.points.is_cuda else torch).get_rng_state(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.use_gaussians(state["gaussians"])  # their number has changed
+        for part, saved in zip(self._parts(), state["parts"], strict=True):
+            part.load_state_dict(saved)
+        self.step, self.statistics, self._queue = state["step"], state["statistics"], state["queue"]
+        self._order.set_state(state["order"])
+        (torch.cuda if self.scene.points.is_cuda else torch).set_rng_state(state["random"])
