@@ -1,5 +1,6 @@
 """Wall time of steps so small that the host, not the GPU, sets their pace."""
 
+import math
 import statistics
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from benchmarks import peers
-from benchmarks.harness import OURS, markdown, wall_seconds
+from benchmarks.harness import OURS, markdown, median_wall_seconds, wall_seconds
 from benchmarks.loss_cases import FRAME, PostRender, post_render_modules, render_and_photo
 from onepass.isp import PPISP
 
@@ -17,6 +18,7 @@ NAME = "module wall 960x540"
 STEP_NAME = "post-render wall 1920x1080"
 YARDSTICK = "x * 2"
 _ROUNDS = 21
+_TURN_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
@@ -41,11 +43,11 @@ def _take_turns(
     steps: Mapping[str, Callable[[], object]],
     yardstick: str,
     device: torch.device,
-    calls: int,
+    calls: Mapping[str, int],
 ) -> list[HostTiming]:
     """The host's speed drifts, so ratios are taken within a round."""
     table = [
-        {name: wall_seconds(step, calls, device) for name, step in steps.items()}
+        {name: wall_seconds(step, calls[name], device) for name, step in steps.items()}
         for _ in range(_ROUNDS)
     ]
     return [
@@ -74,7 +76,7 @@ def measure_module(device: torch.device) -> list[HostTiming]:
     timings = []
     for case, clears in (NAME, True), (f"{NAME}, gradients accumulate", False):
         steps = {name: partial(_step, *own, upstream, clears) for name, own in functions.items()}
-        timings += _take_turns(case, steps, YARDSTICK, device, calls=50)
+        timings += _take_turns(case, steps, YARDSTICK, device, dict.fromkeys(steps, 50))
     return timings
 
 
@@ -101,7 +103,12 @@ def measure_post_render(device: torch.device) -> list[HostTiming]:
         }
         captured = PostRender(PPISP, device, distils, capturable=True)
         steps[f"{OURS}, CUDA graph"] = _as_graph(captured, *images)
-        timings += _take_turns(case, steps, OURS, device, calls=30)
+        # Turns are equally long, because the first steps of each pay for waking the host's cores.
+        calls = {
+            name: math.ceil(_TURN_SECONDS / median_wall_seconds(step, device, _TURN_SECONDS))
+            for name, step in steps.items()
+        }
+        timings += _take_turns(case, steps, OURS, device, calls)
     return timings
 
 

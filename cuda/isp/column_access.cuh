@@ -74,8 +74,8 @@ struct AnyFormats {
 };
 
 // What most trainers pass. Knowing it keeps the loop within the instruction cache.
-template <typename Target>
-struct UnmaskedFloats {
+template <typename Target, bool kHasMask>
+struct FloatPred {
   template <typename Body>
   __device__ static void with_pred(const PhotometricInputs& /*inputs*/, const Body& body) {
     body(float{});
@@ -84,7 +84,7 @@ struct UnmaskedFloats {
   __device__ static void with_target(const PhotometricInputs& /*inputs*/, const Body& body) {
     body(Target{});
   }
-  __device__ static bool has_mask(const PhotometricInputs& /*inputs*/) { return false; }
+  __device__ static bool has_mask(const PhotometricInputs& /*inputs*/) { return kHasMask; }
 };
 
 template <size_t kCount>

@@ -15,9 +15,9 @@
 namespace onepass::isp {
 namespace {
 
-constexpr int kCountBlocks = 128;
-constexpr int kCountThreads = 1024;
-constexpr int kCountStretch = 512;
+constexpr int kCountBlocks = 256;
+constexpr int kCountThreads = 512;
+constexpr int kCountStretch = 1024;
 constexpr int kScaleThreads = 256;
 constexpr int kPack = 4;
 
@@ -138,17 +138,21 @@ __global__ void __launch_bounds__(kScaleThreads)
   }
 }
 
+template <typename Target>
+auto float_kernel_for(const PhotometricInputs& inputs) {
+  return inputs.mask.data != nullptr ? photometric_tiles<strip::FloatPred<Target, true>, true>
+                                     : photometric_tiles<strip::FloatPred<Target, false>, true>;
+}
+
 auto kernel_for(const PhotometricInputs& inputs, bool with_gradient) {
   if (!with_gradient) {
     return photometric_tiles<strip::AnyFormats, false>;
   }
-  const bool is_usual = inputs.mask.data == nullptr && inputs.pred.dtype == DType::kFloat32;
-  if (is_usual && inputs.target.is_bytes) {
-    return photometric_tiles<strip::UnmaskedFloats<uint8_t>, true>;
+  if (inputs.pred.dtype != DType::kFloat32 || inputs.target.dtype != DType::kFloat32) {
+    return photometric_tiles<strip::AnyFormats, true>;
   }
-  return is_usual && inputs.target.dtype == DType::kFloat32
-             ? photometric_tiles<strip::UnmaskedFloats<float>, true>
-             : photometric_tiles<strip::AnyFormats, true>;
+  return inputs.target.is_bytes ? float_kernel_for<uint8_t>(inputs)
+                                : float_kernel_for<float>(inputs);
 }
 
 Counts count(const CudaContext& context, const PhotometricInputs& inputs) {

@@ -56,38 +56,41 @@ struct Extent {
         own{0, min(length, inside.end)} {}
 };
 
-// A step's rows in shared memory, four floats to a sample.
+// A step's rows of the thread's channel in shared memory, four floats to a sample.
 class Exchange {
   // A spare cell after each run keeps both arrangements free of bank conflicts. The outermost runs
   // read past their row, into a gap, for windows that nothing uses.
-  static constexpr int kRunCells = 3 * kStep + 1;
-  static constexpr int kGap = 3 * kWindowReach + 1;
+  static constexpr int kRunCells = kStep + 1;
+  static constexpr int kGap = kWindowReach + 1;
   static constexpr int kRowCells = kRuns * kRunCells + kGap;
 
  public:
-  static constexpr int kBytes = (kGap + kStep * kRowCells) * sizeof(float4);
+  static constexpr int kBytes = (kGap + 3 * kStep * kRowCells) * sizeof(float4);
+
+  __device__ static int channel() { return cuda::thread_index() / kColumns; }
+  __device__ static int column() { return cuda::thread_index() % kColumns; }
+  // Half a warp shares a row.
+  __device__ static int run() { return column() % kRuns; }
+  __device__ static int run_row() { return column() / kRuns; }
 
   // Of the thread's column.
-  __device__ static float4& at_row(int row) {
-    return cells()[row * kRowCells + cuda::thread_index() + cuda::thread_index() / (3 * kStep)];
-  }
+  __device__ static float4& at_row(int row) { return cells(row)[column() + column() / kStep]; }
 
   // Counted from the start of the thread's run.
   __device__ static float4& at_column(int column) {
     const int runs_away = (column + kStep) / kStep - 1;
-    return cells()[run_row() * kRowCells + run() * kRunCells + run_channel() + 3 * column +
-                   runs_away];
+    return cells(run_row())[run() * kRunCells + column + runs_away];
   }
 
-  // Half a warp shares a row of one channel.
-  __device__ static int run() { return cuda::thread_index() % kRuns; }
-  __device__ static int run_row() { return cuda::thread_index() / (3 * kRuns); }
+  // Each channel has its own barrier, so that one can compute while another waits on its loads.
+  __device__ static void wait() {
+    asm volatile("bar.sync %0, %1;" ::"r"(1 + channel()), "n"(kColumns) : "memory");
+  }
 
  private:
-  __device__ static int run_channel() { return cuda::thread_index() / kRuns % 3; }
-  __device__ static float4* cells() {
+  __device__ static float4* cells(int row) {
     extern __shared__ float4 exchange_cells[];
-    return exchange_cells + kGap;
+    return &exchange_cells[kGap + (channel() * kStep + row) * kRowCells];
   }
 };
 
@@ -149,7 +152,7 @@ __device__ inline float score_windows(Bits existing, Bits counted, float scale,
   return sum;
 }
 
-// The neighbouring runs are in the neighbouring lanes, so this needs no barrier of the block.
+// The neighbouring runs are in the neighbouring lanes, so this needs no barrier.
 __device__ inline void blur_pulls_across(const std::array<Pull<float>, kStep>& pulls) {
   std::array<Pull<float>, kStep> sums;
 #pragma unroll
@@ -226,9 +229,9 @@ __device__ LossShare walk(const PhotometricInputs& inputs, const Place& place, f
                           float window_scale, float* gradient) {
   const Extent rows(place.row, place.rows, inputs.height, inputs.margin());
   const Extent columns(place.column, kOwnColumns, inputs.width, inputs.margin());
-  const int column = cuda::thread_index() / 3 - kHalo;
-  const SamplePlace top{place.image, place.row - kHalo, place.column + column,
-                        cuda::thread_index() % 3, !columns.inside.contains(column)};
+  const int column = Exchange::column() - kHalo;
+  const SamplePlace top{place.image, place.row - kHalo, place.column + column, Exchange::channel(),
+                        !columns.inside.contains(column)};
   const bool is_own_column = columns.own.contains(column);
   const int run_start = Exchange::run() * kStep - kHalo;
   const Bits run_centres = columns.centres.bits_from(run_start);
@@ -254,18 +257,23 @@ __device__ LossShare walk(const PhotometricInputs& inputs, const Place& place, f
   for (int first = 0; first < rows.own.end + kHalo; first += kStep) {
     left_out |= reader.convert(pending, &history[kHalo]) << kHalo;
     blur_moments_down(history);
-    __syncthreads();
+    Exchange::wait();
 
+    // As early as there are registers to receive it.
+    const auto load_next = [&] { reader.load(rows_read.bits_from(first + kStep), pending); };
+    if constexpr (!kWithGradient) {
+      load_next();
+    }
     const int centre = first - kWindowReach + Exchange::run_row();
     const Bits existing = rows.centres.contains(centre) ? run_centres : 0U;
     const Bits counted = rows.own.contains(centre) ? existing & run_own : 0U;
     std::array<Pull<float>, kStep> pulls;
     sums.dissimilarity += score_windows(existing, counted, 2 * window_scale, pulls);
-    reader.load(rows_read.bits_from(first + kStep), pending);
     if constexpr (kWithGradient) {
       blur_pulls_across(pulls);
+      load_next();
     }
-    __syncthreads();
+    Exchange::wait();
 
     if constexpr (kWithGradient) {
       blur_pulls_down(pulls_down);

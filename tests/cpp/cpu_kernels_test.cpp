@@ -64,10 +64,10 @@ TEST_P(CpuKernels, TheCameraAgreesWithItsScalarMath) {
   std::ranges::copy(wide_sums, sums.begin());
   std::array<float, 36> expected{};
   for (int parameter = 0; parameter < isp::kFrameParameters; ++parameter) {
-    isp::write_frame_gradient(inputs.tables, 0, sums.data(), parameter, tables(expected.data()));
+    isp::add_frame_gradient(inputs.tables, 0, sums.data(), parameter, tables(expected.data()));
   }
   for (int parameter = 0; parameter < isp::kCameraParameters; ++parameter) {
-    isp::write_camera_gradient(inputs.tables, 0, &sums[isp::slot::kFrameCount], parameter,
+    isp::add_camera_gradient(inputs.tables, 0, &sums[isp::slot::kFrameCount], parameter,
                                tables(expected.data()));
   }
   for (size_t index = 0; index < grads.size(); ++index) {

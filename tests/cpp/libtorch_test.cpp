@@ -47,6 +47,29 @@ TEST(Libtorch, TheRegularizerHasGradients) {
   EXPECT_FLOAT_EQ(exposure.grad()[1].item<float>(), 1);
 }
 
+TEST(Libtorch, ThePhotometricLossHasGradients) {
+  const at::Tensor pred = at::full({11, 12, 3}, 0.5).requires_grad_();
+  const at::Tensor white = at::full({11, 12, 3}, 255, at::kByte);
+  EXPECT_NEAR(isp_ssim(pred, white).item<float>(), 1.0001 / 1.2501, 1e-4);
+  const at::Tensor loss = isp_photometric_loss(pred, white, {.ssim_weight = 0});
+  loss.backward();
+  EXPECT_FLOAT_EQ(loss.item<float>(), 0.5F);
+  EXPECT_TRUE(pred.grad().allclose(at::full({1}, -1.0 / 396)));
+}
+
+TEST(Libtorch, TheCameraLossHasGradients) {
+  const at::Tensor exposure = at::full({1}, 1.0).requires_grad_();
+  const CameraLoss result =
+      isp_camera_loss(at::full({4, 5, 3}, 0.25), at::zeros({4, 5, 3}), exposure,
+                      at::zeros({1, 3, 5}), at::zeros({1, 8}), at::zeros({1, 3, 4}),
+                      {.camera = {.frame_idx = 0}, .photometric = {0, {.padding = "same"}}});
+  result.loss.backward();
+  EXPECT_TRUE(result.image.allclose(at::full({1}, 0.5)));
+  EXPECT_FLOAT_EQ(result.terms[2].item<float>(), 0.95F);
+  EXPECT_NEAR(result.loss.item<float>(), 1.45, 1e-5);
+  EXPECT_NEAR(exposure.grad().item<float>(), 1 + 0.5 * std::log(2), 1e-5);
+}
+
 TEST(Libtorch, TheControllerHasGradients) {
   // Every layer takes the mean of its inputs, so a flat image's value comes out at the end.
   std::vector<at::Tensor> parameters;

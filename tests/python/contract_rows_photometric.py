@@ -4,7 +4,7 @@ import torch
 
 import onepass
 from benchmarks import plain_torch
-from contract_row import Row, assert_all_blocks_equal, repeated, replaced
+from contract_row import Row, assert_all_blocks_equal, replaced
 from contract_rows_isp import WEIGHTS
 from support import assert_near, camera_tables, controller_parameters, radiance
 
@@ -34,6 +34,13 @@ def bad_pair(args):
     ]
 
 
+def with_far_rows(image, elements):
+    """The last rows start past `elements`."""
+    stride = elements // (len(image) - 20)
+    rows = image.new_empty(len(image), stride)[:, : image[0].numel()]
+    return rows.view(image.shape).copy_(image)
+
+
 def huge_pair(elements, device):
     """The float32 gradient takes all the memory allowed, so reading and writing take turns."""
     pred = radiance(509, 1031, 3, device=device, dtype=torch.bfloat16).detach()
@@ -44,11 +51,11 @@ def huge_pair(elements, device):
         return ops.isp_photometric(*images, 0.2, "same", with_gradient)
 
     expected, expected_gradient = run(pred, target, mask, with_gradient=True)
-    stacks = repeated(pred, elements), repeated(target, elements)
-    count = len(stacks[0])
-    assert_near(run(*stacks, mask, with_gradient=False)[0], expected)
-    del stacks
+    spread = [with_far_rows(tensor, elements) for tensor in (pred, target, mask)]
+    assert run(*spread, with_gradient=False)[0] == expected
+    del spread
 
+    count = elements // pred.numel() + 2
     views = [tensor.expand(count, *tensor.shape) for tensor in (pred, target, mask)]
     gradient = run(*views, with_gradient=True)[1]
     assert_near(gradient[0] * count, expected_gradient)

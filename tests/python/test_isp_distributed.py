@@ -52,11 +52,36 @@ def train(device, distillation, finds_unused, rank=None):
     return {key: (value - start[key]).cpu() for key, value in module.state_dict().items()}
 
 
+class Scene(torch.nn.Module):
+    def __init__(self, device):
+        super().__init__()
+        torch.manual_seed(0)
+        self.camera = unsettled(PPISP(2, 2, device="cpu")).to(device)
+        self.images = torch.rand(2, 2, 12, 15, 3).mul(0.7).to(device)
+
+    def forward(self, frame):
+        return self.camera.loss(*self.images[frame], camera_idx=frame, frame_idx=frame)
+
+
+def fused_gradients(device, rank=None):
+    """Of two steps of `PPISP.loss`, the second in the controller phase."""
+    scene = Scene(device)
+    model = scene if rank is None else DistributedDataParallel(scene)
+    optimizers = scene.camera.create_optimizers()
+    (scheduler,) = scene.camera.create_schedulers(optimizers, 2)
+    for _ in range(2):
+        ((model(0) + model(1)) / 2 if rank is None else model(rank)).backward()
+        optimizers[0].step()
+        scheduler.step()
+    return [parameter.grad.cpu() for parameter in scene.parameters()]
+
+
 def run_rank(rank, device, folder):
     distributed.init_process_group(
         "gloo", f"file://{folder}/store", datetime.timedelta(seconds=60), world_size=2, rank=rank
     )
     torch.save([train(device, *setting, rank) for setting in SETTINGS], folder / f"{rank}.pt")
+    torch.save(fused_gradients(device, rank), folder / f"fused{rank}.pt")
     distributed.destroy_process_group()
 
 
@@ -65,6 +90,9 @@ def test_two_ranks_train_as_one_process_does(device, tmp_path, monkeypatch):
     torch.multiprocessing.spawn(run_rank, (device, tmp_path), nprocs=2)
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
     torch.testing.assert_close(first, second, rtol=0, atol=0)
+    fused = torch.load(tmp_path / "fused0.pt")
+    for actual, expected in zip(fused, fused_gradients(device), strict=True):
+        assert_near(actual, expected, 1e-4)
     for setting, changes in zip(SETTINGS, first, strict=True):
         for key, expected in train(device, *setting).items():
             assert expected.any(), key

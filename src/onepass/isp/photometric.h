@@ -21,7 +21,7 @@ inline constexpr int kWindowSide = 2 * kWindowReach + 1;
 // [images, height, width, 3] of floats, or of bytes in which 255 is white.
 struct SampleView {
   const void* data = nullptr;
-  DType dtype = DType::kFloat32;
+  DType dtype = DType::kFloat32;  // of the values, for bytes
   bool is_bytes = false;
   std::array<int64_t, 4> strides{};
 

@@ -163,15 +163,10 @@ Tensor autograd_kernel(const Tensor& rgb, const Tensor& exposure, const Tensor& 
 
 template <Direction kDirection>
 Tensor call(const Tensor& rgb, const CameraTables& tables, const ApplyOptions& options) {
-  const auto [camera_idx, camera_indices] = number_or_tensor(options.camera_idx, int64_t{-1});
-  const auto [frame_idx, frame_indices] = number_or_tensor(options.frame_idx, int64_t{-1});
-  c10::SymDimVector resolution;
-  if (options.resolution.has_value()) {
-    resolution.assign(options.resolution->begin(), options.resolution->end());
-  }
+  const Placement where(options);
   return kForward<kDirection>(rgb, tables.exposure, tables.vignetting, tables.color, tables.crf,
-                              options.pixel_coords, camera_indices, frame_indices, camera_idx,
-                              frame_idx, resolution, false);
+                              options.pixel_coords, where.camera_indices, where.frame_indices,
+                              where.camera_idx, where.frame_idx, where.resolution, false);
 }
 
 }  // namespace

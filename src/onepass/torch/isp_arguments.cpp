@@ -2,9 +2,11 @@
 
 #include <ATen/ExpandUtils.h>
 
+#include <tuple>
 #include <vector>
 
 #include "onepass/torch/checks.h"
+#include "onepass/torch/registration.h"
 
 namespace onepass::ops {
 
@@ -88,6 +90,14 @@ isp::RowChoice IndexArgument::read(Call& call, int64_t rows, const Tensor& rgb) 
                                           : isp::RowChoice{rows, indices[0]};
 }
 
+Placement::Placement(const ApplyOptions& options) {
+  std::tie(camera_idx, camera_indices) = number_or_tensor(options.camera_idx, int64_t{-1});
+  std::tie(frame_idx, frame_indices) = number_or_tensor(options.frame_idx, int64_t{-1});
+  if (options.resolution.has_value()) {
+    resolution.assign(options.resolution->begin(), options.resolution->end());
+  }
+}
+
 void CameraArguments::check_positions() const {
   TORCH_CHECK_VALUE(
       resolution.empty() || (resolution.size() == 2 && resolution[0] > 0 && resolution[1] > 0),
@@ -145,6 +155,11 @@ isp::ApplyInputs CameraArguments::read(Call& call) const {
   inputs.frame = frame.read(call, exposure.size(0), rgb);
   inputs.has_neutral_frame = neutral_frame;
   return inputs;
+}
+
+std::array<double, 6> as_weights(const RegularizerOptions& options) {
+  return {options.exposure_mean, options.vig_center, options.vig_channel,
+          options.vig_non_pos,   options.color_mean, options.crf_channel};
 }
 
 void check_regularizer_weights(const char* op, at::ArrayRef<double> weights) {

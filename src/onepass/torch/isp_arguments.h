@@ -3,12 +3,14 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <array>
 #include <optional>
 #include <string_view>
 
 #include "onepass/isp/apply.h"
 #include "onepass/isp/photometric.h"
 #include "onepass/isp/regularizer.h"
+#include "onepass/torch/ops.h"
 #include "onepass/torch/ownership.h"
 
 namespace onepass::ops {
@@ -38,6 +40,15 @@ struct IndexArgument {
   "Tensor rgb, Tensor exposure, Tensor vignetting, Tensor color, Tensor crf, "               \
   "Tensor? pixel_coords, Tensor? camera_indices, Tensor? frame_indices, SymInt camera_idx, " \
   "SymInt frame_idx, SymInt[] resolution"
+
+// ApplyOptions as that schema takes them.
+struct Placement {
+  std::optional<at::Tensor> camera_indices, frame_indices;
+  int64_t camera_idx = -1, frame_idx = -1;
+  c10::SymDimVector resolution;
+
+  explicit Placement(const ApplyOptions& options);
+};
 
 // Those of isp.apply.
 struct CameraArguments {
@@ -74,7 +85,8 @@ struct CameraArguments {
   void check_positions() const;
 };
 
-// `weights` are in the order of isp::RegularizerWeights.
+// Weights are in the order of isp::RegularizerWeights.
+std::array<double, 6> as_weights(const RegularizerOptions& options);
 void check_regularizer_weights(const char* op, at::ArrayRef<double> weights);
 isp::RegularizerInputs read_regularizer(Call& call, const CameraTables& tables,
                                         at::ArrayRef<double> weights);

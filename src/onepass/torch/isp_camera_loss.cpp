@@ -3,10 +3,6 @@
 //
 // Forward leaves the loss's gradients by the photo and by the tables. Backward is then the camera
 // model's own, which scales them as it reads them.
-#include <ATen/ops/arange.h>
-#include <ATen/ops/cat.h>
-#include <ATen/ops/full.h>
-#include <ATen/ops/where.h>
 #include <torch/csrc/autograd/functions/utils.h>
 
 #include <array>
@@ -19,6 +15,8 @@
 #include "onepass/torch/checks.h"
 #include "onepass/torch/isp_arguments.h"
 #include "onepass/torch/isp_controller.h"
+#include "onepass/torch/isp_predicted_frames.h"
+#include "onepass/torch/ops.h"
 #include "onepass/torch/ownership.h"
 #include "onepass/torch/registration.h"
 
@@ -29,8 +27,6 @@ using at::Tensor;
 using c10::SymInt;
 
 constexpr const char* kName = "isp.PPISP.loss";
-
-SymInt count_images(const Tensor& rgb) { return rgb.dim() == 4 ? rgb.sym_size(0) : 1; }
 
 // The regulariser's gradients share one tensor, in the order of isp::Tables.
 SymInt count_values(const CameraTables& tables) {
@@ -44,61 +40,6 @@ isp::Tables<Float> split_values(Float* values, const CameraTables& tables) {
   Float* color = vignetting + tables.vignetting.numel();
   return {values, vignetting, color, color + tables.color.numel()};
 }
-
-// What the controllers put in the place of the frames' tables: a row for each image. An index
-// tensor may give an image no camera, so then the frames' own rows follow, and `rows` chooses.
-struct PredictedFrames {
-  Tensor exposure, color, rows, activations;
-
-  static PredictedFrames none(const Call& call) {
-    const auto empty = [&] { return call.result({0}, at::kFloat).tensor(); };
-    return {empty(), empty(), empty(), empty()};
-  }
-
-  static PredictedFrames of(const Call& call, const CameraArguments& args,
-                            const OptionalTensor& prior, at::TensorList controllers) {
-    const OptionalTensor& cameras = args.camera.tensor;
-    auto [exposure, color, activations] = run_controller(args.rgb, prior, controllers, cameras);
-    const SymInt images = count_images(args.rgb);
-    const Tensor rows = call.result_if(cameras.has_value(), {images}, at::kLong).tensor();
-    if (!cameras.has_value()) {
-      return {exposure, color, rows, activations};
-    }
-    const SymInt length = images + args.exposure.sym_size(0);
-    PredictedFrames all{call.result({length}, at::kFloat).tensor(),
-                        call.result({length, isp::kColorValues}, at::kFloat).tensor(), rows,
-                        activations};
-    if (call.has_data()) {
-      at::cat_out(all.exposure, {exposure, as_float32(args.exposure)});
-      at::cat_out(all.color, {color, as_float32(args.color)});
-      all.choose_rows(args);
-    }
-    return all;
-  }
-
-  void replace_frames(Call& call, const CameraArguments& args, isp::ApplyInputs& inputs) const {
-    inputs.tables.exposure = call.read_floats(exposure);
-    inputs.tables.color = call.read_floats(color);
-    inputs.frame = {exposure.size(0), 0};
-    if (args.camera.tensor.has_value()) {
-      inputs.frame.per_image = call.read_indices(rows);
-    } else if (inputs.images() > 1) {
-      inputs.frame.per_image = call.read_indices(at::arange(inputs.images(), rows.options()));
-    }
-  }
-
- private:
-  void choose_rows(const CameraArguments& args) {
-    const auto as_vector = [&](const IndexArgument& index) {
-      return index.tensor.has_value() ? index.tensor->reshape(-1).to(rows.options())
-                                      : at::full({1}, index.number.expect_int(), rows.options());
-    };
-    const Tensor frames = as_vector(args.frame);
-    at::where_out(rows, as_vector(args.camera).eq(-1),
-                  at::where(frames.lt(0), frames, frames.add(rows.size(0))),
-                  at::arange(rows.size(0), rows.options()));
-  }
-};
 
 // The photo and its gradient are float32 whatever rgb is, so rgb must be too.
 isp::ApplyInputs read_camera(Call& call, const CameraArguments& args) {
@@ -197,13 +138,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> backward_kern
   check_saved(kName, "by_photo", by_photo, rgb.sym_sizes(), rgb.device());
   check_saved(kName, "by_tables", by_tables, {count_values(camera.tables())}, rgb.device());
   if (is_predicted) {
-    const SymInt rows = camera_indices.has_value() ? images + exposure.sym_size(0) : images;
-    check_saved(kName, "predicted_exposure", predicted_exposure, {rows}, rgb.device());
-    check_saved(kName, "predicted_color", predicted_color, {rows, isp::kColorValues}, rgb.device());
-    Argument(kName, "predicted_rows", predicted_rows)
-        .has_dtype({at::kLong}, "int64")
-        .is_on(rgb.device(), "rgb")
-        .has_shape(!camera_indices.has_value() || predicted_rows.sym_numel() == images, images);
+    predicted.check(camera);
   }
 
   Call call(rgb.device());
@@ -273,7 +208,7 @@ constexpr Operator<backward_kernel> kBackward(
 
 // The node's one output is the loss. The other results go round autograd, which would spend host
 // time on each.
-struct CameraLoss : torch::autograd::Function<CameraLoss> {
+struct LossNode : torch::autograd::Function<LossNode> {
   enum Number : uint8_t { kHasPrior, kCamera, kFrame, kResolution };
   static constexpr size_t kImageAndTables = 5;
   static constexpr size_t kSavedBeforeControllers = 14;
@@ -363,7 +298,7 @@ Results autograd_kernel(const Tensor& rgb, const Tensor& exposure, const Tensor&
                                              ssim_weight, padding, weights, with_gradient);
   };
   Tensor loss =
-      CameraLoss::apply(rgb, exposure, vignetting, color, crf, used_prior, controllers, args, run);
+      LossNode::apply(rgb, exposure, vignetting, color, crf, used_prior, controllers, args, run);
   std::get<0>(results) = std::move(loss);
   return results;
 }
@@ -373,6 +308,19 @@ Results autograd_kernel(const Tensor& rgb, const Tensor& exposure, const Tensor&
 TORCH_LIBRARY_FRAGMENT(onepass, library) {
   kForward.define(library, autograd_kernel);
   kBackward.define_without_gradient(library);
+}
+
+CameraLoss isp_camera_loss(const Tensor& rgb, const Tensor& target, const Tensor& exposure,
+                           const Tensor& vignetting, const Tensor& color, const Tensor& crf,
+                           const CameraLossOptions& options) {
+  const Placement where(options.camera);
+  const PhotometricOptions& photometric = options.photometric;
+  const Results results = kForward(
+      rgb, exposure, vignetting, color, crf, options.camera.pixel_coords, where.camera_indices,
+      where.frame_indices, where.camera_idx, where.frame_idx, where.resolution, options.controllers,
+      options.prior, target, photometric.ssim.mask, photometric.ssim_weight,
+      photometric.ssim.padding, as_weights(options.regularizer), false);
+  return {std::get<0>(results), std::get<1>(results), std::get<2>(results)};
 }
 
 }  // namespace onepass::ops

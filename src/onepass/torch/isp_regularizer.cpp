@@ -107,9 +107,7 @@ TORCH_LIBRARY_FRAGMENT(onepass, library) {
 
 Tensor isp_regularizer(const Tensor& exposure, const Tensor& vignetting, const Tensor& color,
                        const Tensor& crf, const RegularizerOptions& options) {
-  const std::array weights{options.exposure_mean, options.vig_center, options.vig_channel,
-                           options.vig_non_pos,   options.color_mean, options.crf_channel};
-  return kForward(exposure, vignetting, color, crf, Weights(weights));
+  return kForward(exposure, vignetting, color, crf, as_weights(options));
 }
 
 }  // namespace onepass::ops

@@ -9,6 +9,7 @@
 #include <optional>
 #include <string>
 #include <variant>
+#include <vector>
 
 namespace onepass::ops {
 
@@ -73,6 +74,28 @@ struct PhotometricOptions {
 
 at::Tensor isp_photometric_loss(const at::Tensor& pred, const at::Tensor& target,
                                 const PhotometricOptions& options = {});
+
+struct CameraLossOptions {
+  ApplyOptions camera = {};
+  PhotometricOptions photometric = {};
+  RegularizerOptions regularizer = {};
+  // To predict exposure and colour: the parameters of the one camera's controller, or of every
+  // camera's if camera_idx is a tensor.
+  std::vector<at::Tensor> controllers = {};
+  std::optional<at::Tensor> prior = std::nullopt;
+};
+
+struct CameraLoss {
+  at::Tensor loss;
+  at::Tensor terms;  // L1, SSIM and the regulariser; like the image, with no gradient
+  at::Tensor image;
+};
+
+// PPISP.loss.
+CameraLoss isp_camera_loss(const at::Tensor& rgb, const at::Tensor& target,
+                           const at::Tensor& exposure, const at::Tensor& vignetting,
+                           const at::Tensor& color, const at::Tensor& crf,
+                           const CameraLossOptions& options = {});
 
 struct CrossEntropyOptions {
   std::optional<at::Tensor> weight = std::nullopt;
