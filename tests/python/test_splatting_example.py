@@ -86,7 +86,7 @@ def test_the_tiny_scene_trains(device, tmp_path, capsys):
     main(["--output", str(tmp_path), "--device", device])
     assert "Controller: 100%" in capsys.readouterr().err
 
-    # Without correction these are near 23 and 19 dB.
+    # Without correction these are near 23 and 18 dB.
     scores = json.loads((tmp_path / "scores.json").read_text())
     assert scores["training"]["psnr"] > 29
     assert scores["held_out"]["psnr"] > 25
