@@ -131,11 +131,16 @@ class PairReader {
     Formats::with_target(inputs_, [&]<typename T>(T) { target = values_of<T>(pending.target); });
     Bits left_out = 0;
     if (Formats::has_mask(inputs_)) {
+      // Not by comparing: the compiler would move that up to the loads, and wait for them there.
+      left_out = (1U << kCount) - 1;
 #pragma unroll
       for (size_t row = 0; row < kCount; ++row) {
-        if (pending.mask[row] == 0) {
+        left_out -= ((pending.mask[row] + 255) >> 8) << row;
+      }
+#pragma unroll
+      for (int row = 0; row < static_cast<int>(kCount); ++row) {
+        if (has(left_out, row)) {
           pred[row] = target[row] = 0;
-          left_out |= 1U << row;
         }
       }
     }

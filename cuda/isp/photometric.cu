@@ -1,7 +1,6 @@
 // The photometric loss on the GPU: one kernel over the images and a small one to finish. A mask is
 // counted first, because L1's gradient depends on how many pixels it keeps.
 #include <algorithm>
-#include <array>
 #include <cstdint>
 
 #include "block_team.cuh"
@@ -17,7 +16,7 @@ namespace {
 
 constexpr int kCountBlocks = 256;
 constexpr int kCountThreads = 512;
-constexpr int kCountStretch = 1024;
+constexpr int kCountStretch = 768;
 constexpr int kScaleThreads = 256;
 constexpr int kPack = 4;
 
@@ -58,7 +57,7 @@ struct Tiling {
 };
 
 // A warp takes a stretch of a row at a time.
-__global__ void __launch_bounds__(kCountThreads)
+__global__ void __launch_bounds__(kCountThreads, 2)
     count_kept_pixels(const __grid_constant__ StridedBytes<3> mask, Segments stretches,
                       Divider height, int64_t* counts) {
   constexpr int kWarps = kCountThreads / cuda::kWarpSize;
@@ -67,17 +66,20 @@ __global__ void __launch_bounds__(kCountThreads)
        index += int64_t{kCountBlocks} * kWarps) {
     const Segment stretch = stretches[index];
     const auto [image, row] = height.divide(stretch.line);
-    const uint8_t* start = mask.data + mask.offset(image, row, stretch.start);
-    std::array<uint8_t, kCountStretch / cuda::kWarpSize> bytes;
+    strip::Column<const uint8_t> own(
+        mask.data + mask.offset(image, row, stretch.start + cuda::lane_index()),
+        cuda::kWarpSize * mask.strides[2]);
+    const int count = (stretch.length - cuda::lane_index() + cuda::kWarpSize - 1) / cuda::kWarpSize;
+    strip::Raw<kCountStretch / cuda::kWarpSize> bytes;
+    own.advance<bytes.size()>((1U << count) - 1,
+                              [&](int step, const uint8_t* byte) { bytes[step] = __ldg(byte); },
+                              [&](int step) { bytes[step] = 0; });
+    int in_stretch = 0;
 #pragma unroll
-    for (int step = 0; step < static_cast<int>(bytes.size()); ++step) {
-      const int column = step * cuda::kWarpSize + cuda::lane_index();
-      bytes[step] = column < stretch.length ? start[column * mask.strides[2]] : 0;
+    for (const uint32_t byte : bytes) {
+      in_stretch += static_cast<int>(min(byte, 1U));
     }
-#pragma unroll
-    for (const uint8_t byte : bytes) {
-      kept += byte != 0 ? 1 : 0;
-    }
+    kept += in_stretch;
   }
   kept = cuda::reduce_block<kCountThreads>(kept);
   if (cuda::thread_index() == 0) {

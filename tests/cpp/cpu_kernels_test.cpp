@@ -68,7 +68,7 @@ TEST_P(CpuKernels, TheCameraAgreesWithItsScalarMath) {
   }
   for (int parameter = 0; parameter < isp::kCameraParameters; ++parameter) {
     isp::add_camera_gradient(inputs.tables, 0, &sums[isp::slot::kFrameCount], parameter,
-                               tables(expected.data()));
+                             tables(expected.data()));
   }
   for (size_t index = 0; index < grads.size(); ++index) {
     EXPECT_NEAR(grads[index], expected[index], 1e-4 * std::abs(expected[index]) + 1e-3) << index;
