@@ -4,7 +4,6 @@ import argparse
 import statistics
 import sys
 from collections.abc import Mapping
-from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -25,13 +24,10 @@ class _FusedSsimLoss:
     """The loss of gsplat's trainer. Its photos are made floats beforehand, off the clock."""
 
     def __init__(self, scene: Scene) -> None:
-        self._ssim = import_module("fused_ssim").fused_ssim
         self._photos = {view.name: view.photo[None] / 255 for view in scene.training}
 
     def __call__(self, image: Tensor, view: View) -> Tensor:
-        image, photo = image[None], self._photos[view.name]
-        ssim: Tensor = self._ssim(image.permute(0, 3, 1, 2), photo.permute(0, 3, 1, 2), "valid")
-        return 0.8 * torch.nn.functional.l1_loss(image, photo) + 0.2 * (1 - ssim)
+        return peers.with_fused_ssim(image[None], self._photos[view.name])
 
 
 class NoneWithFusedSsim(Correction):

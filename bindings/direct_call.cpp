@@ -11,6 +11,7 @@
 #include <string>
 #include <string_view>
 #include <tuple>
+#include <type_traits>
 #include <vector>
 
 namespace onepass {
@@ -28,7 +29,7 @@ using List = at::TensorList;
 template <typename Argument>
 struct Converted {
   using Type = Argument;
-  static Argument pass(Type value) { return value; }
+  static const auto& pass(std::remove_reference_t<Type>& value) { return value; }
 };
 
 template <>
@@ -49,13 +50,16 @@ struct Converted<SymIntArrayRef> {
   static SymIntArrayRef pass(Type values) { return c10::fromIntArrayRefSlow(values); }
 };
 
+template <typename Argument>
+using ConvertedType = Converted<Argument>::Type;
+
 // The dispatcher checks the signature against the operator's when the module loads.
 template <typename Result, typename... Arguments>
 void bind(py::module_& module, const char* name) {
   const auto handle = c10::Dispatcher::singleton()
                           .findSchemaOrThrow(("onepass::" + std::string(name)).c_str(), "")
                           .typed<Result(Arguments...)>();
-  module.def(name, [handle](typename Converted<Arguments>::Type... arguments) {
+  module.def(name, [handle](ConvertedType<Arguments>... arguments) {
     HANDLE_TH_ERRORS
     const py::gil_scoped_release no_gil;
     return handle.call(Converted<Arguments>::pass(arguments)...);

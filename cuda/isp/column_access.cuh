@@ -138,8 +138,8 @@ class PairReader {
         left_out -= ((pending.mask[row] + 255) >> 8) << row;
       }
 #pragma unroll
-      for (int row = 0; row < static_cast<int>(kCount); ++row) {
-        if (has(left_out, row)) {
+      for (size_t row = 0; row < kCount; ++row) {
+        if (has(left_out, static_cast<int>(row))) {
           pred[row] = target[row] = 0;
         }
       }

@@ -100,7 +100,7 @@ template <size_t kMaps, size_t kCount>
 __device__ void spread(const std::array<float, kMaps>& input, int index,
                        std::array<std::array<float, kMaps>, kCount>& sums) {
 #pragma unroll
-  for (int out = 0; out < static_cast<int>(kCount); ++out) {
+  for (int out = 0; out < int{kCount}; ++out) {
     const int tap = index - out;
 #pragma unroll
     for (size_t map = 0; map < kMaps; ++map) {

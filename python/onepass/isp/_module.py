@@ -4,7 +4,7 @@ import warnings
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any, Literal, TypeVar, get_args, overload
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args, overload
 
 import torch
 from torch import Tensor, nn
@@ -18,9 +18,12 @@ from onepass.isp._apply import apply_operator, placement, run_stages
 from onepass.isp._config import PPISPConfig
 from onepass.isp._controller import Controller
 from onepass.isp._distributed import attach, is_distributed
-from onepass.isp._photometric import LossDetails, Padding
+from onepass.isp._photometric import LossDetails, LossOptions, Padding
 from onepass.isp._prediction import controller_weights, predicted_frames
 from onepass.isp._schedule import DeviceSchedule, host_schedule
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 Stage = Literal["exposure", "vignetting", "color", "crf"]
 _STAGES = get_args(Stage)
@@ -164,15 +167,20 @@ class PPISP(nn.Module):
         target: Tensor,
         *,
         return_details: Literal[False] = False,
-        **options: object,
+        **options: "Unpack[LossOptions]",
     ) -> Tensor: ...
 
     @overload
     def loss(
-        self, rgb: Tensor, target: Tensor, *, return_details: Literal[True], **options: object
+        self,
+        rgb: Tensor,
+        target: Tensor,
+        *,
+        return_details: Literal[True],
+        **options: "Unpack[LossOptions]",
     ) -> tuple[Tensor, LossDetails]: ...
 
-    def loss(  # type: ignore[misc]
+    def loss(
         self,
         rgb: Tensor,
         target: Tensor,

@@ -1,10 +1,24 @@
-from typing import Literal, NamedTuple
+from collections.abc import Sequence
+from typing import Literal, NamedTuple, TypedDict
 
 from torch import Tensor
 
 from onepass._native import ops
 
 Padding = Literal["same", "valid"]
+
+
+class LossOptions(TypedDict, total=False):
+    """The keywords of `PPISP.loss`, for type checkers."""
+
+    camera_idx: int | Tensor | None
+    frame_idx: int | Tensor | None
+    pixel_coords: Tensor | None
+    resolution: Sequence[int] | None
+    exposure_prior: Tensor | None
+    ssim_weight: float
+    mask: Tensor | None
+    padding: Padding
 
 
 class LossDetails(NamedTuple):

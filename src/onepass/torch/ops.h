@@ -81,6 +81,7 @@ struct CameraLossOptions {
   RegularizerOptions regularizer = {};
   // To predict exposure and colour: the parameters of the one camera's controller, or of every
   // camera's if camera_idx is a tensor.
+  // NOLINTNEXTLINE(readability-redundant-member-init): or GCC warns callers who omit it
   std::vector<at::Tensor> controllers = {};
   std::optional<at::Tensor> prior = std::nullopt;
 };

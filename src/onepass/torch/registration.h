@@ -73,7 +73,7 @@ class Operator {
 
   // Autograd need see a backward operator only under create_graph=True.
   template <typename... Args>
-  auto from_backward(Args&&... args) const {
+  auto from_backward(Args&&... args) const {  // NOLINT(modernize-use-nodiscard): it may be void
     return c10::GradMode::is_enabled() ? (*this)(std::forward<Args>(args)...)
                                        : below_autograd(std::forward<Args>(args)...);
   }
