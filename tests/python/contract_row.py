@@ -25,6 +25,8 @@ class Row:
     overwrites_first: bool = False
     """Backward may overwrite the first argument."""
     differentiable: bool = True
+    gpu_gib: int = 18
+    """What `check_huge` needs on a GPU, where it may check more."""
 
 
 def replaced(args, position, value):

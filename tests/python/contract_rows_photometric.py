@@ -60,7 +60,7 @@ def huge_pair(elements, device):
     gradient = run(*views, with_gradient=True)[1]
     assert_near(gradient[0] * count, expected_gradient)
     assert_all_blocks_equal(gradient, gradient[0])
-    if device == "cuda":  # 24 GiB
+    if device == "cuda":
         grad = ops.isp_photometric_backward(expected, gradient, views[0])
         assert_all_blocks_equal(grad, (gradient[0] * expected).bfloat16())
 
@@ -159,6 +159,7 @@ LOSS_ROWS = [
         bad_pair,
         huge_pair,
         loss_like=True,
+        gpu_gib=26,
     ),
     Row(
         "camera_loss",
@@ -169,6 +170,7 @@ LOSS_ROWS = [
         bad_step,
         huge_step,
         loss_like=True,
+        gpu_gib=34,
     ),
     # Its large sizes are those of the row above and of the controller's.
     Row(

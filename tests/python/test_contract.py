@@ -138,7 +138,7 @@ def test_3_changes_no_input_unannounced(row, device):
 @pytest.mark.parametrize("row", [row for row in ROWS if row.check_huge], ids=lambda row: row.name)
 def test_4_is_right_past_2_to_the_32(row, device, require_memory):
     # Every element is checked, so this covers the step past 2^31 too.
-    require_memory(gib=18)
+    require_memory(gib=row.gpu_gib if device == "cuda" else 18)
     row.check_huge(2**32, device)
 
 
