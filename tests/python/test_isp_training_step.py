@@ -114,6 +114,12 @@ def test_rays_are_refused(module, device):
         module.loss(rays, rays, frame_idx=0)
 
 
+def test_channels_first_is_refused():
+    module, planes = PPISP(1, 1, device="cpu"), torch.rand(3, 20, 24)
+    with pytest.raises(ValueError, match=r"rgb has shape \[3, 20, 24\], .* channels last"):
+        module.loss(planes, planes, frame_idx=0)
+
+
 def test_adam_tracks_torch_and_they_swap_state(device):
     ours = PPISP(5, 1100, device=device)  # several chunks, and more tensors than one launch takes
     theirs = copy.deepcopy(ours)

@@ -200,12 +200,15 @@ class PPISP(nn.Module):
         With `return_details` it also returns the corrected image and the three terms, detached.
         """
         rgb, tables, is_ready = self._enter_phase(rgb)
+        # Against any other target, these are more likely channels first than depth or alpha.
+        if rgb.dim() > 0 and rgb.shape[-1] > 3 and target.shape[-1:] == (3,):
+            rgb = rgb[..., :3]
         weights: list[Tensor] = []
         if is_ready:
             weights, camera_idx = controller_weights(self.controllers, camera_idx)
         loss, terms, image, *_ = call_directly(
             "isp_camera_loss",
-            rgb[..., :3] if rgb.dim() > 0 and rgb.shape[-1] > 3 else rgb,
+            rgb,
             *tables,
             pixel_coords,
             *placement(camera_idx, frame_idx, resolution),
