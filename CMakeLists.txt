@@ -32,13 +32,16 @@ add_library(onepass_kernels STATIC
   src/onepass/isp/controller_cpu.cpp
   src/onepass/isp/photometric_cpu.cpp
   src/onepass/isp/regularizer_cpu.cpp
+  src/onepass/losses/copy_rows_cpu.cpp
   src/onepass/losses/cross_entropy_cpu.cpp
+  src/onepass/losses/tokens_cpu.cpp
   src/onepass/multi_tensor/kernels_cpu.cpp)
 target_include_directories(onepass_kernels PUBLIC src)
 onepass_add_simd_sources(onepass_kernels
   src/onepass/isp/apply_simd.cpp
   src/onepass/isp/cell_simd.cpp
   src/onepass/isp/photometric_simd.cpp
+  src/onepass/losses/copy_rows_simd.cpp
   src/onepass/losses/cross_entropy_simd.cpp
   src/onepass/multi_tensor/chunk_simd.cpp)
 
@@ -56,7 +59,6 @@ add_library(onepass_torch SHARED
   src/onepass/torch/adam.cpp
   src/onepass/torch/build.cpp
   src/onepass/torch/checks.cpp
-  src/onepass/torch/cross_entropy.cpp
   src/onepass/torch/isp_apply.cpp
   src/onepass/torch/isp_arguments.cpp
   src/onepass/torch/isp_camera_loss.cpp
@@ -64,6 +66,14 @@ add_library(onepass_torch SHARED
   src/onepass/torch/isp_photometric.cpp
   src/onepass/torch/isp_regularizer.cpp
   src/onepass/torch/l2_norm.cpp
+  src/onepass/torch/losses/cross_entropy.cpp
+  src/onepass/torch/losses/head_arguments.cpp
+  src/onepass/torch/losses/head_passes.cpp
+  src/onepass/torch/losses/head_plan.cpp
+  src/onepass/torch/losses/head_products.cpp
+  src/onepass/torch/losses/linear_cross_entropy.cpp
+  src/onepass/torch/losses/settings.cpp
+  src/onepass/torch/losses/shards.cpp
   src/onepass/torch/ownership.cpp
   src/onepass/torch/scale.cpp)
 target_include_directories(onepass_torch INTERFACE src)
@@ -76,12 +86,16 @@ if(ONEPASS_WITH_CUDA)
     cuda/isp/controller.cu
     cuda/isp/photometric.cu
     cuda/isp/regularizer.cu
+    cuda/losses/copy_rows.cu
     cuda/losses/cross_entropy.cu
+    cuda/losses/multiply.cu
+    cuda/losses/resident_rows.cu
+    cuda/losses/tokens.cu
     cuda/multi_tensor/adam.cu
     cuda/multi_tensor/kernels.cu)
   target_include_directories(onepass_cuda PRIVATE cuda src)
   target_compile_options(onepass_cuda PRIVATE --expt-relaxed-constexpr)
-  target_link_libraries(onepass_cuda PUBLIC CUDA::cudart)
+  target_link_libraries(onepass_cuda PUBLIC CUDA::cudart CUDA::cublasLt)
   target_compile_definitions(onepass_torch PRIVATE ONEPASS_WITH_CUDA)
   target_link_libraries(onepass_torch PRIVATE onepass_cuda torch::cuda)
 endif()

@@ -26,6 +26,44 @@ class BlockTeam {
     __syncthreads();
   }
 
+  template <typename Test, typename Body>
+  __device__ void for_each_chosen(int64_t count, const Test& is_chosen, const Body& body) const {
+    __shared__ std::array<int, kThreads / kWarpSize> per_warp;
+    int64_t done = 0;
+#pragma unroll 1
+    for (int64_t first = 0; first < count; first += kThreads) {
+      const int64_t index = first + thread_index();
+      const bool is_mine_chosen = index < count && is_chosen(index);
+      const unsigned chosen = __ballot_sync(kWholeWarp, is_mine_chosen);
+      if (lane_index() == 0) {
+        per_warp[warp_index()] = __popc(chosen);
+      }
+      __syncthreads();
+      const int in_warp = lane_index() < kThreads / kWarpSize ? per_warp[lane_index()] : 0;
+      const int before = reduce_lanes(lane_index() < warp_index() ? in_warp : 0, kWarpSize);
+      if (is_mine_chosen) {
+        body(index, done + before + __popc(chosen & ((1U << lane_index()) - 1)));
+      }
+      done += reduce_lanes(in_warp, kWarpSize);
+      __syncthreads();
+    }
+  }
+
+  template <typename Term>
+  [[nodiscard]] __device__ auto sum(int64_t count, const Term& term) const {
+    using Sum = decltype(term(count));
+    __shared__ Sum shared;
+    const Sum mine =
+        reduce_block<kThreads>(sum_terms<4, Sum>(thread_index(), count, kThreads, term));
+    if (thread_index() == 0) {
+      shared = mine;
+    }
+    __syncthreads();
+    const Sum total = shared;
+    __syncthreads();
+    return total;
+  }
+
   __device__ void prefetch(const float* values, int count) const {
     constexpr int kLine = 32;
 #pragma unroll 1

@@ -22,6 +22,9 @@ inline constexpr int kWarpSize = 32;
 struct BlockShape {
   int threads;
   int shared_bytes = 0;  // dynamic; with the static part, at most the 64 KiB that every GPU has
+  // Blocks that run together and share that memory, or 0. Ask can_run_cluster first; it also lifts
+  // the limit above.
+  int cluster_blocks = 0;
 };
 
 inline void check(cudaError_t status, const char* action) {
@@ -38,30 +41,86 @@ inline void check(cudaError_t status, const char* action) {
 // A kernel gets this much shared memory without asking.
 inline constexpr int kPlainSharedBytes = 48 << 10;
 
+inline int current_device() {
+  int device = 0;
+  check(cudaGetDevice(&device), "finding the current GPU");
+  return device;
+}
+
+inline int device_attribute(cudaDeviceAttr attribute) {
+  int value = 0;
+  check(cudaDeviceGetAttribute(&value, attribute, current_device()), "querying the GPU");
+  return value;
+}
+
+// All that the device has, since launches of one kernel may differ in what they use.
+template <typename... Params>
+void allow_large_shared_memory(void (*kernel)(Params...)) {
+  cudaFuncAttributes attributes{};
+  check(cudaFuncGetAttributes(&attributes, kernel), "querying a kernel");
+  const int bytes = device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) -
+                    static_cast<int>(attributes.sharedSizeBytes);
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
+        "asking for shared memory");
+}
+
+// `cluster` must outlive the result.
+inline cudaLaunchConfig_t configure(int64_t blocks, BlockShape block,
+                                    cudaLaunchAttribute& cluster) {
+  cudaLaunchConfig_t config{};
+  // A grid holds 2^31 blocks, which is terabytes of segments. More is an error, never a wrap.
+  config.gridDim = dim3(narrow(blocks));
+  config.blockDim = dim3(block.threads);
+  config.dynamicSmemBytes = block.shared_bytes;
+  if (block.cluster_blocks > 0) {
+    cluster.id = cudaLaunchAttributeClusterDimension;
+    cluster.val.clusterDim = {static_cast<unsigned>(block.cluster_blocks), 1, 1};
+    config.attrs = &cluster;
+    config.numAttrs = 1;
+  }
+  return config;
+}
+
+// Clusters need a GPU from Hopper on, and code that was compiled for one.
+template <typename... Params>
+bool can_run_cluster(void (*kernel)(Params...), BlockShape block) {
+  thread_local std::map<std::tuple<int, decltype(kernel), int, int, int>, bool> known;
+  const auto [entry, is_new] = known.try_emplace(
+      {current_device(), kernel, block.threads, block.shared_bytes, block.cluster_blocks});
+  if (!is_new) {
+    return entry->second;
+  }
+  cudaFuncAttributes attributes{};
+  check(cudaFuncGetAttributes(&attributes, kernel), "querying a kernel");
+  if (attributes.ptxVersion >= 90 && device_attribute(cudaDevAttrClusterLaunch) != 0) {
+    allow_large_shared_memory(kernel);
+    cudaLaunchAttribute cluster{};
+    const cudaLaunchConfig_t config = configure(block.cluster_blocks, block, cluster);
+    int largest = 0;
+    check(cudaOccupancyMaxPotentialClusterSize(&largest, kernel, &config), "sizing a cluster");
+    entry->second = largest >= block.cluster_blocks;
+  }
+  return entry->second;
+}
+
 // How many blocks of this kernel the device runs at once.
 template <typename... Params>
 int64_t resident_blocks(void (*kernel)(Params...), BlockShape block) {
-  int device = 0;
-  check(cudaGetDevice(&device), "finding the current GPU");
   // Remembered, because small steps are bound by the host.
   thread_local std::map<std::tuple<int, decltype(kernel), int, int>, int64_t> known;
-  int64_t& blocks = known[{device, kernel, block.threads, block.shared_bytes}];
+  int64_t& blocks = known[{current_device(), kernel, block.threads, block.shared_bytes}];
   if (blocks > 0) {
     return blocks;
   }
   if (block.shared_bytes > kPlainSharedBytes) {
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               block.shared_bytes),
-          "asking for shared memory");
+    allow_large_shared_memory(kernel);
   }
-  int multiprocessors = 0;
   int per_multiprocessor = 0;
-  check(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, device),
-        "querying the GPU");
   check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&per_multiprocessor, kernel, block.threads,
                                                       block.shared_bytes),
         "sizing a kernel's grid");
-  blocks = int64_t{std::max(per_multiprocessor, 1)} * multiprocessors;
+  blocks =
+      int64_t{std::max(per_multiprocessor, 1)} * device_attribute(cudaDevAttrMultiProcessorCount);
   return blocks;
 }
 
@@ -72,14 +131,11 @@ void launch(const CudaContext& context, void (*kernel)(Params...), int64_t block
   if (blocks == 0) {
     return;
   }
-  if (block.shared_bytes > kPlainSharedBytes) {
+  if (block.shared_bytes > kPlainSharedBytes && block.cluster_blocks == 0) {
     resident_blocks(kernel, block);  // which asks for it, once
   }
-  cudaLaunchConfig_t config{};
-  // A grid holds 2^31 blocks, which is terabytes of segments. More is an error, never a wrap.
-  config.gridDim = dim3(narrow(blocks));
-  config.blockDim = dim3(block.threads);
-  config.dynamicSmemBytes = block.shared_bytes;
+  cudaLaunchAttribute cluster{};
+  cudaLaunchConfig_t config = configure(blocks, block, cluster);
   config.stream = context.stream;
   check(cudaLaunchKernelEx(&config, kernel, args...), "launching a kernel");
 }

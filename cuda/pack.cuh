@@ -42,6 +42,30 @@ struct alignas(sizeof(T) * kCount < kWidestAccess ? sizeof(T) * kCount : kWidest
     return values;
   }
 
+  // The largest element or the smallest, passing over NaN. Halves are compared in pairs.
+  template <bool kLargest>
+  [[nodiscard]] __device__ float extreme() const {
+    if constexpr (sizeof(T) == 2 && kCount > 2) {
+      using Pair = std::conditional_t<std::is_same_v<T, BFloat16>, __nv_bfloat162, __half2>;
+      using Bits = std::conditional_t<std::is_same_v<T, BFloat16>, __nv_bfloat162_raw, __half2_raw>;
+      Pair best = std::bit_cast<Bits>(words[0]);
+#pragma unroll
+      for (size_t pair = 1; pair < kCount / 2; ++pair) {
+        const Pair next = std::bit_cast<Bits>(words[pair]);
+        best = kLargest ? __hmax2(best, next) : __hmin2(best, next);
+      }
+      return std::bit_cast<Pack<T, 2>>(static_cast<Bits>(best)).template extreme<kLargest>();
+    } else {
+      const Floats<kCount> values = to_floats();
+      float best = values[0];
+#pragma unroll
+      for (size_t index = 1; index < kCount; ++index) {
+        best = kLargest ? fmaxf(best, values[index]) : fminf(best, values[index]);
+      }
+      return best;
+    }
+  }
+
   __device__ static Pack from_floats(const Floats<kCount>& values) {
     if constexpr (std::is_same_v<T, float>) {
       return std::bit_cast<Pack>(values);

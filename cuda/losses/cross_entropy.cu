@@ -4,20 +4,17 @@
 #include <bit>
 
 #include "launch.cuh"
+#include "losses/segment.cuh"
 #include "onepass/losses/cross_entropy.h"
-#include "onepass/losses/cross_entropy_math.h"
+#include "onepass/losses/token_math.h"
 #include "reduce.cuh"
-#include "sweep.cuh"
 
 namespace onepass::losses {
 namespace {
 
-using cuda::Floats;
-
 // Measured on an H100. Short segments keep the blocks that run together close in memory, and let
 // faster multiprocessors take more of them; shorter still, a row's set-up begins to show.
 constexpr int kThreads = 128;
-constexpr int kLoadsInFlight = 4;
 constexpr int64_t kForwardSegmentBytes = 32768;
 constexpr int64_t kBackwardSegmentBytes = 16384;
 constexpr int kRowThreads = 64;
@@ -52,66 +49,52 @@ class Teams {
   int size_log2_;
 };
 
-template <typename T, bool kCapped, bool kWeighted>
-__device__ RowSummary summarize_share(const CrossEntropyInputs& inputs, Segment segment,
-                                      cuda::Team team) {
-  const T* logits = inputs.logits.row<T>(segment.line) + segment.start;
-  const LogitTransform<kCapped> transform(inputs.options);
-  RunningSoftmax<float> softmax;
-  float weighted_sum = 0;
-  float weight_sum = 0;
-  cuda::sweep<kLoadsInFlight>(
-      logits, logits, segment.length, team,
-      [&]<size_t kCount>([[maybe_unused]] int offset, Floats<kCount> values) {
-        Floats<kCount> weights{};
-        if constexpr (kWeighted) {
-          weights = cuda::load_floats<kCount>(inputs.class_weights + segment.start + offset);
-        }
-#pragma unroll
-        for (size_t index = 0; index < kCount; ++index) {
-          values[index] = transform(values[index]).value;
-          if constexpr (kWeighted) {
-            weighted_sum += weights[index] * values[index];
-            weight_sum += weights[index];
-          } else {
-            weighted_sum += values[index];
-          }
-        }
-        softmax.absorb(values);
-      });
-  return {softmax.max, softmax.exp_sum, weighted_sum, weight_sum};
+template <typename Kind>
+__device__ SegmentLogits<Kind> in_global_memory(const CrossEntropyInputs& inputs, Segment segment,
+                                                int64_t target, cuda::Team team) {
+  return {inputs, segment, inputs.logits.row<typename Kind::Element>(segment.line) + segment.start,
+          inputs.locate(target, segment), team};
 }
 
-template <typename T, bool kCapped, bool kWeighted>
+template <typename Kind>
 __global__ void __launch_bounds__(kThreads)
     summarize_segments(const __grid_constant__ CrossEntropyInputs inputs, const Teams teams,
                        RowSummary* parts) {
   const cuda::Team team = teams.mine();
-  const auto combine = [](const RowSummary& a, const RowSummary& b) { return merge(a, b); };
-  const int64_t block = cuda::block_index();
-  const int64_t index = teams.my_segment(block);
+  const int64_t index = teams.my_segment(cuda::block_index());
   const Segment segment = teams.segments()[index];
+  const int64_t token = index < teams.segments().count() ? inputs.token(segment.line) : kNoToken;
+  const int64_t target = inputs.labels.target(token);
   // Idle teams go on to the shuffles, which their warp's other teams need them for.
-  const bool is_idle = index >= teams.segments().count() || is_ignored(inputs, segment.line);
+  const bool is_idle = target == inputs.labels.options.ignore_index;
   RowSummary summary{};
   if (!is_idle) {
-    summary = summarize_share<T, kCapped, kWeighted>(inputs, segment, team);
+    summary = in_global_memory<Kind>(inputs, segment, target, team).summarize();
   }
-  summary = team.size == kThreads ? cuda::reduce_block<kThreads>(summary, combine)
-                                  : cuda::reduce_lanes(summary, team.size, combine);
+  summary = team.size == kThreads ? merge_block<Kind, kThreads>(summary)
+                                  : merge_lanes<Kind>(summary, team.size);
   if (!is_idle && team.rank == 0) {
     parts[index] = summary;
   }
 }
 
 __global__ void __launch_bounds__(kRowThreads)
-    finish_rows(const __grid_constant__ CrossEntropyInputs inputs, const RowSummary* parts,
-                int64_t parts_per_row, float* loss, StateToWrite state, LossTotals* block_totals) {
-  const int64_t block = cuda::block_index();
-  const int64_t row = block * kRowThreads + cuda::thread_index();
-  LossTotals totals{};
+    store_summaries(const __grid_constant__ CrossEntropyInputs inputs, const RowSummary* parts,
+                    int64_t parts_per_row, bool is_first, RowSummary* summaries) {
+  const int64_t row = cuda::block_index() * kRowThreads + cuda::thread_index();
   if (row < inputs.logits.rows) {
-    totals = finish_row(inputs, row, parts + row * parts_per_row, parts_per_row, loss, state);
+    store_summary(inputs, row, parts + row * parts_per_row, parts_per_row, is_first, summaries);
+  }
+}
+
+__global__ void __launch_bounds__(kRowThreads)
+    finish_tokens(const __grid_constant__ Labels labels, const RowSummary* parts,
+                  int64_t parts_per_token, LossOutputs outputs, LossTotals* block_totals) {
+  const int64_t block = cuda::block_index();
+  const int64_t token = block * kRowThreads + cuda::thread_index();
+  LossTotals totals{};
+  if (token < labels.tokens) {
+    totals = finish_token(labels, token, parts + token * parts_per_token, parts_per_token, outputs);
   }
   totals = cuda::reduce_block<kRowThreads>(totals);
   if (cuda::thread_index() == 0) {
@@ -120,80 +103,84 @@ __global__ void __launch_bounds__(kRowThreads)
 }
 
 __global__ void __launch_bounds__(kThreads)
-    finish_batch(Reduction reduction, const LossTotals* block_totals, int64_t count, float* loss,
-                 StateToWrite state) {
+    finish_totals(const __grid_constant__ Labels labels, const LossTotals* block_totals,
+                  int64_t count, LossOutputs outputs) {
   const LossTotals totals = cuda::sum_array<kThreads>(block_totals, count);
   if (cuda::thread_index() == 0) {
-    finish_loss(reduction, totals, loss, state);
+    finish_batch(labels, totals, outputs);
   }
 }
 
-template <typename T, bool kCapped, bool kWeighted>
+template <typename Kind>
 __global__ void __launch_bounds__(kThreads)
     write_gradients(const __grid_constant__ CrossEntropyInputs inputs, const Teams teams,
-                    StateToRead state, Upstream grad_loss,
+                    const __grid_constant__ GradientInputs saved,
                     const __grid_constant__ RowsView<void> grad_logits) {
   const cuda::Team team = teams.mine();
-  const LogitTransform<kCapped> transform(inputs.options);
-  const int64_t block = cuda::block_index();
-  const int64_t index = teams.my_segment(block);
+  const int64_t index = teams.my_segment(cuda::block_index());
   if (index >= teams.segments().count()) {
     return;
   }
   const Segment segment = teams.segments()[index];
-  T* out = grad_logits.row<T>(segment.line) + segment.start;
-  if (is_ignored(inputs, segment.line)) {
+  auto* out = grad_logits.row<typename Kind::Element>(segment.line) + segment.start;
+  const int64_t token = inputs.token(segment.line);
+  const int64_t target = inputs.labels.target(token);
+  if (target == inputs.labels.options.ignore_index) {
     cuda::fill_with_zeros(out, segment.length, team);
     return;
   }
-  const RowGradient gradient(inputs, state, grad_loss, segment.line);
-  const int target =
-      static_cast<int>(std::clamp<int64_t>(gradient.target - segment.start, -1, segment.length));
-  cuda::sweep<kLoadsInFlight>(
-      inputs.logits.row<T>(segment.line) + segment.start, out, segment.length, team,
-      [&]<size_t kCount>(int offset, Floats<kCount> values) {
-        Floats<kCount> weights{};
-        if constexpr (kWeighted) {
-          weights = cuda::load_floats<kCount>(inputs.class_weights + segment.start + offset);
-        }
-#pragma unroll
-        for (int lane = 0; lane < int{kCount}; ++lane) {
-          float share = kWeighted ? gradient.on_each * weights[lane] : gradient.on_each;
-          if (target - offset == lane) {
-            share += gradient.on_target;
-          }
-          values[lane] = gradient.at(transform, values[lane], share);
-        }
-        cuda::store_pack(out + offset, values);
-      });
+  in_global_memory<Kind>(inputs, segment, target, team)
+      .write_gradient(gradient_of(inputs.labels, saved, token), out);
+}
+
+struct Parts {
+  const RowSummary* summaries;
+  int64_t per_row;
+};
+
+Parts summarize_parts(const CudaContext& context, const CrossEntropyInputs& inputs) {
+  const Teams teams(inputs.logits, kForwardSegmentBytes, kMaxSegmentsPerRow);
+  auto* parts = context.scratch.array<RowSummary>(teams.segments().count());
+  with_variant(inputs, [&]<typename Kind>(Kind) {
+    cuda::launch(context, summarize_segments<Kind>, teams.blocks(), {kThreads}, inputs, teams,
+                 parts);
+  });
+  return {parts, teams.segments().per_line()};
+}
+
+void finish_from_parts(const CudaContext& context, const Labels& labels, Parts parts,
+                       const LossOutputs& outputs) {
+  const int64_t blocks = ceil_div(labels.tokens, kRowThreads);
+  auto* block_totals = context.scratch.array<LossTotals>(blocks);
+  cuda::launch(context, finish_tokens, blocks, {kRowThreads}, labels, parts.summaries,
+               parts.per_row, outputs, block_totals);
+  cuda::launch(context, finish_totals, 1, {kThreads}, labels, block_totals, blocks, outputs);
 }
 
 }  // namespace
 
 void cross_entropy_forward(const CudaContext& context, const CrossEntropyInputs& inputs,
-                           float* loss, const StateToWrite& state) {
-  const Teams teams(inputs.logits, kForwardSegmentBytes, kMaxSegmentsPerRow);
-  auto* parts = context.scratch.array<RowSummary>(teams.segments().count());
-  with_variant(inputs, [&]<typename T>(T, auto capped, auto weighted) {
-    cuda::launch(context, summarize_segments<T, capped.value, weighted.value>, teams.blocks(),
-                 {kThreads}, inputs, teams, parts);
-  });
+                           const LossOutputs& outputs) {
+  finish_from_parts(context, inputs.labels, summarize_parts(context, inputs), outputs);
+}
 
-  const int64_t row_blocks = ceil_div(inputs.logits.rows, kRowThreads);
-  auto* block_totals = context.scratch.array<LossTotals>(row_blocks);
-  cuda::launch(context, finish_rows, row_blocks, {kRowThreads}, inputs, parts,
-               teams.segments().per_line(), loss, state, block_totals);
-  cuda::launch(context, finish_batch, 1, {kThreads}, inputs.options.reduction, block_totals,
-               row_blocks, loss, state);
+void summarize_tile(const CudaContext& context, const CrossEntropyInputs& inputs, bool is_first,
+                    RowSummary* summaries) {
+  const Parts parts = summarize_parts(context, inputs);
+  cuda::launch(context, store_summaries, ceil_div(inputs.logits.rows, kRowThreads), {kRowThreads},
+               inputs, parts.summaries, parts.per_row, is_first, summaries);
+}
+
+void finish_loss(const CudaContext& context, const Labels& labels, const LossOutputs& outputs) {
+  finish_from_parts(context, labels, {outputs.summaries, 1}, outputs);
 }
 
 void cross_entropy_backward(const CudaContext& context, const CrossEntropyInputs& inputs,
-                            const StateToRead& state, const Upstream& grad_loss,
-                            const RowsView<void>& grad_logits) {
+                            const GradientInputs& saved, const RowsView<void>& grad_logits) {
   const Teams teams(inputs.logits, kBackwardSegmentBytes, Segments::kUnlimited);
-  with_variant(inputs, [&]<typename T>(T, auto capped, auto weighted) {
-    cuda::launch(context, write_gradients<T, capped.value, weighted.value>, teams.blocks(),
-                 {kThreads}, inputs, teams, state, grad_loss, grad_logits);
+  with_variant(inputs, [&]<typename Kind>(Kind) {
+    cuda::launch(context, write_gradients<Kind>, teams.blocks(), {kThreads}, inputs, teams, saved,
+                 grad_logits);
   });
 }
 

@@ -88,10 +88,37 @@ TEST(Libtorch, TheControllerHasGradients) {
 
 TEST(Libtorch, CrossEntropyHasGradients) {
   const at::Tensor logits = at::zeros({2, 10}).requires_grad_();
-  const at::Tensor loss = cross_entropy(logits, at::full({2}, 3, at::kLong), {.reduction = "sum"});
+  const at::Tensor loss =
+      cross_entropy(logits, at::full({2}, 3, at::kLong), {.loss = {.reduction = "sum"}});
   loss.backward();
   EXPECT_NEAR(loss.item<float>(), 2 * std::log(10), 1e-6);
   EXPECT_NEAR(logits.grad()[1][3].item<float>(), -0.9, 1e-6);
+}
+
+TEST(Libtorch, TheLinearLossHasGradientsAndStatistics) {
+  const at::Tensor head = at::zeros({10, 4}).requires_grad_();
+  const LinearLoss result =
+      linear_cross_entropy(at::full({1, 3, 4}, 2.0), head, at::zeros({1, 3}, at::kLong),
+                           {.head = {.shift = 1}, .normalizer = 4.0, .return_stats = true});
+  result.loss.backward();
+  EXPECT_NEAR(result.loss.item<float>(), std::log(10) / 2, 1e-6);
+  EXPECT_NEAR(head.grad()[0][1].item<float>(), -0.9, 1e-6);
+  EXPECT_EQ(result.tokens.item<int64_t>(), 2);
+  EXPECT_EQ(result.correct.item<int64_t>(), 2);
+  EXPECT_NEAR(result.entropy.item<float>(), std::log(10), 1e-6);
+}
+
+TEST(Libtorch, LogprobsComeFromLogitsOrAHead) {
+  const at::Tensor head = at::zeros({2, 1});
+  head[1].fill_(2 * std::log(3));
+  const at::Tensor target = at::full({1}, 1, at::kLong);
+  const LogprobOptions options{.temperature = 2, .return_entropy = true};
+  for (const TokenLogprobs& result :
+       {token_logprobs(head.t(), target, options),
+        linear_token_logprobs(at::full({1, 1}, 1.0), head, target, options)}) {
+    EXPECT_NEAR(result.logprobs.item<float>(), std::log(0.75), 1e-6);
+    EXPECT_NEAR(result.entropy.item<float>(), -0.75 * std::log(0.75) - 0.25 * std::log(0.25), 1e-6);
+  }
 }
 
 TEST(Libtorch, ListsAreMeasuredAndScaled) {

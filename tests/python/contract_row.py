@@ -25,6 +25,8 @@ class Row:
     overwrites_first: bool = False
     """Backward may overwrite the first argument."""
     differentiable: bool = True
+    is_linear: bool = False
+    """It has matrix products and reads a count back: docs/reference.md lists what that changes."""
     gpu_gib: int = 18
     """What `check_huge` needs on a GPU, where it may check more."""
 

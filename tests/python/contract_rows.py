@@ -6,6 +6,7 @@ import onepass
 from benchmarks import plain_torch
 from contract_row import Row, assert_all_blocks_equal, repeated, replaced
 from contract_rows_isp import ISP_ROWS
+from contract_rows_linear import LINEAR_ROWS
 from contract_rows_photometric import LOSS_ROWS
 
 LOSS_OPTIONS = {"label_smoothing": 0.1, "z_loss": 0.01, "softcap": 8.0, "logit_scale": 0.7}
@@ -188,6 +189,7 @@ def huge_adam(elements, device):
 ROWS = [
     *ISP_ROWS,
     *LOSS_ROWS,
+    *LINEAR_ROWS,
     Row(
         "adam_",
         ("adam_",),

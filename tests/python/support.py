@@ -27,6 +27,12 @@ def assert_near(actual, expected, tolerance=None):
         assert size <= allowed * scale, f"{list(error.shape)}: {size / scale:.2e} > {allowed}"
 
 
+def product_tolerance(operand, result):
+    """A GPU's half-precision products round the logits and their gradient, as torch's do."""
+    is_rounded = operand.is_cuda and operand.dtype != torch.float32
+    return 1.5 * TOLERANCE[operand.dtype] if is_rounded else TOLERANCE[result.dtype]
+
+
 def as_float64(tensor):
     """A new leaf on the CPU with the same values, for the reference."""
     tensor = tensor.detach().cpu()

@@ -96,10 +96,11 @@ def test_equal_logits_give_log_v(level, device):
     assert loss.item() == pytest.approx(math.log(129_920), rel=1e-6)
 
 
-def test_masked_logits(device):
+@pytest.mark.parametrize("mask", [-math.inf, torch.finfo(torch.float32).min])
+def test_masked_logits(mask, device):
     logits, target = make(4, 70_001, device=device)
-    logits.detach()[:, :66_000] = -math.inf
-    assert_matches_reference(logits, target.clamp(min=66_000))
+    logits.detach()[:, :66_000] = mask
+    assert_matches_reference(logits, target.clamp(min=66_000), logit_scale=0.7)
 
 
 @pytest.mark.parametrize("value", [math.nan, math.inf])

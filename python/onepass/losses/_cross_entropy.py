@@ -1,6 +1,10 @@
-from torch import Tensor, nn
+from collections.abc import Sequence
 
-from onepass._native import ops
+from torch import Tensor
+
+from onepass.losses._module import LossModule
+from onepass.losses._operators import Settings, loss_of_logits
+from onepass.losses._shards import Group
 
 
 def cross_entropy(
@@ -15,6 +19,8 @@ def cross_entropy(
     softcap: float | None = None,
     logit_scale: float = 1.0,
     inplace_backward: bool = False,
+    process_group: Group = None,
+    shard_sizes: Sequence[int] | None = None,
 ) -> Tensor:
     """Cross-entropy of logits against class indices, as a float32 tensor.
 
@@ -31,26 +37,19 @@ def cross_entropy(
         softcap: Replaces the scaled logits z with softcap * tanh(z / softcap).
         logit_scale: Multiplies the logits first.
         inplace_backward: Lets backward overwrite `input` with its gradient, to save that memory.
+        process_group: Ranks that each have a run of the classes, in order of rank. `target` and
+            `weight` still refer to all classes. A DTensor brings its own group.
+        shard_sizes: How many classes each of those ranks has. Without it they find out, which
+            waits for the GPU.
     """
-    loss: Tensor = ops.cross_entropy.default(
-        input,
-        target,
-        weight,
-        ignore_index,
-        reduction,
-        label_smoothing,
-        z_loss,
-        softcap,
-        logit_scale,
-        inplace_backward,
+    settings = Settings(ignore_index, reduction, label_smoothing, z_loss, softcap, logit_scale)
+    return loss_of_logits(
+        input, target, weight, inplace_backward, settings, process_group, shard_sizes
     )[0]
-    return loss
 
 
-class CrossEntropyLoss(nn.Module):
+class CrossEntropyLoss(LossModule):
     """`cross_entropy` with its options fixed. As in torch, `weight` is a buffer."""
-
-    weight: Tensor | None
 
     def __init__(
         self,
@@ -63,27 +62,21 @@ class CrossEntropyLoss(nn.Module):
         softcap: float | None = None,
         logit_scale: float = 1.0,
         inplace_backward: bool = False,
+        process_group: Group = None,
+        shard_sizes: Sequence[int] | None = None,
     ) -> None:
-        super().__init__()
-        self.register_buffer("weight", weight)
-        self.ignore_index = ignore_index
-        self.reduction = reduction
-        self.label_smoothing = label_smoothing
-        self.z_loss = z_loss
-        self.softcap = softcap
-        self.logit_scale = logit_scale
-        self.inplace_backward = inplace_backward
+        super().__init__(
+            weight,
+            ignore_index=ignore_index,
+            reduction=reduction,
+            label_smoothing=label_smoothing,
+            z_loss=z_loss,
+            softcap=softcap,
+            logit_scale=logit_scale,
+            inplace_backward=inplace_backward,
+            process_group=process_group,
+            shard_sizes=shard_sizes,
+        )
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        return cross_entropy(
-            input,
-            target,
-            weight=self.weight,
-            ignore_index=self.ignore_index,
-            reduction=self.reduction,
-            label_smoothing=self.label_smoothing,
-            z_loss=self.z_loss,
-            softcap=self.softcap,
-            logit_scale=self.logit_scale,
-            inplace_backward=self.inplace_backward,
-        )
+        return cross_entropy(input, target, **self._options())

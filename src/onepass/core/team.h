@@ -29,6 +29,26 @@ struct SerialTeam {
     }
   }
 
+  // Calls `body(index, rank)` where `is_chosen(index)`; `rank` counts the chosen ones before it.
+  template <typename Test, typename Body>
+  void for_each_chosen(int64_t count, const Test& is_chosen, const Body& body) const {
+    for (int64_t index = 0, rank = 0; index < count; ++index) {
+      if (is_chosen(index)) {
+        body(index, rank++);
+      }
+    }
+  }
+
+  // Every member gets the sum of `term(index)`, by its type's own operator+.
+  template <typename Term>
+  [[nodiscard]] auto sum(int64_t count, const Term& term) const {
+    decltype(term(count)) total{};
+    for (int64_t index = 0; index < count; ++index) {
+      total = total + term(index);
+    }
+    return total;
+  }
+
   // A hint that the values will be read soon.
   void prefetch(const float* /*values*/, int /*count*/) const {}
 

@@ -1,72 +1,127 @@
-// Cross-entropy's kernels. Forward reads the logits once; backward reads them once more and writes
-// their gradient. docs/reference.md has the formula.
+// Cross-entropy's kernels. They work on all of the logits or on a tile of them: some tokens, and a
+// run of classes. docs/losses.md has the formula.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 #include "onepass/core/array_view.h"
 #include "onepass/core/context.h"
+#include "onepass/losses/labels.h"
 
 namespace onepass::losses {
 
-// Numbered as in ATen.
-enum class Reduction : uint8_t { kNone, kMean, kSum };
-
-struct CrossEntropyOptions {
-  int64_t ignore_index = -100;
-  Reduction reduction = Reduction::kMean;
-  float label_smoothing = 0;
-  float z_loss = 0;
-  float softcap = 0;  // 0 for none
-  float logit_scale = 1;
-};
-
 struct CrossEntropyInputs {
   RowsView<const void> logits;
-  IndexView target;
-  const float* class_weights = nullptr;
-  CrossEntropyOptions options;
+  Labels labels;
+  const int64_t* tokens = nullptr;  // for each row, unless the rows are all the tokens in order
+  int64_t first_class = 0;
+
+  [[nodiscard]] ONEPASS_INLINE int64_t token(int64_t row) const {
+    return tokens != nullptr ? tokens[row] : row;
+  }
+  // Where the target is within the segment: -1 if before it, and its length if after.
+  [[nodiscard]] ONEPASS_INLINE int locate(int64_t target, Segment segment) const {
+    const int64_t start = first_class + segment.start;
+    return static_cast<int>(std::clamp(target, start - 1, start + segment.length) - start);
+  }
+  [[nodiscard]] ONEPASS_INLINE const float* class_weights(Segment segment) const {
+    return labels.class_weights + first_class + segment.start;
+  }
 };
 
-// All that a loss needs to know about some of a row's logits z, after scaling and capping.
-// Summaries of a row's parts merge into the row's.
+// All that a loss needs to know about some of a token's logits z, after scaling and capping.
+// Summaries of the parts merge into that of the whole.
 struct alignas(16) RowSummary {
   float max;
   float exp_sum;       // of exp(z - max)
   float weighted_sum;  // of class weight * z, for label smoothing
   float weight_sum;    // of class weights, when there are some and smoothing is on
+  float target_logit;  // 0 in a part that lacks the target
+  // The rest are found only for a detailed loss.
+  float exp_moment;  // the sum of e * log2(e), where e is exp(z - max)
+  float max_before_target;
+  float max_through_target;
 };
 
-// What the reduction multiplies each row's two terms by.
+// What each of a token's terms is multiplied by, in multiples of `unit`.
 struct Normalizers {
   float cross_entropy;
   float z_loss;
+  float entropy = 1;
+  float unit = 1;
 };
 
-// What forward leaves for backward.
-template <typename Summary, typename Factors>
-struct SavedState {
-  Summary* summaries;  // one per row
-  Factors* normalizers;
+struct TokenCounts {
+  int64_t kept;
+  int64_t correct;
 };
-using StateToWrite = SavedState<RowSummary, Normalizers>;
-using StateToRead = SavedState<const RowSummary, const Normalizers>;
 
-// One float per row; a stride of 0 for a reduced loss.
-using Upstream = StridedView<const void, 1>;
+struct LossDetails {
+  float entropy;  // the mean over kept tokens
+  float z_loss;   // its part of the loss
+};
 
-// `loss` has one value per row for Reduction::kNone, or else one. A target out of range gives NaN.
-void cross_entropy_forward(const CpuContext& context, const CrossEntropyInputs& inputs, float* loss,
-                           const StateToWrite& state);
+// All but `loss` and `summaries` may be null.
+struct LossOutputs {
+  float* loss;            // one per token for Reduction::kNone, or else one
+  RowSummary* summaries;  // one per token
+  Normalizers* normalizers = nullptr;
+  float* entropies = nullptr;  // one per token
+  TokenCounts* counts = nullptr;
+  LossDetails* details = nullptr;
+};
+
+// One float per token, with a stride of 0 for a reduced loss.
+struct Upstream {
+  StridedView<const void, 1> loss = {};     // 1 if null
+  StridedView<const void, 1> entropy = {};  // 0 if null
+
+  [[nodiscard]] ONEPASS_INLINE float of_loss(int64_t token) const {
+    return loss.data != nullptr ? loss.as<float>()[token * loss.strides[0]] : 1.0F;
+  }
+  [[nodiscard]] ONEPASS_INLINE float of_entropy(int64_t token) const {
+    return entropy.data != nullptr ? entropy.as<float>()[token * entropy.strides[0]] : 0.0F;
+  }
+};
+
+struct GradientInputs {
+  const RowSummary* summaries;
+  const Normalizers* normalizers;
+  Upstream upstream;
+};
+
+// From all of the logits, read once. A target out of range gives NaN.
+void cross_entropy_forward(const CpuContext& context, const CrossEntropyInputs& inputs,
+                           const LossOutputs& outputs);
 void cross_entropy_forward(const CudaContext& context, const CrossEntropyInputs& inputs,
-                           float* loss, const StateToWrite& state);
+                           const LossOutputs& outputs);
+
+// The same in steps. This one stores a tile's summaries, or merges them into those of earlier
+// tiles.
+void summarize_tile(const CpuContext& context, const CrossEntropyInputs& inputs, bool is_first,
+                    RowSummary* summaries);
+void summarize_tile(const CudaContext& context, const CrossEntropyInputs& inputs, bool is_first,
+                    RowSummary* summaries);
+
+// This one goes on from `outputs.summaries`.
+void finish_loss(const CpuContext& context, const Labels& labels, const LossOutputs& outputs);
+void finish_loss(const CudaContext& context, const Labels& labels, const LossOutputs& outputs);
 
 // `grad_logits` has the logits' shape and dtype, and may be the logits themselves.
 void cross_entropy_backward(const CpuContext& context, const CrossEntropyInputs& inputs,
-                            const StateToRead& state, const Upstream& grad_loss,
-                            const RowsView<void>& grad_logits);
+                            const GradientInputs& saved, const RowsView<void>& grad_logits);
 void cross_entropy_backward(const CudaContext& context, const CrossEntropyInputs& inputs,
-                            const StateToRead& state, const Upstream& grad_loss,
-                            const RowsView<void>& grad_logits);
+                            const GradientInputs& saved, const RowsView<void>& grad_logits);
+
+// summarize_tile and cross_entropy_backward in one read and one write, for an upstream gradient of
+// 1. The tile must have every class, in rows that start on, and are padded to, a multiple of 16
+// bytes.
+void summarize_with_gradient(const CpuContext& context, const CrossEntropyInputs& inputs,
+                             const Normalizers* normalizers, RowSummary* summaries,
+                             const RowsView<void>& grad_logits);
+void summarize_with_gradient(const CudaContext& context, const CrossEntropyInputs& inputs,
+                             const Normalizers* normalizers, RowSummary* summaries,
+                             const RowsView<void>& grad_logits);
 
 }  // namespace onepass::losses

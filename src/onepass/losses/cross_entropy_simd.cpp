@@ -7,12 +7,30 @@
 namespace onepass::losses {
 namespace {
 
+template <typename V>
+float largest_lane(const V& values) {
+  std::array<float, V::kCount> lanes;
+  values.store(lanes.data());
+  float largest = -kInfinity;
+  for (const float lane : lanes) {
+    largest = at_least(lane, largest);  // a NaN is in the sum as well
+  }
+  return largest;
+}
+
+template <typename V>
+float sum_of_lanes(const V& values) {
+  LaneSum sum;
+  sum += values;
+  return sum.total();
+}
+
 // Summarizes logits that fill whole batches of `kBatch` V, but perhaps the last when that is 1.
 // A batch shares one rescaling of the running sum.
-template <typename V, int kBatch, bool kWeighted, typename T, bool kCapped>
-RowSummary summarize_run(const T* logits, const float* weights, int begin, int end,
-                         const LogitTransform<kCapped> transform) {
-  RunningSoftmax<V> softmax;
+template <typename Kind, typename V, int kBatch>
+RowSummary summarize_run(const typename Kind::Element* logits, const float* weights, int begin,
+                         int end, int target, const typename Kind::Transform transform) {
+  RunningSoftmax<V, Kind::kDetailed> softmax;
   LaneSum weighted_sum;
   LaneSum weight_sum;
   for (int done = begin; done < end; done += kBatch * V::kCount) {
@@ -28,79 +46,89 @@ RowSummary summarize_run(const T* logits, const float* weights, int begin, int e
         values[index] = select(is_class, value, -kInfinity);
         value = select(is_class, value, 0.0F);
       }
-      if constexpr (kWeighted) {
+      if constexpr (Kind::kWeighted) {
         const V weight = V::load(weights + offset, count);
         weight_sum += weight;
         value = value * weight;
       }
       weighted_sum += value;
     }
-    softmax.absorb(values);
+    softmax.absorb(values, V::numbers() + static_cast<float>(done - target), V::kCount);
   }
 
-  std::array<float, V::kCount> maxima;
-  softmax.max.store(maxima.data());
-  float max = -kLargestFinite;
-  for (const float lane : maxima) {
-    max = at_least(lane, max);  // a NaN is in the sum as well
+  const float max = largest_lane(softmax.max);
+  softmax.raise_to(max);
+  RowSummary summary{};
+  summary.max = max;
+  summary.exp_sum = sum_of_lanes(softmax.exp_sum);
+  summary.weighted_sum = weighted_sum.total();
+  summary.weight_sum = weight_sum.total();
+  if constexpr (Kind::kDetailed) {
+    summary.exp_moment = sum_of_lanes(softmax.exp_moment);
+    summary.max_before_target = largest_lane(softmax.max_before_target);
+    summary.max_through_target = largest_lane(softmax.max_through_target);
   }
-  LaneSum exp_sum;
-  exp_sum += softmax.exp_sum * exp_from_max<V>(softmax.max, max);
-  return {max, exp_sum.total(), weighted_sum.total(), weight_sum.total()};
+  return summary;
 }
 
-template <typename T, bool kCapped, bool kWeighted>
-RowSummary summarize_segment(const CrossEntropyInputs& inputs, Segment segment) {
+template <typename Kind>
+RowSummary summarize_segment(const CrossEntropyInputs& inputs, Segment segment, int target) {
   constexpr int kBatch = 4;
-  const T* logits = inputs.logits.row<T>(segment.line) + segment.start;
-  const float* weights = kWeighted ? inputs.class_weights + segment.start : nullptr;
-  const LogitTransform<kCapped> transform(inputs.options);
+  const auto* logits = inputs.logits.row<typename Kind::Element>(segment.line) + segment.start;
+  const float* weights = Kind::kWeighted ? inputs.class_weights(segment) : nullptr;
+  const typename Kind::Transform transform(inputs.labels.options);
   const int body = segment.length - segment.length % (kBatch * WideLanes::kCount);
-  const RowSummary tail =
-      summarize_run<NarrowLanes, 1, kWeighted>(logits, weights, body, segment.length, transform);
-  return body == 0 ? tail
-                   : merge(summarize_run<WideLanes, kBatch, kWeighted>(logits, weights, 0, body,
-                                                                       transform),
-                           tail);
+  RowSummary summary =
+      summarize_run<Kind, NarrowLanes, 1>(logits, weights, body, segment.length, target, transform);
+  if (body > 0) {
+    summary =
+        merge(summarize_run<Kind, WideLanes, kBatch>(logits, weights, 0, body, target, transform),
+              summary);
+  }
+  if (target >= 0 && target < segment.length) {
+    summary.target_logit = transform(to_float(logits[target])).value;
+  }
+  return summary;
 }
 
-template <typename T, bool kCapped, bool kWeighted>
-void write_segment(const CrossEntropyInputs& inputs, Segment segment, const RowGradient gradient,
-                   const RowsView<void>& grad_logits) {
+template <typename Kind>
+void write_segment(const CrossEntropyInputs& inputs, Segment segment, int target,
+                   const LogitGradient gradient, const RowsView<void>& grad_logits) {
+  using T = typename Kind::Element;
   const T* logits = inputs.logits.row<T>(segment.line) + segment.start;
   T* out = grad_logits.row<T>(segment.line) + segment.start;
-  const LogitTransform<kCapped> transform(inputs.options);
-  const int64_t target = gradient.target - segment.start;
+  const typename Kind::Transform transform(inputs.labels.options);
   for_each_lanes(segment.length, [&]<typename V>(const V&, int offset, auto count) {
     V share = gradient.on_each;
-    if constexpr (kWeighted) {
-      share = share * V::load(inputs.class_weights + segment.start + offset, count);
+    if constexpr (Kind::kWeighted) {
+      share = share * V::load(inputs.class_weights(segment) + offset, count);
     }
-    if (static_cast<uint64_t>(target - offset) < V::kCount) {
+    if (static_cast<unsigned>(target - offset) < V::kCount) {
       share +=
           select(V::numbers() == static_cast<float>(target - offset), gradient.on_target, 0.0F);
     }
-    gradient.at(transform, V::load(logits + offset, count), share).store(out + offset, count);
+    gradient.at<Kind>(transform, V::load(logits + offset, count), share).store(out + offset, count);
   });
 }
 
 }  // namespace
 
 template <CpuIsa kIsa>
-RowSummary CrossEntropyLoops<kIsa>::summarize(const CrossEntropyInputs& inputs, Segment segment) {
+RowSummary CrossEntropyLoops<kIsa>::summarize(const CrossEntropyInputs& inputs, Segment segment,
+                                              int target) {
   RowSummary summary{};
-  with_variant(inputs, [&]<typename T>(T, auto capped, auto weighted) {
-    summary = summarize_segment<T, capped, weighted>(inputs, segment);
+  with_variant(inputs, [&]<typename Kind>(Kind) {
+    summary = summarize_segment<Kind>(inputs, segment, target);
   });
   return summary;
 }
 
 template <CpuIsa kIsa>
 void CrossEntropyLoops<kIsa>::write_gradient(const CrossEntropyInputs& inputs, Segment segment,
-                                             const RowGradient& gradient,
+                                             int target, const LogitGradient& gradient,
                                              const RowsView<void>& grad_logits) {
-  with_variant(inputs, [&]<typename T>(T, auto capped, auto weighted) {
-    write_segment<T, capped, weighted>(inputs, segment, gradient, grad_logits);
+  with_variant(inputs, [&]<typename Kind>(Kind) {
+    write_segment<Kind>(inputs, segment, target, gradient, grad_logits);
   });
 }
 

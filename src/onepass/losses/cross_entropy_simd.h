@@ -4,15 +4,16 @@
 #include "onepass/core/cpu_isa.h"
 #include "onepass/core/index.h"
 #include "onepass/losses/cross_entropy.h"
-#include "onepass/losses/cross_entropy_math.h"
+#include "onepass/losses/logit_math.h"
 
 namespace onepass::losses {
 
+// `target` is where CrossEntropyInputs::locate finds it.
 template <CpuIsa kIsa>
 struct CrossEntropyLoops {
-  static RowSummary summarize(const CrossEntropyInputs& inputs, Segment segment);
-  static void write_gradient(const CrossEntropyInputs& inputs, Segment segment,
-                             const RowGradient& gradient, const RowsView<void>& grad_logits);
+  static RowSummary summarize(const CrossEntropyInputs& inputs, Segment segment, int target);
+  static void write_gradient(const CrossEntropyInputs& inputs, Segment segment, int target,
+                             const LogitGradient& gradient, const RowsView<void>& grad_logits);
 };
 
 }  // namespace onepass::losses

@@ -12,6 +12,7 @@ std::string Argument::label() const {
 
 const Argument& Argument::has_dtype(std::initializer_list<at::ScalarType> dtypes,
                                     const char* wanted) const {
+  TORCH_CHECK_TYPE(tensor_.defined(), label(), " is None, expected a tensor");
   TORCH_CHECK_TYPE(tensor_.layout() == at::kStrided && !tensor_.is_nested(), label(),
                    " has layout ", tensor_.is_nested() ? "Nested" : c10::str(tensor_.layout()),
                    ", expected a dense tensor");

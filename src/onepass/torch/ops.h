@@ -1,5 +1,5 @@
 // The operators, for libtorch programs. They go through torch's dispatcher, so they have gradients,
-// and behave as the Python functions of the same names: see docs/reference.md.
+// and behave as the Python functions of the same names: see docs/.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -98,7 +98,7 @@ CameraLoss isp_camera_loss(const at::Tensor& rgb, const at::Tensor& target,
                            const at::Tensor& color, const at::Tensor& crf,
                            const CameraLossOptions& options = {});
 
-struct CrossEntropyOptions {
+struct LossOptions {
   std::optional<at::Tensor> weight = std::nullopt;
   int64_t ignore_index = -100;
   std::string reduction = "mean";
@@ -106,11 +106,58 @@ struct CrossEntropyOptions {
   double z_loss = 0;
   std::optional<double> softcap = std::nullopt;
   double logit_scale = 1;
+};
+
+struct CrossEntropyOptions {
+  LossOptions loss = {};
   bool inplace_backward = false;
 };
 
 at::Tensor cross_entropy(const at::Tensor& input, const at::Tensor& target,
                          const CrossEntropyOptions& options = {});
+
+struct HeadOptions {
+  std::optional<at::Tensor> linear_bias = std::nullopt;
+  int64_t shift = 0;
+  std::optional<int64_t> max_workspace_bytes = std::nullopt;
+};
+
+struct LinearCrossEntropyOptions {
+  LossOptions loss = {};
+  HeadOptions head = {};
+  std::optional<at::Tensor> token_weight = std::nullopt;
+  std::optional<std::variant<double, at::Tensor>> normalizer = std::nullopt;
+  bool return_stats = false;
+};
+
+struct LinearLoss {
+  at::Tensor loss;
+  at::Tensor tokens, correct, entropy, z_loss;  // undefined without return_stats
+};
+
+LinearLoss linear_cross_entropy(const at::Tensor& input, const at::Tensor& linear_weight,
+                                const at::Tensor& target,
+                                const LinearCrossEntropyOptions& options = {});
+
+struct LogprobOptions {
+  double temperature = 1;
+  bool return_entropy = false;
+  int64_t ignore_index = -100;
+  std::optional<double> softcap = std::nullopt;
+  double logit_scale = 1;
+};
+
+struct TokenLogprobs {
+  at::Tensor logprobs;
+  at::Tensor entropy;  // undefined without return_entropy
+};
+
+TokenLogprobs token_logprobs(const at::Tensor& input, const at::Tensor& target,
+                             const LogprobOptions& options = {});
+
+TokenLogprobs linear_token_logprobs(const at::Tensor& input, const at::Tensor& linear_weight,
+                                    const at::Tensor& target, const LogprobOptions& options = {},
+                                    const HeadOptions& head = {});
 
 struct Norms {
   at::Tensor total;

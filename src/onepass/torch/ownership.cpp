@@ -14,6 +14,7 @@
 
 #ifdef ONEPASS_WITH_CUDA
 #include <c10/cuda/CUDACachingAllocator.h>
+#include <c10/cuda/CUDAGraphsC10Utils.h>
 #include <c10/cuda/CUDAStream.h>
 #endif
 
@@ -131,6 +132,15 @@ Call::Call(at::Device device) : device_(device) {
                 "`pip install --no-build-isolation --no-deps --force-reinstall .` in its source.");
     device_guard_.reset_device(device);
   }
+}
+
+bool Call::is_capturing() const {
+#ifdef ONEPASS_WITH_CUDA
+  if (device_.is_cuda()) {
+    return c10::cuda::currentStreamCaptureStatusMayInitCtx() != c10::cuda::CaptureStatus::None;
+  }
+#endif
+  return false;
 }
 
 Result Call::result(c10::SymIntArrayRef sizes, at::ScalarType dtype) const {

@@ -72,6 +72,9 @@ class Call final : private Scratch {
   // allocate the results and return.
   [[nodiscard]] bool has_data() const { return !device_.is_meta(); }
 
+  // Whether the work is being recorded in a CUDA graph, when nothing can be read back.
+  [[nodiscard]] bool is_capturing() const;
+
   // Uninitialised. Contiguous, but for the last, which orders its elements as read_flat does.
   [[nodiscard]] Result result(c10::SymIntArrayRef sizes, at::ScalarType dtype) const;
   // Empty unless it is wanted, since a schema's results cannot be optional.

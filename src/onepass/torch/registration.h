@@ -11,11 +11,13 @@
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/library.h>
 
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <type_traits>
 #include <utility>
 #include <variant>
+#include <vector>
 
 namespace onepass::ops {
 
@@ -37,18 +39,40 @@ std::pair<Number, OptionalTensor> number_or_tensor(const std::variant<Number, at
   return {std::get<Number>(value), std::nullopt};
 }
 
+// What a CUDA graph of the operator alone would do. torch.compile's graphs leave out one that
+// depends on a CPU tensor's value.
+enum class Replay : uint8_t { kFollowsItsInputs, kMissesHostValues };
+
+template <typename Tag = at::Tag>
+std::vector<Tag> tags_for(Replay replay) {
+  // A torch without this tag makes no graph of code that has CPU tensors.
+  if constexpr (requires { Tag::cudagraph_unsafe; }) {
+    if (replay == Replay::kMissesHostValues) {
+      return {Tag::pt2_compliant_tag, Tag::cudagraph_unsafe};
+    }
+  }
+  return {Tag::pt2_compliant_tag};
+}
+
 template <auto kKernel>
 class Operator {
  public:
   // `signature` is the schema less the name.
-  constexpr Operator(const char* name, const char* signature)
-      : name_(name), signature_(signature) {}
+  constexpr Operator(const char* name, const char* signature,
+                     Replay replay = Replay::kFollowsItsInputs)
+      : name_(name), signature_(signature), replay_(replay) {}
 
   template <typename AutogradKernel>
   void define(torch::Library& library, AutogradKernel autograd_kernel) const {
-    library.def((std::string(name_) + signature_).c_str(), {at::Tag::pt2_compliant_tag});
+    declare(library);
     library.impl(name_, torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd, kKernel));
     library.impl(name_, torch::dispatch(c10::DispatchKey::Autograd, std::move(autograd_kernel)));
+  }
+
+  // For a kernel that only calls other operators, which autograd and tracing then see.
+  void define_composite(torch::Library& library) const {
+    declare(library);
+    library.impl(name_, torch::dispatch(c10::DispatchKey::CompositeImplicitAutograd, kKernel));
   }
 
   // Differentiating it raises.
@@ -79,8 +103,14 @@ class Operator {
   }
 
  private:
+  void declare(torch::Library& library) const {
+    const std::vector<at::Tag> tags = tags_for(replay_);
+    library.def((std::string(name_) + signature_).c_str(), tags);
+  }
+
   const char* name_;
   const char* signature_;
+  Replay replay_;
 };
 
 }  // namespace onepass::ops

@@ -1,0 +1,141 @@
+// What a team of GPU threads does to one segment of a row of logits, and how they merge their
+// results.
+#pragma once
+
+#include "onepass/losses/cross_entropy.h"
+#include "onepass/losses/logit_math.h"
+#include "reduce.cuh"
+#include "sweep.cuh"
+
+namespace onepass::losses {
+
+inline constexpr int kLoadsInFlight = 4;
+
+// Ones, unless every class's weight is needed.
+template <typename Kind, size_t kCount>
+__device__ cuda::Floats<kCount> load_weights([[maybe_unused]] const float* weights,
+                                             [[maybe_unused]] int offset) {
+  cuda::Floats<kCount> values;
+  if constexpr (Kind::kWeighted) {
+    values = cuda::load_floats<kCount>(weights + offset);
+  } else {
+    values.fill(1);
+  }
+  return values;
+}
+
+// For label smoothing.
+template <typename Kind>
+struct WeightedSums {
+  float of_logits = 0, of_weights = 0;
+
+  __device__ void add(float logit, float weight) {
+    of_logits += Kind::kWeighted ? weight * logit : logit;
+    of_weights += Kind::kWeighted ? weight : 0;
+  }
+};
+
+template <typename Kind>
+__device__ RowSummary summary_of(const RunningSoftmax<float, Kind::kDetailed>& softmax,
+                                 const WeightedSums<Kind>& sums, float target_logit) {
+  return {softmax.max,
+          softmax.exp_sum,
+          sums.of_logits,
+          sums.of_weights,
+          target_logit,
+          softmax.exp_moment,
+          softmax.max_before_target,
+          softmax.max_through_target};
+}
+
+// A segment in global memory, which each step reads once.
+template <typename Kind>
+struct SegmentLogits {
+  using T = typename Kind::Element;
+
+  const CrossEntropyInputs& inputs;
+  Segment segment;
+  const T* logits;  // the segment's first
+  int target;       // from CrossEntropyInputs::locate
+  cuda::Team team;
+
+  // Of this thread's share.
+  [[nodiscard]] __device__ RowSummary summarize() const {
+    const typename Kind::Transform transform(inputs.labels.options);
+    const bool holds_target = team.rank == 0 && target >= 0 && target < segment.length;
+    const T stored_target = holds_target ? logits[target] : T{};
+    RunningSoftmax<float, Kind::kDetailed> softmax;
+    WeightedSums<Kind> sums;
+    cuda::sweep<kLoadsInFlight>(logits, logits, segment.length, team,
+                                [&]<size_t kCount>(int offset, cuda::Floats<kCount> values) {
+                                  const cuda::Floats<kCount> weights =
+                                      class_weights<kCount>(offset);
+#pragma unroll
+                                  for (size_t index = 0; index < kCount; ++index) {
+                                    values[index] = transform(values[index]).value;
+                                    sums.add(values[index], weights[index]);
+                                  }
+                                  softmax.absorb(values, static_cast<float>(offset - target), 1);
+                                });
+    return summary_of(softmax, sums, holds_target ? transform(to_float(stored_target)).value : 0);
+  }
+
+  __device__ void write_gradient(const LogitGradient& gradient, T* out) const {
+    const typename Kind::Transform transform(inputs.labels.options);
+    cuda::sweep<kLoadsInFlight>(
+        logits, out, segment.length, team,
+        [&]<size_t kCount>(int offset, cuda::Floats<kCount> values) {
+          const cuda::Floats<kCount> weights = class_weights<kCount>(offset);
+#pragma unroll
+          for (int lane = 0; lane < int{kCount}; ++lane) {
+            float share = gradient.on_each * weights[lane];
+            if (target - offset == lane) {
+              share += gradient.on_target;
+            }
+            values[lane] = gradient.at<Kind>(transform, values[lane], share);
+          }
+          cuda::store_pack(out + offset, values);
+        });
+  }
+
+  template <size_t kCount>
+  [[nodiscard]] __device__ cuda::Floats<kCount> class_weights(int offset) const {
+    return load_weights<Kind, kCount>(Kind::kWeighted ? inputs.class_weights(segment) : nullptr,
+                                      offset);
+  }
+};
+
+// Merges over each `width` neighbouring lanes, which all get the result. With the maximum found
+// first, the sums need one rescaling and not one per step.
+template <typename Kind>
+__device__ RowSummary merge_lanes(const RowSummary& own, int width) {
+  const auto largest = [&](float value) {
+    return cuda::reduce_lanes(value, width, [](float a, float b) { return at_least(a, b); });
+  };
+  const auto total = [&](float value) { return cuda::reduce_lanes(value, width); };
+  const RowSummary raised = raised_to(own, largest(own.max));
+  return {raised.max,
+          total(raised.exp_sum),
+          total(own.weighted_sum),
+          Kind::kWeighted ? total(own.weight_sum) : 0,
+          total(own.target_logit),
+          Kind::kDetailed ? total(raised.exp_moment) : 0,
+          Kind::kDetailed ? largest(own.max_before_target) : 0,
+          Kind::kDetailed ? largest(own.max_through_target) : 0};
+}
+
+// The first warp gets the result. The whole block must call it, and only once.
+template <typename Kind, int kThreads>
+__device__ RowSummary merge_block(const RowSummary& own) {
+  constexpr int kWarps = kThreads / cuda::kWarpSize;
+  __shared__ std::array<RowSummary, kWarps> per_warp;
+  const RowSummary of_warp = merge_lanes<Kind>(own, cuda::kWarpSize);
+  if (cuda::lane_index() == 0) {
+    per_warp[cuda::warp_index()] = of_warp;
+  }
+  __syncthreads();
+  return cuda::warp_index() == 0 ? merge_lanes<Kind>(per_warp[cuda::lane_index() % kWarps], kWarps)
+                                 : of_warp;
+}
+
+}  // namespace onepass::losses

@@ -1,0 +1,5 @@
+"""onepass behind other libraries' interfaces. None of them needs to be installed to import this."""
+
+from onepass.integrations import megatron
+
+__all__ = ["megatron"]

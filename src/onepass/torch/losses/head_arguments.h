@@ -1,0 +1,35 @@
+// The linear loss's tensors, and their checks.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+
+#include "onepass/torch/losses/head_passes.h"
+#include "onepass/torch/losses/settings.h"
+
+namespace onepass::ops {
+
+// The count during graph capture, when a replay may keep any of the tokens.
+inline constexpr int64_t kUnknownCount = -1;
+
+struct HeadArguments {
+  at::Tensor input, linear_weight;
+  OptionalTensor linear_bias;
+  at::Tensor target;
+  OptionalTensor weight, token_weight, normalizer;
+  int64_t shift;
+
+  static const char* name(const LossSettings& settings) {
+    return settings.logprobs ? "losses.linear_token_logprobs" : "losses.linear_cross_entropy";
+  }
+
+  [[nodiscard]] LossArguments check(const LossSettings& settings) const;
+  // The dtype of the products' operands and of the logits.
+  [[nodiscard]] at::ScalarType precision(const LossSettings& settings) const;
+  // `count` is that of the kept tokens.
+  [[nodiscard]] HeadRows rows(const at::Tensor& count, const LossArguments& args) const;
+  [[nodiscard]] losses::Labels read_labels(Call& call, const LossArguments& args) const;
+};
+
+}  // namespace onepass::ops

@@ -1,0 +1,166 @@
+#include "onepass/torch/losses/head_plan.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "onepass/core/index.h"
+
+namespace onepass::ops {
+namespace {
+
+using c10::SymInt;
+
+constexpr int64_t kMiB = 1 << 20;
+constexpr int64_t kSumBytes = sizeof(float);
+constexpr int64_t kPerTokenBytes = 128;  // summaries, row numbers and per-token results
+
+// Measured on an H100. Larger chunks and tiles than these gain little.
+constexpr int64_t kChunkBytes = 1100 * kMiB;
+constexpr int64_t kTileBytes = 512 * kMiB;
+// Each chunk reads the weight twice and may rewrite its float32 sum. Below these many rows, that
+// takes longer than finding the logits again.
+constexpr int64_t kLeastChunkRows = 256;
+constexpr int64_t kLeastSummedChunkRows = 768;
+// A tile's side is a multiple of cuBLAS's tiles, or else of a 16-byte access.
+constexpr int64_t kCoarseSide = 256;
+constexpr int64_t kFineSide = 8;
+constexpr int64_t kEfficientSide = 1024;
+constexpr int64_t kPaddedClasses = 64;  // so that wide rows start on a cache line
+
+// 1 or 0.
+SymInt fits(const SymInt& bytes, const SymInt& room) { return (room - bytes + 1).max(0).min(1); }
+
+int64_t side_at_most(int64_t most, int64_t whole) {
+  if (most >= whole) {
+    return whole;
+  }
+  const int64_t granule = most >= kCoarseSide ? kCoarseSide : kFineSide;
+  return std::min(std::max(most / granule * granule, kFineSide), whole);
+}
+
+Sweep shape_sweep(const HeadSizes<int64_t>& sizes, Wanted wanted, bool are_classes_outer,
+                  int64_t room) {
+  const int64_t element = sizes.element_bytes;
+  const int64_t per_row = sizes.hidden * ((sizes.copies_input ? element : 0) +
+                                          (wanted.input && !are_classes_outer ? kSumBytes : 0));
+  const int64_t per_class = sizes.copies_weight ? sizes.hidden * element : 0;
+  const int64_t per_summed_class =
+      per_class + (wanted.weight && are_classes_outer ? sizes.hidden * kSumBytes : 0);
+  const int64_t tile_room = std::min(room, kTileBytes);
+  const auto classes_beside = [&](int64_t rows) {
+    // With every row in the tile, one product makes the weight's gradient and there is no sum.
+    const bool is_summed = rows < sizes.rows || sizes.copies_weight;
+    const int64_t each = rows * element + (is_summed ? per_summed_class : per_class);
+    return std::min((room - rows * per_row) / each, tile_room / (rows * element));
+  };
+  const auto sweep = [&](int64_t rows) {
+    const int64_t most = classes_beside(rows);
+    const bool is_whole = most >= padded_classes(sizes.classes);
+    return Sweep{wanted, are_classes_outer, rows,
+                 is_whole ? sizes.classes : side_at_most(most, sizes.classes)};
+  };
+  if (classes_beside(sizes.rows) >= std::min(padded_classes(sizes.classes), kEfficientSide)) {
+    return sweep(sizes.rows);
+  }
+  // The side of a square tile that fills the room, with its rows of inputs, weights and sums.
+  const double half_linear = static_cast<double>(per_row + per_summed_class) / 2;
+  const auto side = static_cast<int64_t>(
+      (std::sqrt(half_linear * half_linear + static_cast<double>(element * tile_room)) -
+       half_linear) /
+      static_cast<double>(element));
+  return sweep(side_at_most(side, sizes.rows));
+}
+
+}  // namespace
+
+SymInt least_workspace(const SymInt& hidden) {
+  // Two sides' operands and sums, and a tile between them, in the least room that is left of it.
+  return (hidden * (2 * kFineSide * 2 * kSumBytes) + kFineSide * kPaddedClasses * kSumBytes) * 2;
+}
+
+int64_t product_scratch_bytes(int64_t room) { return std::min(room / 32, 32 * kMiB); }
+
+HeadPlan plan_head(const HeadSizes<SymInt>& sizes, const SymInt& positions, Wanted wanted,
+                   bool needs_whole_loss_first, std::optional<int64_t> max_workspace_bytes) {
+  const int64_t element = sizes.element_bytes;
+  const SymInt inputs = sizes.rows * sizes.hidden;
+  const SymInt weights = sizes.classes * sizes.hidden;
+  const SymInt row_bytes =
+      (sizes.classes + (kPaddedClasses - 1)) / kPaddedClasses * kPaddedClasses * element;
+  const SymInt logits = sizes.rows * row_bytes;
+  const SymInt weight_copy = sizes.copies_weight ? weights * element : 0;
+  const SymInt sums = ((wanted.input ? inputs : 0) + (wanted.weight ? weights : 0) +
+                       (wanted.bias ? sizes.classes : 0)) *
+                      kSumBytes;
+
+  SymInt room = sums + weight_copy + kChunkBytes;
+  if (max_workspace_bytes.has_value()) {
+    // A sixteenth is for cuBLAS and for the allocator's rounding. No machine has the larger bound.
+    const int64_t most = std::min(*max_workspace_bytes, int64_t{1} << 56);
+    room = (positions * -kPerTokenBytes + (most - most / 16)).max(most / 2);
+  }
+  if (!wanted.any()) {
+    return {static_cast<int64_t>(Strategy::kKeepLogits), 0, room};
+  }
+
+  const SymInt working_room = inputs * (kSumBytes + element) + weight_copy + kTileBytes;
+  const SymInt some_logits = logits.min((room - working_room).max(0));
+  if (needs_whole_loss_first) {
+    return {static_cast<int64_t>(Strategy::kKeepLogits), some_logits, room};
+  }
+  const SymInt least_chunk =
+      sizes.rows.min(wanted.weight ? kLeastSummedChunkRows : kLeastChunkRows) *
+      (row_bytes + sizes.hidden * element);
+  const SymInt keeps_gradient = fits(logits + weight_copy + inputs * kSumBytes, room);
+  const SymInt keeps_sums = (1 - keeps_gradient) * fits(sums + weight_copy + least_chunk, room);
+  return {
+      keeps_gradient * static_cast<int64_t>(Strategy::kKeepLogitGradient) +
+          keeps_sums * static_cast<int64_t>(Strategy::kKeepSums),
+      keeps_gradient * logits + keeps_sums * sums + (1 - keeps_gradient - keeps_sums) * some_logits,
+      room};
+}
+
+std::vector<Range> split(Range whole, int64_t most) {
+  std::vector<Range> pieces;
+  if (whole.size == 0) {
+    return pieces;
+  }
+  const int64_t even = ceil_div(whole.size, ceil_div(whole.size, most));
+  const int64_t size = std::min(ceil_div(even, kCoarseSide) * kCoarseSide, most);
+  for (int64_t start = whole.start; start < whole.end(); start += size) {
+    pieces.push_back({start, std::min(size, whole.end() - start)});
+  }
+  return pieces;
+}
+
+int64_t padded_classes(int64_t classes) {
+  const int64_t granule = classes > kCoarseSide ? kPaddedClasses : kFineSide;
+  return ceil_div(classes, granule) * granule;
+}
+
+int64_t kept_classes(const HeadSizes<int64_t>& sizes, int64_t kept_bytes) {
+  const int64_t most = kept_bytes / (std::max<int64_t>(sizes.rows, 1) * sizes.element_bytes);
+  return most >= padded_classes(sizes.classes) ? sizes.classes : most / kCoarseSide * kCoarseSide;
+}
+
+int64_t chunk_rows(const HeadSizes<int64_t>& sizes, int64_t room) {
+  const int64_t weight_copy = sizes.copies_weight ? sizes.classes * sizes.hidden : 0;
+  const int64_t most =
+      (room / sizes.element_bytes - weight_copy) / (padded_classes(sizes.classes) + sizes.hidden);
+  return side_at_most(most, sizes.rows);
+}
+
+std::vector<Sweep> plan_sweeps(const HeadSizes<int64_t>& sizes, Wanted wanted, int64_t room) {
+  room = std::max(room - (wanted.bias ? 2 * sizes.classes * kSumBytes : 0), room / 2);
+  if (!wanted.input || !wanted.weight) {
+    return {shape_sweep(sizes, wanted, !wanted.input, room)};
+  }
+  const int64_t whole_sum = std::min(sizes.rows, sizes.classes) * sizes.hidden * kSumBytes;
+  if (whole_sum <= room / 8 * 5) {
+    return {shape_sweep(sizes, wanted, sizes.rows <= sizes.classes, room - whole_sum)};
+  }
+  return {shape_sweep(sizes, {.input = true}, false, room),
+          shape_sweep(sizes, {.weight = true, .bias = wanted.bias}, true, room)};
+}
+
+}  // namespace onepass::ops

@@ -1,0 +1,88 @@
+// How the linear loss spends its memory: what forward keeps, and how logits are cut into tiles.
+#pragma once
+
+#include <c10/core/SymInt.h>
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+namespace onepass::ops {
+
+struct Wanted {
+  bool input = false, weight = false, bias = false;
+
+  static Wanted from_bits(int64_t bits) {
+    return {(bits & 1) != 0, (bits & 2) != 0, (bits & 4) != 0};
+  }
+  [[nodiscard]] int64_t bits() const { return (input ? 1 : 0) | (weight ? 2 : 0) | (bias ? 4 : 0); }
+  [[nodiscard]] bool any() const { return bits() != 0; }
+};
+
+// `Int` is a SymInt where the result decides a shape that torch.compile sees.
+template <typename Int>
+struct HeadSizes {
+  Int rows, hidden, classes;
+  int64_t element_bytes;  // of the products' operands, and of logits
+  bool copies_weight;     // since the products cannot read it as it is
+  bool copies_input = true;
+};
+
+// What forward leaves for backward.
+enum class Strategy : uint8_t {
+  // As many logits as fit; backward finds the others again. The only way when the upstream gradient
+  // differs between tokens, or when other ranks have part of each row.
+  kKeepLogits,
+  // The gradients in float32, summed over chunks of tokens. Backward scales and rounds them.
+  kKeepSums,
+  // The gradient of all logits. Backward multiplies it out, with no float32 copy of the result.
+  kKeepLogitGradient,
+};
+
+struct HeadPlan {
+  c10::SymInt strategy;
+  c10::SymInt kept_bytes;
+  c10::SymInt room;  // for what is kept and for the buffers of either pass
+};
+
+// It never branches on a size, so a compiled graph serves all of them.
+HeadPlan plan_head(const HeadSizes<c10::SymInt>& sizes, const c10::SymInt& positions, Wanted wanted,
+                   bool needs_whole_loss_first, std::optional<int64_t> max_workspace_bytes);
+
+// The least `max_workspace_bytes` that plan_head takes.
+c10::SymInt least_workspace(const c10::SymInt& hidden);
+
+// cuBLAS's, on top of the room.
+int64_t product_scratch_bytes(int64_t room);
+
+struct Range {
+  int64_t start, size;
+
+  [[nodiscard]] int64_t end() const { return start + size; }
+  friend bool operator==(const Range&, const Range&) = default;
+};
+
+// Into pieces of at most `most`, evenly where the products' tiles allow.
+std::vector<Range> split(Range whole, int64_t most);
+
+// The stride of a row of that many logits.
+int64_t padded_classes(int64_t classes);
+
+// How many classes kKeepLogits keeps.
+int64_t kept_classes(const HeadSizes<int64_t>& sizes, int64_t kept_bytes);
+
+// The rows of kKeepSums's chunks.
+int64_t chunk_rows(const HeadSizes<int64_t>& sizes, int64_t room);
+
+// One visit to every tile. A gradient is summed over the inner loop one piece at a time, and over
+// the outer loop as a whole.
+struct Sweep {
+  Wanted wanted;
+  bool are_classes_outer;
+  int64_t tile_rows, tile_classes;
+};
+
+// One sweep, or two if neither gradient's float32 sum fits. With nothing wanted, forward's.
+std::vector<Sweep> plan_sweeps(const HeadSizes<int64_t>& sizes, Wanted wanted, int64_t room);
+
+}  // namespace onepass::ops

@@ -1,0 +1,131 @@
+#include "onepass/torch/losses/head_products.h"
+
+#include <ATen/TensorUtils.h>
+#include <ATen/ops/addmm.h>
+#include <ATen/ops/mm.h>
+
+#include <utility>
+
+#include "onepass/losses/matrices.h"
+#include "onepass/torch/ownership.h"
+
+namespace onepass::ops {
+namespace {
+
+// A Call of its own frees each step's scratch before the next step.
+void copy_rows(const at::Tensor& destination, const at::Tensor& source, losses::RowCopy copy) {
+  Call call(source.device());
+  copy.source = call.read_rows(source);
+  copy.destination = Call::write_rows(destination);
+  call.run([&](const auto& context) { losses::copy_rows(context, copy); });
+}
+
+}  // namespace
+
+at::Tensor as_matrix(const at::Tensor& tensor) {
+  const c10::DimVector sizes{tensor.numel() / tensor.size(-1), tensor.size(-1)};
+  return at::detail::computeStride(tensor.sizes(), tensor.strides(), sizes).has_value()
+             ? tensor.view(sizes)
+             : tensor;
+}
+
+bool is_operand(const at::Tensor& matrix, at::ScalarType precision) {
+  const auto has_runs_along = [&](int64_t dim) {
+    return matrix.sym_stride(dim) == 1 && matrix.sym_stride(1 - dim) >= matrix.sym_size(dim);
+  };
+  return matrix.scalar_type() == precision && matrix.dim() == 2 &&
+         (has_runs_along(1) || (has_runs_along(0) && matrix.sym_stride(1) % 8 == 0));
+}
+
+at::Tensor MatrixBuffer::matrix(int64_t rows, int64_t columns, int64_t stride) {
+  if (!elements_.defined() || elements_.numel() < rows * stride) {
+    elements_.reset();
+    elements_ = Call(device_).result({rows * stride}, dtype_).tensor();
+  }
+  return elements_.as_strided({rows, columns}, {stride, 1});
+}
+
+Operand::Operand(const at::Tensor& tensor, const int64_t* positions, at::ScalarType precision)
+    : tensor_(as_matrix(tensor)),
+      positions_(positions),
+      is_copied_(positions != nullptr || !is_operand(tensor_, precision)),
+      buffer_(tensor.device(), precision) {}
+
+at::Tensor Operand::rows(Range range) {
+  if (!is_copied_) {
+    return tensor_.narrow(0, range.start, range.size);
+  }
+  at::Tensor copy = buffer_.matrix(range.size, tensor_.size(-1), tensor_.size(-1));
+  if (std::exchange(held_, range) != range) {
+    if (positions_ != nullptr) {
+      copy_rows(copy, tensor_, {.rows = range.size, .source_rows = positions_ + range.start});
+    } else {
+      copy_rows(copy, tensor_.narrow(0, range.start, range.size), {.rows = range.size});
+    }
+  }
+  return copy;
+}
+
+void multiply(const at::Tensor& out, const at::Tensor& left, const at::Tensor& right,
+              const ProductOptions& options) {
+  if (left.scalar_type() == at::kFloat) {
+    // torch's own product follows its TF32 setting, and has the CPU's best BLAS.
+    at::Tensor result = out;
+    if (options.bias.defined() || options.adds) {
+      at::addmm_out(result, options.adds ? out : options.bias, left, right);
+    } else {
+      at::mm_out(result, left, right);
+    }
+    return;
+  }
+  Call call(out.device());
+  const losses::HalfProduct product{
+      call.read_strided<2>(left),
+      call.read_strided<2>(right),
+      Call::write_rows(out),
+      options.bias.defined() ? call.read_flat(options.bias).data : nullptr,
+      options.scale,
+      options.adds,
+      options.max_scratch_bytes};
+  call.run([&]<typename Context>(const Context& context) {
+    if constexpr (std::is_same_v<Context, CudaContext>) {
+      losses::multiply(context, product);
+    } else {
+      TORCH_CHECK_VALUE(false, "onepass: a CPU multiplies in float32");
+    }
+  });
+}
+
+void store_rows(const at::Tensor& gradient, const int64_t* positions, const at::Tensor& rows,
+                const float* scale) {
+  copy_rows(gradient, rows, {.rows = rows.size(0), .destination_rows = positions, .scale = scale});
+}
+
+GradientSum::GradientSum(at::Tensor gradient, const Options& options)
+    : gradient_(std::move(gradient)), options_(options), sums_(gradient_.device(), at::kFloat) {}
+
+void GradientSum::add(Range range, const at::Tensor& left, const at::Tensor& right, bool is_first,
+                      bool is_last) {
+  const bool is_scattered = options_.positions != nullptr;
+  const at::Tensor out = is_scattered ? gradient_ : gradient_.narrow(0, range.start, range.size);
+  const at::ScalarType precision = left.scalar_type();
+  const bool can_write_out = out.scalar_type() == precision || out.scalar_type() == at::kFloat;
+  if (is_first && is_last && !is_scattered && precision != at::kFloat && can_write_out) {
+    multiply(out, left, right,
+             {.scale = options_.scale, .max_scratch_bytes = options_.max_scratch_bytes});
+    return;
+  }
+  const int64_t hidden = gradient_.size(1);
+  at::Tensor sum = out;
+  if (is_scattered || out.scalar_type() != at::kFloat) {
+    sum = options_.is_interleaved
+              ? sums_.matrix(options_.rows, hidden, hidden).narrow(0, range.start, range.size)
+              : sums_.matrix(range.size, hidden, hidden);
+  }
+  multiply(sum, left, right, {.adds = !is_first, .max_scratch_bytes = options_.max_scratch_bytes});
+  if (is_last && (options_.scale != nullptr || !sum.is_same(out))) {
+    store_rows(out, is_scattered ? options_.positions + range.start : nullptr, sum, options_.scale);
+  }
+}
+
+}  // namespace onepass::ops

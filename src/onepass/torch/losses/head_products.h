@@ -1,0 +1,87 @@
+// The products of a linear layer and of its gradients, a tile at a time.
+//
+// *Rows* are the tokens that get logits. Tiles are views of buffers that live as long as these
+// objects, so a pass allocates each buffer once.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <optional>
+
+#include "onepass/torch/losses/head_plan.h"
+
+namespace onepass::ops {
+
+// As [rows, hidden] if that takes no copy, or else as it is.
+at::Tensor as_matrix(const at::Tensor& tensor);
+
+// Whether a product can read this matrix where it is.
+bool is_operand(const at::Tensor& matrix, at::ScalarType precision);
+
+// Uninitialised, and grown when a larger matrix is asked for.
+class MatrixBuffer {
+ public:
+  MatrixBuffer(at::Device device, at::ScalarType dtype) : device_(device), dtype_(dtype) {}
+  at::Tensor matrix(int64_t rows, int64_t columns, int64_t stride);
+
+ private:
+  at::Device device_;
+  at::ScalarType dtype_;
+  at::Tensor elements_;
+};
+
+// Rows of the input or of the weight, copied only if a product cannot read them in place.
+class Operand {
+ public:
+  // `positions`, if not null, says which of the tensor's rows each row is. It is needed unless
+  // as_matrix succeeds.
+  Operand(const at::Tensor& tensor, const int64_t* positions, at::ScalarType precision);
+  at::Tensor rows(Range range);
+
+ private:
+  at::Tensor tensor_;
+  const int64_t* positions_;
+  bool is_copied_;
+  MatrixBuffer buffer_;
+  std::optional<Range> held_;
+};
+
+struct ProductOptions {
+  at::Tensor bias = {};  // NOLINT(readability-redundant-member-init): or GCC warns
+  const float* scale = nullptr;
+  bool adds = false;
+  int64_t max_scratch_bytes = 0;
+};
+
+// Only half-precision operands take a scale.
+void multiply(const at::Tensor& out, const at::Tensor& left, const at::Tensor& right,
+              const ProductOptions& options);
+
+// Stores float32 rows, scaled and rounded, at their positions in `gradient` if there are any.
+void store_rows(const at::Tensor& gradient, const int64_t* positions, const at::Tensor& rows,
+                const float* scale);
+
+// A matrix of gradients as a sum of products. It is summed in float32, then scaled and rounded
+// once.
+class GradientSum {
+ public:
+  struct Options {
+    const int64_t* positions = nullptr;
+    const float* scale = nullptr;
+    bool is_interleaved = false;  // other ranges begin before one is complete
+    int64_t rows = 0;
+    int64_t max_scratch_bytes = 0;
+  };
+
+  GradientSum(at::Tensor gradient, const Options& options);
+  void add(Range range, const at::Tensor& left, const at::Tensor& right, bool is_first,
+           bool is_last);
+
+ private:
+  at::Tensor gradient_;
+  Options options_;
+  MatrixBuffer sums_;
+};
+
+}  // namespace onepass::ops

@@ -1,0 +1,336 @@
+// losses.linear_cross_entropy and losses.linear_token_logprobs: checks, dispatch and autograd.
+//
+// The public operator is made of others, so that torch.compile records its plan as arguments. One
+// counts the kept tokens into a CPU tensor, and that is how backward knows them without waiting.
+#include <ATen/TensorSubclassLikeUtils.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/full.h>
+
+#include <tuple>
+
+#include "onepass/losses/tokens.h"
+#include "onepass/torch/checks.h"
+#include "onepass/torch/losses/head_arguments.h"
+#include "onepass/torch/losses/head_passes.h"
+#include "onepass/torch/losses/head_plan.h"
+#include "onepass/torch/losses/head_products.h"
+#include "onepass/torch/losses/settings.h"
+#include "onepass/torch/losses/shards.h"
+#include "onepass/torch/ops.h"
+#include "onepass/torch/ownership.h"
+#include "onepass/torch/registration.h"
+
+namespace onepass::ops {
+namespace {
+
+using at::Tensor;
+using c10::SymInt;
+
+// torch.compile adds a guard on a size unless it can see that it is never 0 or 1.
+constexpr int64_t kSpareBytes = 16;
+
+void count_kernel(const Tensor& count, const Tensor& target, int64_t ignore_index, int64_t shift) {
+  Argument("count_tokens_", "count", count).has_dtype({at::kLong}, "int64").is_single();
+  Argument("count_tokens_", "target", target)
+      .is_integer()
+      .has_shape(shift == 0 || (shift > 0 && target.dim() > 0 && target.sym_size(-1) >= shift),
+                 "sequences of ", shift, " or more");
+  Call call(target.device());
+  if (!call.has_data()) {
+    return;
+  }
+  declare_write(count);
+  if (target.numel() == 0 || call.is_capturing()) {
+    count.fill_(target.numel() == 0 ? 0 : kUnknownCount);
+    return;
+  }
+  const int64_t dropped = shift > 0 ? target.numel() / target.size(-1) * shift : 0;
+  const losses::Labels labels{
+      .tokens = target.numel() - dropped,
+      .targets = call.read_indices(target),
+      .options = {.ignore_index = ignore_index},
+      .shift = shift > 0 ? losses::Shift(target.size(-1), shift) : losses::Shift()};
+  const Result found = call.result({}, at::kLong);
+  call.run([&](const auto& context) {
+    losses::run_step(context, losses::CountTokens{labels, found.data<int64_t>()});
+  });
+  count.copy_(found.tensor());
+}
+
+// What the public operator decided.
+struct Choices {
+  Tensor count;
+  at::ScalarType precision;
+  int64_t wanted;
+  HeadPlan plan;
+};
+
+HeadInputs read_head(Call& call, const HeadArguments& head, const LossArguments& args,
+                     const Choices& choices, const Tensor& kept) {
+  return {head.input,
+          head.linear_weight,
+          head.linear_bias.value_or(Tensor()),
+          head.read_labels(call, args),
+          head.rows(choices.count, args),
+          choices.precision,
+          static_cast<Strategy>(choices.plan.strategy.expect_int()),
+          choices.plan.room.expect_int(),
+          kept,
+          Wanted::from_bits(choices.wanted)};
+}
+
+#define ONEPASS_HEAD_SCHEMA                                                                  \
+  "Tensor input, Tensor linear_weight, Tensor? linear_bias, Tensor target, Tensor? weight, " \
+  "Tensor? token_weight, Tensor? normalizer, int shift, "
+#define ONEPASS_HEAD_PARAMETERS                                                               \
+  const Tensor &input, const Tensor &linear_weight, const OptionalTensor &linear_bias,        \
+      const Tensor &target, const OptionalTensor &weight, const OptionalTensor &token_weight, \
+      const OptionalTensor &normalizer, int64_t shift
+#define ONEPASS_HEAD_ARGUMENTS \
+  input, linear_weight, linear_bias, target, weight, token_weight, normalizer, shift
+#define ONEPASS_CHOICES_SCHEMA                                                           \
+  "Tensor count, ScalarType precision, int wanted, SymInt strategy, SymInt kept_bytes, " \
+  "SymInt room, "
+#define ONEPASS_CHOICES_PARAMETERS                                                \
+  const Tensor &count, at::ScalarType precision, int64_t wanted, SymInt strategy, \
+      SymInt kept_bytes, SymInt room
+#define ONEPASS_CHOICES_ARGUMENTS \
+  count, precision, wanted, { std::move(strategy), std::move(kept_bytes), std::move(room) }
+
+// The loss, the entropies, the shards' notes, the two kinds of statistics, and then what backward
+// needs: the summaries, the normalizers and the kept bytes.
+template <typename... Settings>
+variable_list forward_kernel(ONEPASS_HEAD_PARAMETERS, ONEPASS_CHOICES_PARAMETERS,
+                             Settings... pack) {
+  const HeadArguments head{ONEPASS_HEAD_ARGUMENTS};
+  const Choices choices{ONEPASS_CHOICES_ARGUMENTS};
+  const LossSettings settings{std::move(pack)...};
+  const LossArguments args = head.check(settings);
+  Call call(input.device());
+  const Result loss = call.result(args.loss_shape(), at::kFloat);
+  const Result entropies = call.result_if(settings.has_entropies(), args.token_shape(), at::kFloat);
+  const Result counts = call.result_if(settings.has_statistics(), {2}, at::kLong);
+  const Result details = call.result_if(settings.has_statistics(), {2}, at::kFloat);
+  const Result summaries = call.result(args.summaries_shape(), at::kFloat);
+  const Result normalizers = call.result({kNormalizerFloats}, at::kFloat);
+  const Result kept = call.result({choices.plan.kept_bytes.max(0) + kSpareBytes}, at::kByte);
+  const ShardExchange shards(call, settings, summaries);
+  if (call.has_data()) {
+    TORCH_CHECK(
+        !call.is_capturing() || target.numel() == 0 || count.item<int64_t>() == kUnknownCount,
+        "onepass.", HeadArguments::name(settings),
+        ": a CUDA graph must capture the whole operator");
+    const HeadInputs inputs = read_head(call, head, args, choices, kept.tensor());
+    if (!settings.is_sharded()) {
+      args.check_host_targets(inputs.labels);
+    }
+    auto* units = normalizers.data<losses::Normalizers>();
+    head_forward(inputs, settings, shards.own_summaries(), units);
+    if (settings.is_sharded() && shards.exchange(call, inputs.labels, linear_weight.size(0))) {
+      args.check_host_targets(inputs.labels);
+    }
+    const losses::LossOutputs outputs{loss.data<float>(),
+                                      summaries.data<losses::RowSummary>(),
+                                      inputs.strategy == Strategy::kKeepLogits ? units : nullptr,
+                                      entropies.data<float>(),
+                                      counts.data<losses::TokenCounts>(),
+                                      details.data<losses::LossDetails>()};
+    call.run([&](const auto& context) { losses::finish_loss(context, inputs.labels, outputs); });
+  }
+  return {loss.tensor(),    entropies.tensor(), shards.notes(),       counts.tensor(),
+          details.tensor(), summaries.tensor(), normalizers.tensor(), kept.tensor()};
+}
+
+// `needed` is those of the wanted gradients that this backward asks for. The others are empty.
+template <typename... Settings>
+std::tuple<Tensor, Tensor, Tensor> backward_kernel(
+    ONEPASS_HEAD_PARAMETERS, ONEPASS_CHOICES_PARAMETERS, int64_t needed, const Tensor& grad_loss,
+    const OptionalTensor& grad_entropy, const Tensor& summaries, const Tensor& normalizers,
+    const Tensor& kept, Settings... pack) {
+  const HeadArguments head{ONEPASS_HEAD_ARGUMENTS};
+  const Choices choices{ONEPASS_CHOICES_ARGUMENTS};
+  const LossSettings settings{std::move(pack)...};
+  const char* name = HeadArguments::name(settings);
+  const LossArguments args = head.check(settings);
+  args.check_upstream(grad_loss, grad_entropy);
+  check_saved(name, "summaries", summaries, args.summaries_shape(), input.device());
+  check_saved(name, "normalizers", normalizers, {kNormalizerFloats}, input.device());
+  Argument(name, "kept", kept).has_dtype({at::kByte}, "uint8").is_on(input.device(), "input");
+  TORCH_CHECK_VALUE((needed & ~wanted) == 0, "onepass.", name,
+                    ": backward needs a gradient that forward was not asked for");
+
+  Call call(input.device());
+  const Wanted needs = Wanted::from_bits(needed);
+  const auto result_like = [&](bool is_needed, const Tensor& tensor) {
+    return call.result_if(is_needed, tensor.sym_sizes(), tensor.scalar_type()).tensor();
+  };
+  const Tensor of_input = result_like(needs.input, input);
+  const Tensor of_weight = result_like(needs.weight, linear_weight);
+  const Tensor of_bias =
+      result_like(needs.bias && linear_bias.has_value(), linear_bias.value_or(input));
+  if (call.has_data()) {
+    const losses::GradientInputs saved{call.read_floats<losses::RowSummary>(summaries),
+                                       call.read_floats<losses::Normalizers>(normalizers),
+                                       args.read_upstream(call, grad_loss, grad_entropy)};
+    head_backward(read_head(call, head, args, choices, kept.contiguous()), settings, saved,
+                  {needs.input ? of_input.view({target.numel(), input.size(-1)}) : Tensor(),
+                   needs.weight ? of_weight : Tensor(), of_bias.numel() > 0 ? of_bias : Tensor()});
+  }
+  return {of_input, of_weight, of_bias};
+}
+
+constexpr Operator<count_kernel> kCount(
+    "count_tokens_", "(Tensor(a!) count, Tensor target, int ignore_index, int shift) -> ()",
+    Replay::kMissesHostValues);
+constexpr Operator<forward_kernel<ONEPASS_LOSS_TYPES>> kForward(
+    "linear_cross_entropy_forward",
+    "(" ONEPASS_HEAD_SCHEMA ONEPASS_CHOICES_SCHEMA ONEPASS_LOSS_SCHEMA ") -> Tensor[]",
+    Replay::kMissesHostValues);
+constexpr Operator<backward_kernel<ONEPASS_LOSS_TYPES>> kBackward(
+    "linear_cross_entropy_backward",
+    "(" ONEPASS_HEAD_SCHEMA ONEPASS_CHOICES_SCHEMA
+    "int needed, Tensor grad_loss, Tensor? grad_entropy, Tensor summaries, Tensor normalizers, "
+    "Tensor kept, " ONEPASS_LOSS_SCHEMA ") -> (Tensor, Tensor, Tensor)",
+    Replay::kMissesHostValues);
+
+struct LinearCrossEntropy : torch::autograd::Function<LinearCrossEntropy> {
+  static constexpr size_t kInputs = 10;
+
+  static variable_list forward(AutogradContext* ctx, ONEPASS_HEAD_PARAMETERS,
+                               const Choices& choices, const LossSettings& settings) {
+    const HeadPlan& plan = choices.plan;
+    variable_list out =
+        settings.pass_to([](const auto&... args) { return kForward.below_autograd(args...); },
+                         ONEPASS_HEAD_ARGUMENTS, choices.count, choices.precision, choices.wanted,
+                         plan.strategy, plan.kept_bytes, plan.room);
+    ctx->save_for_backward({input, linear_weight, linear_bias.value_or(Tensor()), target,
+                            weight.value_or(Tensor()), token_weight.value_or(Tensor()),
+                            normalizer.value_or(Tensor()), choices.count, out[5], out[6], out[7]});
+    ctx->saved_data = {{"shift", shift},
+                       {"precision", choices.precision},
+                       {"wanted", choices.wanted},
+                       {"strategy", plan.strategy},
+                       {"kept_bytes", plan.kept_bytes},
+                       {"room", plan.room},
+                       {"settings", settings.as_tuple()}};
+    ctx->mark_non_differentiable({out.begin() + (settings.has_entropies() ? 2 : 1), out.end()});
+    ctx->set_materialize_grads(false);
+    return out;
+  }
+
+  static variable_list backward(AutogradContext* ctx, const variable_list& upstream) {
+    auto& data = ctx->saved_data;
+    const LossSettings settings = LossSettings::from(data["settings"]);
+    const UpstreamTensors of(upstream[0], upstream[1], settings);
+    variable_list grads(kInputs);
+    if (!of.loss.defined()) {
+      return grads;
+    }
+    const variable_list saved = ctx->get_saved_variables();
+    const Wanted needs{ctx->needs_input_grad(0), ctx->needs_input_grad(1),
+                       saved[2].defined() && ctx->needs_input_grad(2)};
+    const auto [of_input, of_weight, of_bias] = settings.pass_to(
+        [](const auto&... args) { return kBackward.from_backward(args...); }, saved[0], saved[1],
+        if_defined(saved[2]), saved[3], if_defined(saved[4]), if_defined(saved[5]),
+        if_defined(saved[6]), data["shift"].toInt(), saved[7], data["precision"].toScalarType(),
+        data["wanted"].toInt(), data["strategy"].toSymInt(), data["kept_bytes"].toSymInt(),
+        data["room"].toSymInt(), needs.bits(), of.loss, of.entropy, saved[8], saved[9], saved[10]);
+    grads[0] = needs.input ? of_input : Tensor();
+    grads[1] = needs.weight ? of_weight : Tensor();
+    grads[2] = needs.bias ? of_bias : Tensor();
+    return grads;
+  }
+};
+
+template <typename... Settings>
+variable_list autograd_kernel(ONEPASS_HEAD_PARAMETERS, ONEPASS_CHOICES_PARAMETERS,
+                              Settings... pack) {
+  return LinearCrossEntropy::apply(ONEPASS_HEAD_ARGUMENTS, Choices{ONEPASS_CHOICES_ARGUMENTS},
+                                   LossSettings{std::move(pack)...});
+}
+
+// The first five results of forward_kernel.
+template <typename... Settings>
+variable_list public_kernel(ONEPASS_HEAD_PARAMETERS, std::optional<int64_t> max_workspace_bytes,
+                            Settings... pack) {
+  const LossSettings settings{std::move(pack)...};
+  const char* name = HeadArguments::name(settings);
+  HeadArguments head{ONEPASS_HEAD_ARGUMENTS};
+  for (const auto& [argument, tensor] :
+       {std::pair{"weight", weight}, {"token_weight", token_weight}, {"normalizer", normalizer}}) {
+    if (tensor.has_value()) {
+      Argument(name, argument, *tensor).needs_no_gradient();
+    }
+  }
+  if (normalizer.has_value() && input.defined() && input.is_cuda() && normalizer->is_cpu()) {
+    head.normalizer = normalizer->to(input.device(), normalizer->scalar_type(), true);
+  }
+  const LossArguments args = head.check(settings);
+  const at::ScalarType precision = head.precision(settings);
+  if (max_workspace_bytes.has_value()) {
+    const SymInt least = least_workspace(input.sym_size(-1));
+    TORCH_CHECK_VALUE(least <= *max_workspace_bytes, "onepass.", name, ": max_workspace_bytes is ",
+                      *max_workspace_bytes, ", expected at least ", least, " for this hidden size");
+  }
+
+  const Tensor count = at::empty({}, at::TensorOptions(at::kCPU).dtype(at::kLong));
+  kCount(count, target, settings.ignore_index, shift);
+  const bool is_traced = at::isTensorSubclassLike(target);
+  const SymInt rows = is_traced ? target.sym_numel() : head.rows(count, args).count;
+  const Wanted wanted = c10::GradMode::is_enabled()
+                            ? Wanted{input.requires_grad(), linear_weight.requires_grad(),
+                                     linear_bias.has_value() && linear_bias->requires_grad()}
+                            : Wanted{};
+  const HeadPlan plan = plan_head(
+      {rows, input.sym_size(-1), linear_weight.sym_size(0),
+       static_cast<int64_t>(at::elementSize(precision)), !is_operand(linear_weight, precision)},
+      target.sym_numel(), wanted, settings.reduction == "none" || settings.is_sharded(),
+      max_workspace_bytes);
+  variable_list out = settings.pass_to(kForward, input, linear_weight, linear_bias, target, weight,
+                                       token_weight, head.normalizer, shift, count, precision,
+                                       wanted.bits(), plan.strategy, plan.kept_bytes, plan.room);
+  out.resize(5);
+  return out;
+}
+
+constexpr Operator<public_kernel<ONEPASS_LOSS_TYPES>> kPublic(
+    "linear_cross_entropy",
+    "(" ONEPASS_HEAD_SCHEMA "int? max_workspace_bytes, " ONEPASS_LOSS_SCHEMA ") -> Tensor[]");
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(onepass, library) {
+  kCount.define_without_gradient(library);
+  kForward.define(library, autograd_kernel<ONEPASS_LOSS_TYPES>);
+  kBackward.define_without_gradient(library);
+  kPublic.define_composite(library);
+}
+
+LinearLoss linear_cross_entropy(const Tensor& input, const Tensor& linear_weight,
+                                const Tensor& target, const LinearCrossEntropyOptions& options) {
+  LossSettings settings = LossSettings::of(options.loss);
+  settings.detailed = options.return_stats;
+  OptionalTensor normalizer;
+  if (options.normalizer.has_value()) {
+    const auto [number, tensor] = number_or_tensor(*options.normalizer, 0.0);
+    normalizer =
+        tensor.has_value() ? *tensor : at::full({}, number, input.options().dtype(at::kFloat));
+  }
+  const variable_list out = settings.pass_to(
+      kPublic, input, linear_weight, options.head.linear_bias, target, options.loss.weight,
+      options.token_weight, normalizer, options.head.shift, options.head.max_workspace_bytes);
+  return options.return_stats ? LinearLoss{out[0], out[3][0], out[3][1], out[4][0], out[4][1]}
+                              : LinearLoss{out[0], {}, {}, {}, {}};
+}
+
+TokenLogprobs linear_token_logprobs(const Tensor& input, const Tensor& linear_weight,
+                                    const Tensor& target, const LogprobOptions& options,
+                                    const HeadOptions& head) {
+  const OptionalTensor none;
+  const variable_list out =
+      LossSettings::of(options).pass_to(kPublic, input, linear_weight, head.linear_bias, target,
+                                        none, none, none, head.shift, head.max_workspace_bytes);
+  return {out[0], options.return_entropy ? out[1] : Tensor()};
+}
+
+}  // namespace onepass::ops

@@ -1,0 +1,106 @@
+// The arguments that all the losses share, and their checks.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <tuple>
+
+#include "onepass/losses/cross_entropy.h"
+#include "onepass/torch/ops.h"
+#include "onepass/torch/ownership.h"
+#include "onepass/torch/registration.h"
+
+// A schema has no structs. So these end every loss's arguments, and its kernel takes them as a
+// pack and makes a LossSettings of it.
+#define ONEPASS_LOSS_SCHEMA                                                                \
+  "int ignore_index, str reduction, float label_smoothing, float z_loss, float? softcap, " \
+  "float logit_scale, float temperature, bool logprobs, bool detailed, str group, "        \
+  "int first_class, int classes"
+#define ONEPASS_LOSS_TYPES                                                                 \
+  int64_t, std::string, double, double, std::optional<double>, double, double, bool, bool, \
+      std::string, int64_t, int64_t
+
+namespace onepass::ops {
+
+struct LossSettings {
+  using Tuple = std::tuple<ONEPASS_LOSS_TYPES>;
+
+  int64_t ignore_index = -100;
+  std::string reduction = "mean";
+  double label_smoothing = 0;
+  double z_loss = 0;
+  std::optional<double> softcap = std::nullopt;
+  double logit_scale = 1;
+  double temperature = 1;
+  bool logprobs = false;
+  bool detailed = false;  // entropies beside log-probabilities, or statistics beside a loss
+  // The name of the process group whose ranks share the classes, if they are shared.
+  std::string group = {};  // NOLINT(readability-redundant-member-init): or GCC warns
+  int64_t first_class = 0;
+  int64_t classes = 0;
+
+  static LossSettings of(const LossOptions& options);
+  static LossSettings of(const LogprobOptions& options);
+  static LossSettings from(const c10::IValue& saved);  // of as_tuple()
+
+  [[nodiscard]] Tuple as_tuple() const {
+    return {ignore_index, reduction, label_smoothing, z_loss, softcap,     logit_scale,
+            temperature,  logprobs,  detailed,        group,  first_class, classes};
+  }
+  // Calls `function(leading..., each setting...)`.
+  template <typename Function, typename... Leading>
+  auto pass_to(const Function& function, const Leading&... leading) const {  // NOLINT: may be void
+    return std::apply([&](const auto&... settings) { return function(leading..., settings...); },
+                      as_tuple());
+  }
+
+  [[nodiscard]] bool is_sharded() const { return !group.empty(); }
+  [[nodiscard]] bool has_entropies() const { return detailed && logprobs; }
+  [[nodiscard]] bool has_statistics() const { return detailed && !logprobs; }
+};
+
+// A loss's targets and class weights, checked against the rest.
+class LossArguments {
+ public:
+  // `input` has a vector for each target. This rank has `own_classes` of the classes.
+  LossArguments(const char* op, const LossSettings& settings, const at::Tensor& input,
+                const c10::SymInt& own_classes, const at::Tensor& target,
+                const OptionalTensor& weight, int64_t shift = 0);
+
+  [[nodiscard]] const c10::SymDimVector& token_shape() const { return token_shape_; }
+  [[nodiscard]] const c10::SymInt& tokens() const { return tokens_; }
+  [[nodiscard]] c10::SymIntArrayRef loss_shape() const;
+  [[nodiscard]] c10::SymDimVector summaries_shape() const;
+
+  [[nodiscard]] losses::Labels read_labels(Call& call) const;
+  // Raises for a target on the CPU that is out of range.
+  void check_host_targets(const losses::Labels& labels) const;
+  [[nodiscard]] losses::Upstream read_upstream(Call& call, const at::Tensor& grad_loss,
+                                               const OptionalTensor& grad_entropy) const;
+  void check_upstream(const at::Tensor& grad_loss, const OptionalTensor& grad_entropy) const;
+
+ private:
+  const char* op_;
+  at::Tensor target_;
+  OptionalTensor weight_;
+  int64_t shift_;
+  losses::CrossEntropyOptions options_;
+  c10::SymInt classes_, tokens_;
+  c10::SymDimVector token_shape_;
+};
+
+inline constexpr int64_t kNormalizerFloats = sizeof(losses::Normalizers) / sizeof(float);
+
+// Both upstream gradients of a loss, when autograd has left either undefined.
+struct UpstreamTensors {
+  at::Tensor loss;
+  OptionalTensor entropy;
+
+  UpstreamTensors(const at::Tensor& grad_loss, const at::Tensor& grad_entropy,
+                  const LossSettings& settings);
+};
+
+}  // namespace onepass::ops
