@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from tqdm import tqdm
 
-from benchmarks import host_time
+from benchmarks import host_time, linear_loss
 from benchmarks.cases import all_cases
 from benchmarks.harness import OURS, as_table, copy_bandwidth, measure
 from onepass._native import _C
@@ -35,13 +35,22 @@ def main() -> None:
     host_work = [
         name for name in host_time.WORK if device.type == "cuda" and args.work.search(name)
     ]
-    if not runs and not host_work:
+    shapes = [
+        shape
+        for shape in (*linear_loss.SHAPES, linear_loss.ODD_SHAPE)
+        if device.type == "cuda" and args.work.search(linear_loss.name_of(shape))
+    ]
+    if not runs and not host_work and not shapes:
         parser.error(f"no work matches '{args.work.pattern}'")
     args.output.mkdir(parents=True, exist_ok=True)
 
     # Before the profiler has run, which slows every later launch.
     host_timings = [timing for name in host_work for timing in host_time.WORK[name](device)]
+    heads = [row for shape in shapes for row in linear_loss.measure(shape, device, args.peers)]
     bandwidth = copy_bandwidth(device)
+    row_passes = {
+        size: linear_loss.row_kernel_passes(size, device, bandwidth) for *_, size in shapes
+    }
     measurements = [measure(*run, device, bandwidth) for run in tqdm(runs, disable=None)]
 
     cpu = f"{torch.get_num_threads()} CPU threads, {_C.cpu_isa()}"
@@ -50,18 +59,24 @@ def main() -> None:
     table = f"{heading}\n\n{as_table(measurements)}\n"
     if host_timings:
         table += f"\n{host_time.as_table(host_timings)}\n"
+    if heads:
+        passes = ", ".join(f"{value:.2f} at {size:,}" for size, value in row_passes.items())
+        table += f"\n{linear_loss.as_table(heads)}\n\nPasses from logits to gradient: {passes}\n"
     record = {
         "hardware": hardware,
         "torch": torch.__version__,
         "copy_bytes_per_second": bandwidth,
         "measurements": [dataclasses.asdict(row) for row in measurements],
         "host_timings": [dataclasses.asdict(row) for row in host_timings],
+        "linear_loss": [dataclasses.asdict(row) for row in heads],
+        "row_kernel_passes": row_passes,
     }
     stem = args.output / f"benchmarks-{device.type}"
     stem.with_suffix(".md").write_text(table, encoding="utf-8")
     stem.with_suffix(".json").write_text(json.dumps(record, indent=1), encoding="utf-8")
     print(f"{table}\nWritten to {stem}.md and .json")
-    if not all(row.is_right for row in measurements if row.contender == OURS):
+    ours = [row.is_right for row in measurements if row.contender == OURS]
+    if not all(ours + [row.error < 4e-3 for row in heads if row.contender.startswith(OURS)]):
         sys.exit("onepass gave a wrong result")
 
 

@@ -1,6 +1,7 @@
 """Other libraries' versions of the operators. Each is offered only if it is installed."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
@@ -50,6 +51,12 @@ def _liger(logits: Tensor, target: Tensor) -> object:
     return liger_cross_entropy(logits, target)
 
 
+def _liger_linear(hidden: Tensor, head: Tensor, target: Tensor, **options: object) -> object:
+    from liger_kernel.transformers.functional import liger_fused_linear_cross_entropy
+
+    return liger_fused_linear_cross_entropy(hidden, head, target, **options)
+
+
 def _apex_flag(tensors: Sequence[Tensor]) -> Tensor:
     return torch.zeros(1, dtype=torch.int32, device=tensors[0].device)
 
@@ -69,5 +76,11 @@ def _apex_scale(tensors: Sequence[Tensor], factor: float) -> None:
 CAMERA: Peers = {"PPISP": _ppisp} if _has_nvidias_ppisp() else {}
 PHOTOMETRIC = _installed("fused_ssim", "fused-ssim", with_fused_ssim)
 CROSS_ENTROPY = _installed("liger_kernel", "Liger", _liger)
+# As it comes, then with float32 sums and the larger chunks that make it fastest.
+LINEAR_LOSS = _installed("liger_kernel", "Liger", _liger_linear) | _installed(
+    "liger_kernel",
+    "Liger, tuned",
+    partial(_liger_linear, accum_dtype=torch.float32, chunk_mem_const=16),
+)
 NORM = _installed("amp_C", "apex", _apex_norm)
 SCALE = _installed("amp_C", "apex", _apex_scale)

@@ -1,0 +1,215 @@
+"""The head and its loss, forward and backward, beside the three bare matrix products.
+
+Products this large run at the GPU's power limit, and its clock wanders by a tenth. So contenders
+take turns, and ratios are taken within a round.
+"""
+
+import math
+import re
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.profiler import ProfilerActivity, profile
+
+from benchmarks import peers, plain_torch
+from benchmarks.harness import COMPILED, EAGER, OURS, markdown, wall_seconds
+from onepass.losses import linear_cross_entropy, linear_token_logprobs
+
+FLOOR = "bare products"
+LEAN = f"{OURS}, lean"
+LEAN_BYTES = 256 * 2**20
+SHAPES = (8192, 4096, 128_256), (8192, 2304, 256_000), (16_384, 896, 151_936)
+ODD_SHAPE = 16_384, 768, 50_257
+_ROUNDS = 7
+_TURN_SECONDS = 0.15
+
+
+@dataclass(frozen=True)
+class Contender:
+    loss: Callable[..., Tensor]
+    ignores_half: bool = False
+    is_frozen: bool = False
+    options: dict[str, Any] = field(default_factory=dict)
+    """Those that change the result, which the reference needs too."""
+
+
+@dataclass(frozen=True)
+class HeadMeasurement:
+    case: str
+    contender: str
+    wall_seconds: float
+    over_floor: float
+    over_ours: float
+    peak_bytes: int
+    error: float
+    """The gradients' largest relative error in norm, against float32."""
+
+
+def _mean_logprob(*tensors: Tensor) -> Tensor:
+    return -linear_token_logprobs(*tensors).mean()
+
+
+def _with_statistics(*tensors: Tensor) -> Tensor:
+    return linear_cross_entropy(*tensors, return_stats=True)[0]
+
+
+def contenders(classes: int, device: torch.device) -> dict[str, Contender]:
+    bias = torch.randn(classes, device=device, dtype=torch.bfloat16)
+    options = {"softcap": 30.0, "label_smoothing": 0.1, "z_loss": 1e-4, "linear_bias": bias}
+    return {
+        OURS: Contender(linear_cross_entropy),
+        LEAN: Contender(partial(linear_cross_entropy, max_workspace_bytes=LEAN_BYTES)),
+        f"{OURS}, half ignored": Contender(linear_cross_entropy, ignores_half=True),
+        f"{OURS}, frozen head": Contender(linear_cross_entropy, is_frozen=True),
+        f"{OURS}, statistics": Contender(_with_statistics),
+        f"{OURS}, options": Contender(linear_cross_entropy, options=options),
+        f"{OURS}, log-probabilities": Contender(_mean_logprob),
+        COMPILED: Contender(torch.compile(plain_torch.linear_cross_entropy, dynamic=False)),
+        EAGER: Contender(plain_torch.linear_cross_entropy),
+    } | {name: Contender(loss) for name, loss in peers.LINEAR_LOSS.items()}
+
+
+def make_inputs(tokens: int, hidden: int, classes: int, device: torch.device) -> list[Tensor]:
+    """The logits have a standard deviation of 1."""
+    random = partial(torch.randn, device=device, dtype=torch.bfloat16)
+    target = torch.randint(classes, (tokens,), device=device)
+    return [random(tokens, hidden), random(classes, hidden) / math.sqrt(hidden), target]
+
+
+def step_of(contender: Contender, inputs: Sequence[Tensor]) -> Callable[[], Sequence[Tensor]]:
+    hidden, head, target = (tensor.detach() for tensor in inputs)
+    leaves = [
+        leaf.requires_grad_() for leaf in ([hidden] if contender.is_frozen else [hidden, head])
+    ]
+    if contender.ignores_half:
+        target = target.clone()
+        target[::2] = -100
+    return lambda: torch.autograd.grad(
+        contender.loss(hidden, head, target, **contender.options), leaves
+    )
+
+
+def _floor(inputs: Sequence[Tensor]) -> Callable[[], object]:
+    hidden, head, _ = inputs
+    # An odd vocabulary is padded, or the floor would be several times too high.
+    head = torch.nn.functional.pad(head, (0, 0, 0, -len(head) % 64))
+    # Values like a real gradient's, since a product's power, and so its speed, depends on them.
+    gradient = (hidden @ head.T).softmax(-1)
+    return lambda: (hidden @ head.T, gradient @ head, gradient.T @ hidden)
+
+
+def peak_bytes(step: Callable[[], object]) -> int:
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    step()
+    return torch.cuda.max_memory_allocated() - before
+
+
+def _in_float32(contender: Contender, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    def widened(value: object) -> Any:  # noqa: ANN401
+        return value.float() if isinstance(value, Tensor) and value.is_floating_point() else value
+
+    options = {name: widened(value) for name, value in contender.options.items()}
+    reference = Contender(plain_torch.linear_cross_entropy, contender.ignores_half, options=options)
+    return step_of(reference, [widened(tensor) for tensor in inputs])()
+
+
+def _error(gradients: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
+    pairs = zip(gradients, expected, strict=False)  # a frozen head has no gradient
+    return max(float((actual - wanted).norm() / wanted.norm()) for actual, wanted in pairs)
+
+
+def _tenfold(
+    contender: Contender, inputs: Sequence[Tensor], expected: Sequence[Tensor]
+) -> tuple[float, int, float]:
+    """The seconds, peak and error of one step on ten copies of the tokens."""
+    hidden, head, target = inputs
+    step = step_of(contender, [hidden.repeat(10, 1), head, target.repeat(10)])
+    error = _error(step(), [expected[0].repeat(10, 1) / 10, expected[1]])
+    return wall_seconds(step, 1, hidden.device), peak_bytes(step), error
+
+
+def name_of(shape: Sequence[int]) -> str:
+    return f"linear loss {'x'.join(map(str, shape))}"
+
+
+def measure(
+    shape: tuple[int, int, int], device: torch.device, wanted_peers: re.Pattern[str]
+) -> Iterator[HeadMeasurement]:
+    torch.manual_seed(0)
+    inputs = make_inputs(*shape, device)
+    chosen = {
+        name: contender
+        for name, contender in contenders(shape[2], device).items()
+        if name == OURS or wanted_peers.search(name)
+    }
+    plain = _in_float32(chosen[OURS], inputs)
+    errors = {
+        name: _error(
+            step_of(each, inputs)(),
+            _in_float32(each, inputs) if each.options or each.ignores_half else plain,
+        )
+        for name, each in chosen.items()
+    }
+    steps = {FLOOR: _floor(inputs)} | {name: step_of(each, inputs) for name, each in chosen.items()}
+    calls = {
+        name: math.ceil(_TURN_SECONDS / min(wall_seconds(step, 1, device) for _ in range(2)))
+        for name, step in steps.items()
+    }
+    table, names = [], list(steps)
+    for _ in range(_ROUNDS):
+        # In a new order each time: a turn inherits the clock that the last one left.
+        order = [names[index] for index in torch.randperm(len(names))]
+        table.append({name: wall_seconds(steps[name], calls[name], device) for name in order})
+    for name, step in steps.items():
+        yield HeadMeasurement(
+            name_of(shape),
+            name,
+            statistics.median(row[name] for row in table),
+            statistics.median(row[name] / row[FLOOR] for row in table),
+            statistics.median(row[name] / row[OURS] for row in table),
+            peak_bytes(step),
+            errors.get(name, 0.0),
+        )
+    floor, ours = (10 * statistics.median(row[name] for row in table) for name in (FLOOR, OURS))
+    for name in [name for name in (OURS, LEAN) if name in chosen]:
+        seconds, peak, error = _tenfold(chosen[name], inputs, plain)
+        label = f"{name}, ten times the tokens"
+        yield HeadMeasurement(
+            name_of(shape), label, seconds, seconds / floor, seconds / ours, peak, error
+        )
+
+
+def row_kernel_passes(classes: int, device: torch.device, bandwidth: float) -> float:
+    """Of the kernel that turns logits into their loss and gradient, between narrow products."""
+    tokens, calls = 8192, 10
+    loss = partial(linear_cross_entropy, max_workspace_bytes=2**34)
+    step = step_of(Contender(loss), make_inputs(tokens, 64, classes, device))
+    step()
+    with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as trace:
+        wall_seconds(step, calls, device)
+    own = [event for event in trace.events() if "losses" in event.name]
+    seconds: float = sum(event.device_time for event in own) * 1e-6 / calls
+    return seconds * bandwidth / (tokens * classes * 2)
+
+
+def as_table(measurements: Sequence[HeadMeasurement]) -> str:
+    header = "Work|Contender|Wall, ms|Over floor|Over onepass|Peak, MiB|Error"
+    rows = [
+        [
+            row.case,
+            row.contender,
+            f"{row.wall_seconds * 1e3:.2f}",
+            f"{row.over_floor:.3f}",
+            f"{row.over_ours:.3f}",
+            f"{row.peak_bytes / 2**20:,.0f}",
+            f"{row.error:.2e}",
+        ]
+        for row in measurements
+    ]
+    return markdown([header.split("|"), *rows])
