@@ -72,6 +72,7 @@ class Arrival {
   }
 
   __device__ void wait() const {
+    // NOLINTNEXTLINE(bugprone-infinite-loop): the assembly sets it
     for (uint32_t is_done = 0; is_done == 0;) {
       asm volatile(
           "{ .reg .pred done;"

@@ -78,7 +78,8 @@ cublasLtMatmulDescOpaque_t describe(const HalfProduct& product) {
   check(cublasLtMatmulDescInit(&description, CUBLAS_COMPUTE_32F, CUDA_R_32F),
         "describing a product");
   const auto set = [&](cublasLtMatmulDescAttributes_t attribute, auto value) {
-    check(cublasLtMatmulDescSetAttribute(&description, attribute, &value, sizeof(value)),
+    check(cublasLtMatmulDescSetAttribute(&description, attribute, static_cast<void*>(&value),
+                                         sizeof(value)),
           "describing a product");
   };
   set(CUBLASLT_MATMUL_DESC_TRANSA, operation(product.right));

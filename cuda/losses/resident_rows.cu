@@ -28,14 +28,14 @@ constexpr int64_t kGranule =
 // A segment in shared memory. It is cheap to read again, so its maximum is found first.
 template <typename Kind>
 struct HeldSegment {
-  using T = typename Kind::Element;
+  using T = Kind::Element;
   static constexpr int kPerPack = cuda::kPackElements<T>;
   using Wide = cuda::Pack<T, kPerPack>;
 
   const T* logits;
   int length;
   const float* weights;
-  typename Kind::Transform transform;
+  Kind::Transform transform;
 
   // Calls `visit(offset, Pack<T, N>)` for this thread's share, with N a whole pack or 1.
   template <typename Visit>
@@ -130,7 +130,7 @@ struct RowFacts {
 
 template <typename Kind>
 __device__ void differentiate_row(const ResidentRows& work) {
-  using T = typename Kind::Element;
+  using T = Kind::Element;
   extern __shared__ __align__(128) uint4 held[];
   __shared__ std::array<RowSummary, kMaxClusterBlocks> per_block;
   __shared__ cuda::Arrival logits_arrival, summaries_arrival;

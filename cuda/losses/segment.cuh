@@ -51,7 +51,7 @@ __device__ RowSummary summary_of(const RunningSoftmax<float, Kind::kDetailed>& s
 // A segment in global memory, which each step reads once.
 template <typename Kind>
 struct SegmentLogits {
-  using T = typename Kind::Element;
+  using T = Kind::Element;
 
   const CrossEntropyInputs& inputs;
   Segment segment;

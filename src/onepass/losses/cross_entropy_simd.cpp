@@ -94,7 +94,7 @@ RowSummary summarize_segment(const CrossEntropyInputs& inputs, Segment segment, 
 template <typename Kind>
 void write_segment(const CrossEntropyInputs& inputs, Segment segment, int target,
                    const LogitGradient gradient, const RowsView<void>& grad_logits) {
-  using T = typename Kind::Element;
+  using T = Kind::Element;
   const T* logits = inputs.logits.row<T>(segment.line) + segment.start;
   T* out = grad_logits.row<T>(segment.line) + segment.start;
   const typename Kind::Transform transform(inputs.labels.options);

@@ -58,7 +58,7 @@ struct Labels {
   const float* class_weights = nullptr;
   const float* token_weights = nullptr;  // laid out like the targets
   const float* normalizer = nullptr;     // replaces the reduction's denominators
-  Shift shift = {};
+  Shift shift = {};  // NOLINT(readability-redundant-member-init): or GCC warns callers who omit it
 
   [[nodiscard]] ONEPASS_INLINE int64_t target(int64_t token) const {
     return token == kNoToken ? options.ignore_index : targets[shift.label_of(token)];

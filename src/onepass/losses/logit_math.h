@@ -184,7 +184,7 @@ struct LogitGradient {
 
   // `label_share` is on_each * the class's weight, plus on_target for the target.
   template <typename Kind, typename V>
-  [[nodiscard]] ONEPASS_INLINE V at(const typename Kind::Transform& transform, V stored,
+  [[nodiscard]] ONEPASS_INLINE V at(const Kind::Transform& transform, V stored,
                                     V label_share) const {
     const auto logit = transform(stored);
     const V power = power_from_max<V>(logit.value, max);

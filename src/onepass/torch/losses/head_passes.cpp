@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "onepass/losses/tokens.h"
@@ -219,7 +220,8 @@ class Pass {
       }
     }
     if (!sweep.are_classes_outer) {
-      std::ranges::stable_sort(tiles, {}, [](const Tile& tile) { return tile.rows.start; });
+      std::ranges::sort(tiles, {},
+                        [](Tile tile) { return std::pair(tile.rows.start, tile.classes.start); });
     }
     return tiles;
   }
@@ -337,7 +339,7 @@ class Pass {
       of_bias = call_.result({1, sizes_.classes}, at::kFloat).tensor().zero_();
     }
     for (const Tile tile : tiles_of(sweep, boundary)) {
-      const Tensor gradient = gradient_of(operands, tile);
+      const Tensor& gradient = gradient_of(operands, tile);
       for (const Range part : product_parts(tile.classes)) {
         const int64_t offset = part.start - tile.classes.start;
         const Tensor columns = gradient.narrow(1, offset, part.size);

@@ -158,9 +158,10 @@ losses::Upstream LossArguments::read_upstream(Call& call, const at::Tensor& grad
   return upstream;
 }
 
-UpstreamTensors::UpstreamTensors(const at::Tensor& grad_loss, const at::Tensor& grad_entropy,
+UpstreamTensors::UpstreamTensors(at::Tensor grad_loss, const at::Tensor& grad_entropy,
                                  const LossSettings& settings)
-    : loss(grad_loss), entropy(settings.has_entropies() ? if_defined(grad_entropy) : std::nullopt) {
+    : loss(std::move(grad_loss)),
+      entropy(settings.has_entropies() ? if_defined(grad_entropy) : std::nullopt) {
   if (!loss.defined() && entropy.has_value()) {
     loss = at::zeros_like(*entropy);
   }

@@ -99,7 +99,7 @@ struct UpstreamTensors {
   at::Tensor loss;
   OptionalTensor entropy;
 
-  UpstreamTensors(const at::Tensor& grad_loss, const at::Tensor& grad_entropy,
+  UpstreamTensors(at::Tensor grad_loss, const at::Tensor& grad_entropy,
                   const LossSettings& settings);
 };
 
