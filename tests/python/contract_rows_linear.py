@@ -35,7 +35,7 @@ def head_logprobs(module, hidden, head, bias, target, **options):
     logprobs, entropy = module.linear_token_logprobs(
         hidden, head, target, linear_bias=bias, temperature=0.8, **OPTIONS, **options
     )
-    return torch.stack([logprobs, entropy * logprobs], dim=-1)
+    return torch.stack([logprobs, entropy], dim=-1)
 
 
 def bad_head(args):
@@ -125,7 +125,7 @@ def make_logits(size, device, dtype):
 
 def logprobs(module, logits, target, **options):
     logprobs, entropy = module.token_logprobs(logits, target, temperature=0.8, **OPTIONS, **options)
-    return torch.stack([logprobs, entropy * logprobs], dim=-1)
+    return torch.stack([logprobs, entropy], dim=-1)
 
 
 def bad_logits(args):

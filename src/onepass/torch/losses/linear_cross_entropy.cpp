@@ -273,8 +273,11 @@ variable_list public_kernel(ONEPASS_HEAD_PARAMETERS, std::optional<int64_t> max_
                       *max_workspace_bytes, ", expected at least ", least, " for this hidden size");
   }
 
-  const Tensor count = at::empty({}, at::TensorOptions(at::kCPU).dtype(at::kLong));
-  kCount(count, target, settings.ignore_index, shift);
+  // Only a scalar may sit beside GPU tensors, but to make one directly torch.compile would build a
+  // CPU kernel, which can take a minute.
+  const Tensor place = at::empty({1}, at::TensorOptions(at::kCPU).dtype(at::kLong));
+  kCount(place, target, settings.ignore_index, shift);
+  const Tensor count = place.squeeze();
   const bool is_traced = at::isTensorSubclassLike(target);
   const SymInt rows = is_traced ? target.sym_numel() : head.rows(count, args).count;
   const Wanted wanted = c10::GradMode::is_enabled()
