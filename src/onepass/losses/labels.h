@@ -66,13 +66,16 @@ struct Labels {
   [[nodiscard]] ONEPASS_INLINE bool is_ignored(int64_t token) const {
     return target(token) == options.ignore_index;
   }
+  [[nodiscard]] ONEPASS_INLINE bool is_class(int64_t index) const {
+    return index >= 0 && index < classes;
+  }
   [[nodiscard]] ONEPASS_INLINE float token_weight(int64_t token) const {
     return token_weights != nullptr ? token_weights[shift.label_of(token)] : 1.0F;
   }
   // NaN for a target out of range, which then spoils all that its token adds to.
   [[nodiscard]] ONEPASS_INLINE float target_weight(int64_t token) const {
     const int64_t index = target(token);
-    if (index < 0 || index >= classes) {
+    if (!is_class(index)) {
       return kNaN;
     }
     return class_weights != nullptr ? class_weights[index] : 1.0F;

@@ -84,7 +84,7 @@ ONEPASS_INLINE LossTotals terms_of(const Labels& labels, int64_t token, const Ro
                           summary.max_before_target < summary.max_through_target;
   return {cross_entropy,
           weights.on_z * lse * lse,
-          log_sum - mean_from_max(summary),
+          labels.is_class(labels.target(token)) ? log_sum - mean_from_max(summary) : kNaN,
           {weights.with_class, weights.own},
           {1, is_correct ? 1 : 0}};
 }

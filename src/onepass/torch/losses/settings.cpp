@@ -134,10 +134,10 @@ losses::Labels LossArguments::read_labels(Call& call) const {
 void LossArguments::check_host_targets(const losses::Labels& labels) const {
   for (int64_t token = 0; target_.is_cpu() && token < labels.tokens; ++token) {
     const int64_t target = labels.target(token);
-    TORCH_CHECK_INDEX((target >= 0 && target < labels.classes) || target == options_.ignore_index,
-                      "onepass.", op_, ": target is ", target, " at token ",
-                      labels.shift.label_of(token), ", expected a class from 0 to ",
-                      labels.classes - 1, " or ignore_index, ", options_.ignore_index);
+    TORCH_CHECK_INDEX(labels.is_class(target) || target == options_.ignore_index, "onepass.", op_,
+                      ": target is ", target, " at token ", labels.shift.label_of(token),
+                      ", expected a class from 0 to ", labels.classes - 1, " or ignore_index, ",
+                      options_.ignore_index);
   }
 }
 
