@@ -58,10 +58,20 @@ class Plans(TorchDispatchMode):
         self.strategies, self.wanted = [], []
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        results = func(*args, **(kwargs or {}))
         if func is torch.ops.onepass.linear_cross_entropy_forward.default:
             self.wanted.append(args[10])
-            self.strategies.append(args[11])
-        return func(*args, **(kwargs or {}))
+            self.strategies.append(
+                self.strategy_that_keeps(results[-1], args[1], args[9], args[11])
+            )
+        return results
+
+    @staticmethod
+    def strategy_that_keeps(kept, head, precision, rows):
+        classes, width = head.shape
+        if 0 <= len(kept) - 4 * (rows + classes) * width <= 16:
+            return KEEPS_SUMS
+        return KEEPS_GRADIENT if len(kept) >= rows * classes * precision.itemsize else KEEPS_LOGITS
 
 
 def cap_for(strategy, tensor):
@@ -373,17 +383,22 @@ def test_one_compiled_graph_serves_every_strategy_and_count(device):
             hidden, head, target, shift=1, normalizer=normalizer, max_workspace_bytes=cap
         )
 
-    torch._dynamo.reset()
-    compiled = torch.compile(loss, fullgraph=True, dynamic=True)
     with Plans() as plans:
         for length in (30, 500, 3000):
             loss(*make(5, length, 16, classes=1003, device=device), 1)
     assert plans.strategies == [KEEPS_GRADIENT, KEEPS_SUMS, KEEPS_LOGITS]
-    with torch._dynamo.config.patch(error_on_recompile=True):
-        for length, ignored in ((30, 0.0), (500, 0.5), (3000, 0.1), (40, 1.0)):
-            tensors = make(5, length, 16, classes=1003, device=device, ignored=ignored)
-            actual, expected = (step(each, *tensors, length + 7) for each in (compiled, loss))
-            torch.testing.assert_close(actual, expected)
+    # The second round takes its graphs from Inductor's cache, and their guards along with them.
+    for _ in range(2):
+        torch._dynamo.reset()
+        compiled = torch.compile(loss, fullgraph=True, dynamic=True)
+        with (
+            torch._dynamo.config.patch(error_on_recompile=True),
+            torch._functorch.config.patch(enable_autograd_cache=False),
+        ):
+            for length, ignored in ((30, 0.0), (500, 0.5), (3000, 0.1), (40, 1.0)):
+                tensors = make(5, length, 16, classes=1003, device=device, ignored=ignored)
+                actual, expected = (step(each, *tensors, length + 7) for each in (compiled, loss))
+                torch.testing.assert_close(actual, expected)
 
 
 def test_the_public_operator_passes_opcheck(device):

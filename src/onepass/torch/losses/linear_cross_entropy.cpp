@@ -1,7 +1,7 @@
 // losses.linear_cross_entropy and losses.linear_token_logprobs: checks, dispatch and autograd.
 //
-// The public operator is made of others, so that torch.compile records its plan as arguments. One
-// counts the kept tokens into a CPU tensor, and that is how backward knows them without waiting.
+// The public operator is made of others, so that torch.compile records its choices as arguments.
+// One counts the kept tokens into a CPU tensor, which is how backward knows them without waiting.
 #include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/full.h>
@@ -57,24 +57,35 @@ void count_kernel(const Tensor& count, const Tensor& target, int64_t ignore_inde
   count.copy_(found.tensor());
 }
 
-// What the public operator decided.
+// What the public operator decided. Each pass makes the plan from these again. Its own numbers are
+// minima and maxima of sizes, and as inputs of a backward graph they would turn into guards when
+// torch.compile takes that graph from its cache.
 struct Choices {
   Tensor count;
   at::ScalarType precision;
   int64_t wanted;
-  HeadPlan plan;
+  SymInt rows;  // the kept tokens, or all of them where their count is not known
+  bool copies_weight;
+  std::optional<int64_t> max_workspace_bytes;
+
+  [[nodiscard]] HeadPlan plan(const HeadArguments& head, const LossSettings& settings) const {
+    return plan_head({rows, head.input.sym_size(-1), head.linear_weight.sym_size(0),
+                      static_cast<int64_t>(at::elementSize(precision)), copies_weight},
+                     head.target.sym_numel(), Wanted::from_bits(wanted),
+                     settings.reduction == "none" || settings.is_sharded(), max_workspace_bytes);
+  }
 };
 
 HeadInputs read_head(Call& call, const HeadArguments& head, const LossArguments& args,
-                     const Choices& choices, const Tensor& kept) {
+                     const Choices& choices, const HeadPlan& plan, const Tensor& kept) {
   return {head.input,
           head.linear_weight,
           head.linear_bias.value_or(Tensor()),
           head.read_labels(call, args),
           head.rows(choices.count, args),
           choices.precision,
-          static_cast<Strategy>(choices.plan.strategy.expect_int()),
-          choices.plan.room.expect_int(),
+          static_cast<Strategy>(plan.strategy.expect_int()),
+          plan.room.expect_int(),
           kept,
           Wanted::from_bits(choices.wanted)};
 }
@@ -88,14 +99,14 @@ HeadInputs read_head(Call& call, const HeadArguments& head, const LossArguments&
       const OptionalTensor &normalizer, int64_t shift
 #define ONEPASS_HEAD_ARGUMENTS \
   input, linear_weight, linear_bias, target, weight, token_weight, normalizer, shift
-#define ONEPASS_CHOICES_SCHEMA                                                           \
-  "Tensor count, ScalarType precision, int wanted, SymInt strategy, SymInt kept_bytes, " \
-  "SymInt room, "
-#define ONEPASS_CHOICES_PARAMETERS                                                \
-  const Tensor &count, at::ScalarType precision, int64_t wanted, SymInt strategy, \
-      SymInt kept_bytes, SymInt room
+#define ONEPASS_CHOICES_SCHEMA                                                        \
+  "Tensor count, ScalarType precision, int wanted, SymInt rows, bool copies_weight, " \
+  "int? max_workspace_bytes, "
+#define ONEPASS_CHOICES_PARAMETERS                                                                \
+  const Tensor &count, at::ScalarType precision, int64_t wanted, SymInt rows, bool copies_weight, \
+      std::optional<int64_t> max_workspace_bytes
 #define ONEPASS_CHOICES_ARGUMENTS \
-  count, precision, wanted, { std::move(strategy), std::move(kept_bytes), std::move(room) }
+  count, precision, wanted, std::move(rows), copies_weight, max_workspace_bytes
 
 // The loss, the entropies, the shards' notes, the two kinds of statistics, and then what backward
 // needs: the summaries, the normalizers and the kept bytes.
@@ -113,14 +124,15 @@ variable_list forward_kernel(ONEPASS_HEAD_PARAMETERS, ONEPASS_CHOICES_PARAMETERS
   const Result details = call.result_if(settings.has_statistics(), {2}, at::kFloat);
   const Result summaries = call.result(args.summaries_shape(), at::kFloat);
   const Result normalizers = call.result({kNormalizerFloats}, at::kFloat);
-  const Result kept = call.result({choices.plan.kept_bytes.max(0) + kSpareBytes}, at::kByte);
+  const HeadPlan plan = choices.plan(head, settings);
+  const Result kept = call.result({plan.kept_bytes.max(0) + kSpareBytes}, at::kByte);
   const ShardExchange shards(call, settings, summaries);
   if (call.has_data()) {
     TORCH_CHECK(
         !call.is_capturing() || target.numel() == 0 || count.item<int64_t>() == kUnknownCount,
         "onepass.", HeadArguments::name(settings),
         ": a CUDA graph must capture the whole operator");
-    const HeadInputs inputs = read_head(call, head, args, choices, kept.tensor());
+    const HeadInputs inputs = read_head(call, head, args, choices, plan, kept.tensor());
     if (!settings.is_sharded()) {
       args.check_host_targets(inputs.labels);
     }
@@ -172,7 +184,8 @@ std::tuple<Tensor, Tensor, Tensor> backward_kernel(
     const losses::GradientInputs saved{call.read_floats<losses::RowSummary>(summaries),
                                        call.read_floats<losses::Normalizers>(normalizers),
                                        args.read_upstream(call, grad_loss, grad_entropy)};
-    head_backward(read_head(call, head, args, choices, kept.contiguous()), settings, saved,
+    const HeadPlan plan = choices.plan(head, settings);
+    head_backward(read_head(call, head, args, choices, plan, kept.contiguous()), settings, saved,
                   {needs.input ? of_input.view({target.numel(), input.size(-1)}) : Tensor(),
                    needs.weight ? of_weight : Tensor(), of_bias.numel() > 0 ? of_bias : Tensor()});
   }
@@ -198,20 +211,19 @@ struct LinearCrossEntropy : torch::autograd::Function<LinearCrossEntropy> {
 
   static variable_list forward(AutogradContext* ctx, ONEPASS_HEAD_PARAMETERS,
                                const Choices& choices, const LossSettings& settings) {
-    const HeadPlan& plan = choices.plan;
     variable_list out =
         settings.pass_to([](const auto&... args) { return kForward.below_autograd(args...); },
                          ONEPASS_HEAD_ARGUMENTS, choices.count, choices.precision, choices.wanted,
-                         plan.strategy, plan.kept_bytes, plan.room);
+                         choices.rows, choices.copies_weight, choices.max_workspace_bytes);
     ctx->save_for_backward({input, linear_weight, linear_bias.value_or(Tensor()), target,
                             weight.value_or(Tensor()), token_weight.value_or(Tensor()),
                             normalizer.value_or(Tensor()), choices.count, out[5], out[6], out[7]});
     ctx->saved_data = {{"shift", shift},
                        {"precision", choices.precision},
                        {"wanted", choices.wanted},
-                       {"strategy", plan.strategy},
-                       {"kept_bytes", plan.kept_bytes},
-                       {"room", plan.room},
+                       {"rows", choices.rows},
+                       {"copies_weight", choices.copies_weight},
+                       {"max_workspace_bytes", choices.max_workspace_bytes},
                        {"settings", settings.as_tuple()}};
     ctx->mark_non_differentiable({out.begin() + (settings.has_entropies() ? 2 : 1), out.end()});
     ctx->set_materialize_grads(false);
@@ -233,8 +245,9 @@ struct LinearCrossEntropy : torch::autograd::Function<LinearCrossEntropy> {
         [](const auto&... args) { return kBackward.from_backward(args...); }, saved[0], saved[1],
         if_defined(saved[2]), saved[3], if_defined(saved[4]), if_defined(saved[5]),
         if_defined(saved[6]), data["shift"].toInt(), saved[7], data["precision"].toScalarType(),
-        data["wanted"].toInt(), data["strategy"].toSymInt(), data["kept_bytes"].toSymInt(),
-        data["room"].toSymInt(), needs.bits(), of.loss, of.entropy, saved[8], saved[9], saved[10]);
+        data["wanted"].toInt(), data["rows"].toSymInt(), data["copies_weight"].toBool(),
+        data["max_workspace_bytes"].toOptional<int64_t>(), needs.bits(), of.loss, of.entropy,
+        saved[8], saved[9], saved[10]);
     grads[0] = needs.input ? of_input : Tensor();
     grads[1] = needs.weight ? of_weight : Tensor();
     grads[2] = needs.bias ? of_bias : Tensor();
@@ -284,14 +297,10 @@ variable_list public_kernel(ONEPASS_HEAD_PARAMETERS, std::optional<int64_t> max_
                             ? Wanted{input.requires_grad(), linear_weight.requires_grad(),
                                      linear_bias.has_value() && linear_bias->requires_grad()}
                             : Wanted{};
-  const HeadPlan plan = plan_head(
-      {rows, input.sym_size(-1), linear_weight.sym_size(0),
-       static_cast<int64_t>(at::elementSize(precision)), !is_operand(linear_weight, precision)},
-      target.sym_numel(), wanted, settings.reduction == "none" || settings.is_sharded(),
-      max_workspace_bytes);
-  variable_list out = settings.pass_to(kForward, input, linear_weight, linear_bias, target, weight,
-                                       token_weight, head.normalizer, shift, count, precision,
-                                       wanted.bits(), plan.strategy, plan.kept_bytes, plan.room);
+  variable_list out =
+      settings.pass_to(kForward, input, linear_weight, linear_bias, target, weight, token_weight,
+                       head.normalizer, shift, count, precision, wanted.bits(), rows,
+                       !is_operand(linear_weight, precision), max_workspace_bytes);
   out.resize(5);
   return out;
 }
