@@ -35,7 +35,8 @@ add_library(onepass_kernels STATIC
   src/onepass/losses/copy_rows_cpu.cpp
   src/onepass/losses/cross_entropy_cpu.cpp
   src/onepass/losses/tokens_cpu.cpp
-  src/onepass/multi_tensor/kernels_cpu.cpp)
+  src/onepass/multi_tensor/kernels_cpu.cpp
+  src/onepass/multi_tensor/update_cpu.cpp)
 target_include_directories(onepass_kernels PUBLIC src)
 onepass_add_simd_sources(onepass_kernels
   src/onepass/isp/apply_simd.cpp
@@ -43,7 +44,8 @@ onepass_add_simd_sources(onepass_kernels
   src/onepass/isp/photometric_simd.cpp
   src/onepass/losses/copy_rows_simd.cpp
   src/onepass/losses/cross_entropy_simd.cpp
-  src/onepass/multi_tensor/chunk_simd.cpp)
+  src/onepass/multi_tensor/chunk_simd.cpp
+  src/onepass/multi_tensor/update_simd.cpp)
 
 # Calibration files, for the Python package and for programs without torch.
 add_library(onepass_calibration STATIC
@@ -75,7 +77,9 @@ add_library(onepass_torch SHARED
   src/onepass/torch/losses/settings.cpp
   src/onepass/torch/losses/shards.cpp
   src/onepass/torch/ownership.cpp
-  src/onepass/torch/scale.cpp)
+  src/onepass/torch/scale.cpp
+  src/onepass/torch/tensor_list.cpp
+  src/onepass/torch/total_norm.cpp)
 target_include_directories(onepass_torch INTERFACE src)
 target_precompile_headers(onepass_torch PRIVATE src/onepass/torch/registration.h)
 target_link_libraries(onepass_torch PUBLIC torch::cpu PRIVATE onepass_kernels OpenMP::OpenMP_CXX)
@@ -91,8 +95,8 @@ if(ONEPASS_WITH_CUDA)
     cuda/losses/multiply.cu
     cuda/losses/resident_rows.cu
     cuda/losses/tokens.cu
-    cuda/multi_tensor/adam.cu
-    cuda/multi_tensor/kernels.cu)
+    cuda/multi_tensor/kernels.cu
+    cuda/multi_tensor/update.cu)
   target_include_directories(onepass_cuda PRIVATE cuda src)
   target_compile_options(onepass_cuda PRIVATE --expt-relaxed-constexpr)
   target_link_libraries(onepass_cuda PUBLIC CUDA::cudart CUDA::cublasLt)
@@ -102,7 +106,11 @@ endif()
 
 onepass_ask_python(pybind11_DIR -m pybind11 --cmakedir)
 find_package(pybind11 CONFIG REQUIRED)
-pybind11_add_module(_C NO_EXTRAS bindings/calibration.cpp bindings/direct_call.cpp bindings/module.cpp)
+pybind11_add_module(_C NO_EXTRAS
+  bindings/calibration.cpp
+  bindings/direct_call.cpp
+  bindings/module.cpp
+  bindings/optimizer.cpp)
 target_link_libraries(_C PRIVATE onepass_torch onepass_calibration onepass_kernels torch::python)
 # torch's own libraries need no path: `import torch` has loaded them.
 set_target_properties(_C PROPERTIES INSTALL_RPATH "$ORIGIN")

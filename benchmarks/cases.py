@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import onepass
-from benchmarks import peers, plain_torch
+from benchmarks import optimizers, peers, plain_torch
 from benchmarks.harness import COMPILED, EAGER, OURS, Case, Step
 from benchmarks.loss_cases import loss_cases
 from benchmarks.module_cases import module_cases
@@ -168,6 +168,26 @@ def scale(device: torch.device, sizes: Sequence[int], dtype: torch.dtype) -> Cas
     )
 
 
+def clipped_adamw(device: torch.device, sizes: Sequence[int], dtype: torch.dtype) -> Case:
+    def as_step(make: optimizers.Maker) -> Step:
+        def step(weights: list[Tensor], made: list[optimizers.ClippedStep]) -> list[Tensor]:
+            if not made:
+                made.append(make(weights))
+            return made[0]()
+
+        return step
+
+    makers = optimizers.makers(dtype)
+    return _list_case("clip + AdamW", device, sizes, dtype)(
+        floor_passes=8,
+        make_inputs=lambda: [optimizers.weights_with_gradients(sizes, device, dtype), []],
+        reference=lambda weights, _: optimizers.first_step(weights),
+        # Wide enough for torch's norm.
+        tolerance=2e-2,
+        contenders={name: as_step(make) for name, make in makers.items()},
+    )
+
+
 def all_cases(device: torch.device) -> Iterator[Case]:
     yield from module_cases(device)
     yield from loss_cases(device)
@@ -191,6 +211,6 @@ def all_cases(device: torch.device) -> Iterator[Case]:
         for dtype in (BF16, F32):
             yield cross_entropy(device, 2048, 32_000, dtype)
         sizes = llama_sizes(vocabulary=32_000, hidden=1024)
-    for case in (norm, scale):
+    for case in (norm, scale, clipped_adamw):
         for dtype in (F32, BF16):
             yield case(device, sizes, dtype)

@@ -9,13 +9,14 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from benchmarks import peers
+from benchmarks import optimizers, peers
 from benchmarks.harness import OURS, markdown, median_wall_seconds, wall_seconds
 from benchmarks.loss_cases import FRAME, PostRender, post_render_modules, render_and_photo
 from onepass.isp import PPISP
 
 NAME = "module wall 960x540"
 STEP_NAME = "post-render wall 1920x1080"
+LORA_NAME = "clip + AdamW wall, 448 LoRA tensors"
 YARDSTICK = "x * 2"
 _ROUNDS = 21
 _TURN_SECONDS = 0.1
@@ -112,7 +113,21 @@ def measure_post_render(device: torch.device) -> list[HostTiming]:
     return timings
 
 
-WORK = {NAME: measure_module, STEP_NAME: measure_post_render}
+def measure_lora(device: torch.device) -> list[HostTiming]:
+    timings = []
+    for dtype in torch.float32, torch.bfloat16:
+        steps = {
+            name: make(optimizers.weights_with_gradients(optimizers.lora_sizes(), device, dtype))
+            for name, make in optimizers.makers(dtype).items()
+        }
+        for step in steps.values():
+            step()
+        case = f"{LORA_NAME}, {str(dtype).removeprefix('torch.')}"
+        timings += _take_turns(case, steps, OURS, device, dict.fromkeys(steps, 10))
+    return timings
+
+
+WORK = {NAME: measure_module, STEP_NAME: measure_post_render, LORA_NAME: measure_lora}
 
 
 def as_table(timings: list[HostTiming]) -> str:

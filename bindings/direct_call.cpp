@@ -86,8 +86,6 @@ void bind_direct_call(py::module_& module) {
       std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor>, List,
       Optional, In, Optional, double, std::string_view, at::ArrayRef<double>, bool>(
       module, "isp_camera_loss");
-  bind<void, List, List, List, List, List, double, Optional, double, double, double>(module,
-                                                                                     "adam_");
 }
 
 }  // namespace onepass

@@ -1,5 +1,5 @@
 // onepass._C. Importing it loads the operators, which Python reaches through torch.ops; bound here
-// are what involves no tensor, and shortcuts to three operators.
+// are what involves no tensor, shortcuts to two operators, and the optimiser's batches.
 #include <pybind11/pybind11.h>
 
 #include "calibration.h"
@@ -7,6 +7,7 @@
 #include "onepass/core/cpu_isa.h"
 #include "onepass/core/host_memory.h"
 #include "onepass/torch/build.h"
+#include "optimizer.h"
 
 PYBIND11_MODULE(_C, module) {
   module.def("has_cuda_kernels", &onepass::ops::has_cuda_kernels);
@@ -16,4 +17,5 @@ PYBIND11_MODULE(_C, module) {
              pybind11::call_guard<pybind11::gil_scoped_release>());
   onepass::bind_calibration(module);
   onepass::bind_direct_call(module);
+  onepass::bind_optimizer(module);
 }

@@ -116,4 +116,17 @@ __device__ void store_pack(T* target, const Floats<kCount>& values) {
   *reinterpret_cast<Pack<T, kCount>*>(target) = Pack<T, kCount>::from_floats(values);
 }
 
+// `target` need not be aligned, though that is faster.
+template <typename T, size_t kCount>
+__device__ void store_floats(T* target, const Floats<kCount>& values) {
+  if (is_aligned_for<Pack<T, kCount>>(target)) {
+    store_pack(target, values);
+    return;
+  }
+#pragma unroll
+  for (size_t index = 0; index < kCount; ++index) {
+    store_pack(target + index, Floats<1>{values[index]});
+  }
+}
+
 }  // namespace onepass::cuda

@@ -1,4 +1,4 @@
-"""Trains a small next-word model, with onepass's loss and with clipping built from its norm."""
+"""Trains a small next-word model, with onepass's loss, clipping and optimiser."""
 
 import re
 from collections import Counter
@@ -32,20 +32,16 @@ def train_on_text(device: torch.device, steps: int = 150) -> list[float]:
         nn.GELU(),
         nn.Linear(96, _VOCABULARY),
     ).to(device)
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-2, fused=True)
+    optimizer = onepass.optim.AdamW(model.parameters(), 1e-2, max_grad_norm=1.0)
     losses = []
     for step in range(steps + 1):
         batch = windows[torch.randint(len(windows), (_BATCH,), device=device)]
         optimizer.zero_grad()
         loss = onepass.losses.cross_entropy(model(batch[:, :-1]), batch[:, -1], z_loss=1e-4)
         loss.backward()
-
-        grads = [weight.grad for weight in model.parameters() if weight.grad is not None]
-        norm = onepass.multi_tensor.l2_norm(grads)
-        onepass.multi_tensor.scale_(grads, 1 / norm.clamp(min=1))
         optimizer.step()
 
         if step % 30 == 0:
             losses.append(loss.item())
-            print(f"step {step:3}  loss {losses[-1]:.3f}  gradient norm {norm:.3f}")
+            print(f"step {step:3}  loss {losses[-1]:.3f}  gradient norm {optimizer.grad_norm:.3f}")
     return losses

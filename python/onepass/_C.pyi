@@ -1,7 +1,30 @@
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
 def has_cuda_kernels() -> bool: ...
 def cpu_isa() -> str: ...
 def host_bytes_in_use() -> int: ...
 def release_free_host_pages() -> int: ...
+
+class Batches:
+    def __init__(
+        self,
+        groups: list[dict[str, Any]],
+        state: dict[Tensor, Any],
+        complete_state: Callable[[Tensor, dict[str, Any]], dict[str, Any]],
+        placed_gradient: Callable[[Tensor], Tensor],
+        keeps_masters: bool,
+        rounds_at_random: bool,
+        leaves_frozen: bool,
+        /,
+    ) -> None: ...
+    def places(self) -> list[tuple[dict[str, Any], torch.device]]: ...
+    def sharded_gradients(self) -> list[Tensor]: ...
+    def plain_norms(self) -> list[Tensor]: ...
+    def step(self, index: int, /, *options: float | Tensor | None) -> None: ...
 
 class Camera:
     vignetting: list[list[float]]

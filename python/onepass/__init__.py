@@ -2,7 +2,7 @@
 
 from importlib.metadata import version
 
-from onepass import integrations, isp, losses, memory, multi_tensor
+from onepass import integrations, isp, losses, memory, multi_tensor, optim
 
-__all__ = ["integrations", "isp", "losses", "memory", "multi_tensor"]
+__all__ = ["integrations", "isp", "losses", "memory", "multi_tensor", "optim"]
 __version__ = version("onepass")

@@ -11,6 +11,7 @@ from torch.optim.optimizer import (
 )
 
 from benchmarks import plain_torch
+from onepass import optim
 from onepass.isp import PPISP, PPISPConfig, photometric_loss, ssim
 from onepass.memory import leak_check
 from support import assert_near, assert_same_state, golden_module, radiance, unsettled
@@ -184,13 +185,8 @@ def test_a_grad_scaler_skips_a_step_that_overflows(device):
     assert (module.crf_params - before.crf_params).abs().min().item() == pytest.approx(0.002, 1e-3)
 
 
-def test_adam_refuses_what_it_would_ignore():
-    module = PPISP(1, 2, device="cpu")
-    optimizer = module.create_optimizers()[0]
-    optimizer.param_groups[0]["weight_decay"] = 0.1
-    module.exposure_params.sum().backward()
-    with pytest.raises(ValueError, match="has no weight_decay"):
-        optimizer.step()
+def test_the_module_uses_the_fused_adam(module):
+    assert all(isinstance(own, optim.Adam) for own in module.create_optimizers())
 
 
 def test_the_capturable_schedule_matches_nvidia_ppisp(device):

@@ -6,8 +6,8 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ExponentialLR, LinearLR, LRScheduler, SequentialLR
 
-from onepass.isp._adam import is_captured
 from onepass.isp._config import PPISPConfig
+from onepass.optim._adam import is_captured
 
 
 def host_schedule(optimizer: Optimizer, config: PPISPConfig) -> SequentialLR:
@@ -48,14 +48,14 @@ class DeviceSchedule(LRScheduler):
     @property
     def last_epoch(self) -> int:  # type: ignore[override]
         """Only the device knows how often a graph has run, so after a capture this waits for it."""
-        if self._was_captured and not is_captured(self._rates):
+        if self._was_captured and not is_captured(self._rates.device):
             self._known_steps = int(self._values[0, 0])
         return self._known_steps
 
     def step(self) -> None:  # type: ignore[override]
         torch.addcmul(self._increments, self._values, self._factors, out=self._values)
         torch.minimum(self._line, self._curve, out=self._rates)
-        if is_captured(self._rates):
+        if is_captured(self._rates.device):
             self._was_captured = True
         else:
             self._known_steps += 1

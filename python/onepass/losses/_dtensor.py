@@ -8,12 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
+from onepass._dtensor import is_dtensor
 from onepass.losses._shards import Group
-
-
-def is_dtensor(tensor: object) -> bool:
-    """Without importing torch.distributed.tensor, which is slow."""
-    return hasattr(tensor, "device_mesh")
 
 
 def whole(tensor: Any) -> Any:

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from onepass._dtensor import is_dtensor
 from onepass._native import ops
-from onepass.losses._dtensor import ClassShards, is_dtensor, replicated_like, whole
+from onepass.losses._dtensor import ClassShards, replicated_like, whole
 from onepass.losses._shards import Group, Shard, call_on_shard
 
 

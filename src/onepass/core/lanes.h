@@ -119,7 +119,7 @@ struct Lanes {
 
   ONEPASS_INLINE friend Lanes fast_reciprocal(const Lanes& value) { return 1.0F / value; }
 
-  ONEPASS_INLINE friend Lanes square_root(const Lanes& value) {
+  ONEPASS_INLINE friend Lanes fast_square_root(const Lanes& value) {
     ONEPASS_EACH_REGISTER(Lanes, simd::square_root(value.raw[r]));
   }
 

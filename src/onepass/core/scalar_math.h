@@ -40,7 +40,7 @@ ONEPASS_INLINE float at_most(float value, float bound) {
 #endif
 }
 
-// The next three are good to about two units in the last place and may flush subnormals to zero.
+// The next four are good to about two units in the last place and may flush subnormals to zero.
 
 // For powers up to 127, and NaN.
 ONEPASS_INLINE float fast_exp2(float value) {
@@ -71,7 +71,15 @@ ONEPASS_INLINE float fast_reciprocal(float value) {
 #endif
 }
 
-ONEPASS_INLINE float square_root(float value) { return sqrtf(value); }
+// This one keeps subnormals. Unlike a GPU's exact root, it has no slow path for them and for 0.
+ONEPASS_INLINE float fast_square_root(float value) {
+#ifdef __CUDA_ARCH__
+  asm("sqrt.approx.f32 %0, %0;" : "+f"(value));
+  return value;
+#else
+  return sqrtf(value);
+#endif
+}
 
 template <typename V>
 ONEPASS_INLINE V clamp_to_unit(V value) {

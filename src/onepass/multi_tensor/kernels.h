@@ -28,7 +28,7 @@ struct Flag {
 template <typename Float>
 struct Norms {
   Float* total;
-  Float* per_tensor;
+  Float* per_tensor;  // optional for l2_norm, which is quicker without it
 };
 
 // A constant, times a value on the device if there is one.
@@ -47,6 +47,10 @@ void l2_norm(const CpuContext& context, ReadList tensors, const Norms<float>& no
 void l2_norm(const CudaContext& context, ReadList tensors, const Norms<float>& norms,
              Flag non_finite);
 
+// The largest magnitude, or NaN if there is one.
+void max_norm(const CpuContext& context, ReadList tensors, float* total);
+void max_norm(const CudaContext& context, ReadList tensors, float* total);
+
 // `gradients` match `tensors` in size, dtype and order of elements.
 void l2_norm_backward(const CpuContext& context, ReadList tensors, const Norms<const float>& norms,
                       const Norms<const float>& grad_norms, WriteList gradients);
@@ -57,20 +61,10 @@ void l2_norm_backward(const CudaContext& context, ReadList tensors, const Norms<
 void scale(const CpuContext& context, WriteList tensors, const Factor& factor, Flag non_finite);
 void scale(const CudaContext& context, WriteList tensors, const Factor& factor, Flag non_finite);
 
-// A parameter, its gradient and its two moments match in size, dtype and order of elements.
-struct AdamLists {
-  WriteList parameters;
-  ReadList gradients;
-  WriteList means, mean_squares;
-  WriteList steps;  // one float32 each: the steps taken, which the call advances
-};
-
-struct AdamSettings {
-  Factor rate;
-  double beta1, beta2, epsilon;
-};
-
-void adam(const CpuContext& context, const AdamLists& lists, const AdamSettings& settings);
-void adam(const CudaContext& context, const AdamLists& lists, const AdamSettings& settings);
+// Likewise, into `targets` of any dtypes. A target may be its own source, and overlap nothing else.
+void scale(const CpuContext& context, ReadList sources, WriteList targets, const Factor& factor,
+           Flag non_finite);
+void scale(const CudaContext& context, ReadList sources, WriteList targets, const Factor& factor,
+           Flag non_finite);
 
 }  // namespace onepass::multi_tensor

@@ -21,8 +21,9 @@ void multiply(const CpuContext& context, const Rule& rule, Flag non_finite, cons
       [&](const auto& table) {
         context.threads.for_each(table.chunks(), kChunksPerThread, [&](int64_t index) {
           const Segment chunk = table.chunk(index);
-          if (!loop(table.part(0, chunk), rule(table.first_tensor + chunk.line),
-                    table.part(sizeof...(Lists) - 1, chunk))) {
+          const float factor = rule(table.first_tensor + chunk.line);
+          if (!changes_nothing<sizeof...(Lists)>(factor, non_finite) &&
+              !loop(table.part(0, chunk), factor, table.part(sizeof...(Lists) - 1, chunk))) {
             all_finite = false;
           }
         });
@@ -51,12 +52,29 @@ void l2_norm(const CpuContext& context, ReadList tensors, const Norms<float>& no
         for (int tensor = 0; tensor < table.tensors; ++tensor) {
           const double sum = std::accumulate(sums + table.chunk_starts[tensor],
                                              sums + table.chunk_starts[tensor + 1], 0.0);
-          norms.per_tensor[table.first_tensor + tensor] = norm_from(sum);
+          if (norms.per_tensor != nullptr) {
+            norms.per_tensor[table.first_tensor + tensor] = norm_from(sum);
+          }
           total += sum;
         }
       },
       tensors);
   finish_total(total, norms.total, non_finite);
+}
+
+void max_norm(const CpuContext& context, ReadList tensors, float* total) {
+  const auto loop =
+      with_isa(context.isa, [](auto isa) { return ChunkLoops<isa>::largest_magnitude; });
+  const int64_t chunks = count_chunks(tensors);
+  auto* largest = context.scratch.array<LargestMagnitude>(chunks);
+  for_each_table(
+      [&](const TensorTable<1>& table) {
+        context.threads.for_each(table.chunks(), kChunksPerThread, [&](int64_t index) {
+          largest[table.first_chunk + index] = loop(table.part(0, table.chunk(index)));
+        });
+      },
+      tensors);
+  *total = std::accumulate(largest, largest + chunks, LargestMagnitude{}).value();
 }
 
 void l2_norm_backward(const CpuContext& context, ReadList tensors, const Norms<const float>& norms,
@@ -68,18 +86,9 @@ void scale(const CpuContext& context, WriteList tensors, const Factor& factor, F
   multiply(context, ScaleRule{factor}, non_finite, tensors);
 }
 
-void adam(const CpuContext& context, const AdamLists& lists, const AdamSettings& settings) {
-  const auto loop = with_isa(context.isa, [](auto isa) { return ChunkLoops<isa>::adam; });
-  const AdamRule rule(settings);
-  for_each_adam_table(lists, [&](const AdamTable& table) {
-    for (int tensor = 0; tensor < table.tensors; ++tensor) {
-      ++steps_of(table, tensor);
-    }
-    context.threads.for_each(table.chunks(), kChunksPerThread, [&](int64_t index) {
-      const Segment chunk = table.chunk(index);
-      loop(AdamChunk(table, chunk), AdamUpdate(rule, steps_of(table, chunk.line)));
-    });
-  });
+void scale(const CpuContext& context, ReadList sources, WriteList targets, const Factor& factor,
+           Flag non_finite) {
+  multiply(context, ScaleRule{factor}, non_finite, sources, targets);
 }
 
 }  // namespace onepass::multi_tensor

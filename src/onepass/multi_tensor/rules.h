@@ -1,6 +1,7 @@
 // The math that both devices share: what each tensor is multiplied by, and how norms are finished.
 #pragma once
 
+#include <bit>
 #include <cmath>
 #include <cstdint>
 #include <type_traits>
@@ -39,6 +40,26 @@ ONEPASS_INLINE bool stays_finite(float magnitude) {
     return magnitude < kInfinity;
   }
 }
+
+// Clipping mostly multiplies by 1, and then a list need not be read.
+template <int kLists>
+ONEPASS_INLINE bool changes_nothing(float factor, Flag non_finite) {
+  return kLists == 1 && factor == 1 && non_finite.data == nullptr;
+}
+
+// Adding two gives the larger, so the code that sums serves it too. As integers, magnitudes keep
+// their order and NaN is above infinity.
+struct LargestMagnitude {
+  uint32_t bits;
+
+  ONEPASS_INLINE static LargestMagnitude of(float value) {
+    return {std::bit_cast<uint32_t>(value) & 0x7FFFFFFFU};
+  }
+  [[nodiscard]] ONEPASS_INLINE float value() const { return std::bit_cast<float>(bits); }
+  ONEPASS_INLINE LargestMagnitude operator+(LargestMagnitude other) const {
+    return {bits < other.bits ? other.bits : bits};
+  }
+};
 
 // The slow way, for a chunk whose float32 sum was not finite: the cause may be only a large value.
 ONEPASS_INLINE double wide_sum_of_squares(const FlatView<void>& chunk, int first, int step) {

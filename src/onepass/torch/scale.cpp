@@ -1,5 +1,4 @@
-// multi_tensor.scale_: checks, dispatch and autograd.
-#include <ATen/MemoryOverlap.h>
+// multi_tensor.scale_, and scaling into another list: checks, dispatch and autograd.
 #include <ATen/TensorSubclassLikeUtils.h>
 #include <torch/csrc/autograd/VariableTypeUtils.h>
 
@@ -19,11 +18,11 @@ using at::Tensor;
 
 constexpr const char* kName = "multi_tensor.scale_";
 
-at::Device check(at::TensorList tensors, const OptionalTensor& factor,
+at::Device check(const char* op, at::TensorList tensors, const OptionalTensor& factor,
                  const OptionalTensor& found_inf) {
-  const at::Device device = check_list(kName, tensors, found_inf);
+  const at::Device device = check_list(op, tensors, found_inf);
   if (factor.has_value()) {
-    const Argument argument(kName, "factor", *factor);
+    const Argument argument(op, "factor", *factor);
     argument.has_dtype({at::kFloat, at::kDouble, at::kBFloat16, at::kHalf}, "a floating-point type")
         .is_single();
     if (!factor->is_cpu() && !tensors.empty()) {
@@ -31,36 +30,6 @@ at::Device check(at::TensorList tensors, const OptionalTensor& factor,
     }
   }
   return device;
-}
-
-// Threads would race over memory that stands in the list twice, as a tied weight's gradient can.
-void check_no_overlap(at::TensorList tensors) {
-  struct Extent {
-    MemoryRange range;
-    int64_t position;
-  };
-  std::vector<Extent> extents;
-  extents.reserve(tensors.size());
-  for (int64_t index = 0; index < std::ssize(tensors); ++index) {
-    const Tensor& tensor = tensors[index];
-    if (tensor.numel() == 0) {
-      continue;
-    }
-    TORCH_CHECK_VALUE(at::has_internal_overlap(tensor) != at::MemOverlap::Yes,
-                      Argument(kName, "tensors", tensor, index).label(), " has strides ",
-                      tensor.strides(), ", so its elements share memory; clone it first");
-    // The others may interleave, as columns do. They are scaled in copies, with no race.
-    if (tensor.is_non_overlapping_and_dense()) {
-      extents.push_back({memory_of(tensor), index});
-    }
-  }
-  std::ranges::sort(extents, {}, [](const Extent& extent) { return extent.range.begin; });
-  for (size_t next = 1; next < extents.size(); ++next) {
-    const auto [first, second] = std::minmax(extents[next - 1].position, extents[next].position);
-    TORCH_CHECK_VALUE(extents[next - 1].range.end <= extents[next].range.begin, "onepass.", kName,
-                      ": tensors[", first, "] and tensors[", second,
-                      "] share memory; expected each element once");
-  }
 }
 
 multi_tensor::Factor read_factor(Call& call, double constant, const OptionalTensor& factor,
@@ -81,18 +50,14 @@ multi_tensor::Factor read_factor(Call& call, double constant, const OptionalTens
 
 void kernel(at::TensorList tensors, double constant, const OptionalTensor& factor,
             const OptionalTensor& found_inf) {
-  Call call(check(tensors, factor, found_inf));
+  Call call(check(kName, tensors, factor, found_inf));
   if (!call.has_data() || tensors.empty()) {
     return;
   }
-  check_no_overlap(tensors);
+  check_no_overlap(kName, "tensors", tensors);
   const multi_tensor::Factor product = read_factor(call, constant, factor, tensors);
   const multi_tensor::Flag flag = write_flag(found_inf);
-  std::vector<FlatView<void>> views;
-  views.reserve(tensors.size());
-  for (const Tensor& tensor : tensors) {
-    views.push_back(call.write_flat(tensor));
-  }
+  const auto views = write_list(call, tensors);
   call.run([&](const auto& context) { multi_tensor::scale(context, views, product, flag); });
 }
 
@@ -130,9 +95,9 @@ void autograd_kernel(at::TensorList tensors, double constant, const OptionalTens
     std::ranges::for_each(tensors, declare_write);
     return;
   }
-  check(tensors, factor, found_inf);
+  check(kName, tensors, factor, found_inf);
   if (!at::areAnyTensorSubclassLike(tensors)) {  // traced tensors have no addresses
-    check_no_overlap(tensors);
+    check_no_overlap(kName, "tensors", tensors);
   }
   variable_list scaled;
   for (const Tensor& tensor : tensors) {
@@ -144,9 +109,52 @@ void autograd_kernel(at::TensorList tensors, double constant, const OptionalTens
   }
 }
 
+// Shapes may differ, as between a weight and its part of a flat buffer.
+void into_kernel(at::TensorList targets, at::TensorList sources, double constant,
+                 const OptionalTensor& factor, const OptionalTensor& found_inf) {
+  constexpr const char* kOp = "integrations.megatron";
+  const at::Device device = check(kOp, sources, factor, found_inf);
+  TORCH_CHECK_VALUE(targets.size() == sources.size(), "onepass.", kOp, ": there are ",
+                    targets.size(), " targets, expected one for each of ", sources.size(),
+                    " tensors");
+  for (int64_t index = 0; index < std::ssize(targets); ++index) {
+    const c10::SymInt count = sources[index].sym_numel();
+    Argument(kOp, "targets", targets[index], index)
+        .is_float()
+        .is_on(device, "tensors[0]")
+        .has_shape(targets[index].sym_numel() == count, count, " elements");
+  }
+  Call call(device);
+  if (!call.has_data() || targets.empty()) {
+    return;
+  }
+  check_no_overlap(kOp, "targets", targets, sources);
+  const multi_tensor::Factor product = read_factor(call, constant, factor, targets);
+  const multi_tensor::Flag flag = write_flag(found_inf);
+  const auto from = read_list(call, sources, Order::kRowMajor);
+  const auto to = write_list(call, targets, Order::kRowMajor);
+  call.run([&](const auto& context) { multi_tensor::scale(context, from, to, product, flag); });
+}
+
+constexpr Operator<into_kernel> kScaleInto(
+    "scale_into_",
+    "(Tensor(a!)[] targets, Tensor[] sources, float constant, Tensor? factor, "
+    "Tensor(b!)? found_inf) -> ()");
+
+// An optimiser's copies are no part of any graph, whatever the gradient mode.
+void into_autograd_kernel(at::TensorList targets, at::TensorList sources, double constant,
+                          const OptionalTensor& factor, const OptionalTensor& found_inf) {
+  const at::NoGradGuard no_grad;
+  kScaleInto.below_autograd(targets, sources, constant, factor, found_inf);
+  std::ranges::for_each(targets, declare_write);
+}
+
 }  // namespace
 
-TORCH_LIBRARY_FRAGMENT(onepass, library) { kScale.define(library, autograd_kernel); }
+TORCH_LIBRARY_FRAGMENT(onepass, library) {
+  kScale.define(library, autograd_kernel);
+  kScaleInto.define(library, into_autograd_kernel);
+}
 
 void scale_(at::TensorList tensors, const std::variant<double, Tensor>& factor,
             const OptionalTensor& found_inf) {

@@ -31,12 +31,27 @@ inline at::Device check_list(const char* op, at::TensorList tensors,
   return device;
 }
 
+// Threads would race over memory that stands in a written list twice, as a tied weight's gradient
+// can, or that is also in `sources` as anything but the same tensor at the same position.
+void check_no_overlap(const char* op, const char* name, at::TensorList written,
+                      at::TensorList sources = {});
+
 inline std::vector<FlatView<const void>> read_list(Call& call, at::TensorList tensors,
                                                    Order order = Order::kOfMemory) {
   std::vector<FlatView<const void>> views;
   views.reserve(tensors.size());
   for (const at::Tensor& tensor : tensors) {
     views.push_back(call.read_flat(tensor, order));
+  }
+  return views;
+}
+
+inline std::vector<FlatView<void>> write_list(Call& call, at::TensorList tensors,
+                                              Order order = Order::kOfMemory) {
+  std::vector<FlatView<void>> views;
+  views.reserve(tensors.size());
+  for (const at::Tensor& tensor : tensors) {
+    views.push_back(call.write_flat(tensor, order));
   }
   return views;
 }

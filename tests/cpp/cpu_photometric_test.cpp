@@ -1,11 +1,10 @@
-// The photometric loss and Adam on each instruction set, against their formulas in double.
+// The photometric loss on each instruction set, against its formula in double.
 #include <array>
 #include <cmath>
 #include <vector>
 
 #include "cpu_kernels.h"
 #include "onepass/isp/photometric.h"
-#include "onepass/multi_tensor/kernels.h"
 
 namespace onepass {
 namespace {
@@ -75,33 +74,6 @@ TEST_P(CpuKernels, ThePhotometricLossHasItsFormulasValueAndSlopes) {
     moved[index] += 1e-7;
     const double slope = upstream * (loss_of(moved, target) - expected) / 1e-7;
     EXPECT_NEAR(scaled[index], slope, tolerance(slope) + 1e-4) << pixel;
-  }
-}
-
-TEST_P(CpuKernels, AdamTakesItsThirdStep) {
-  constexpr int64_t kLength = 9001;
-  const Buffer gradient(dtype(), kLength, -1, 3);
-  const auto state = [&] {
-    return std::array{Buffer(dtype(), kLength, 2, 4), Buffer(dtype(), kLength, -1, 1),
-                      Buffer(dtype(), kLength, 0.5F, 2)};
-  };
-  const auto before = state();
-  const auto after = state();
-  float steps = 2;
-  const std::array<FlatView<void>, 4> written{after[0].write(), after[1].write(), after[2].write(),
-                                              FlatView<void>{{&steps}, 1}};
-  const auto read = gradient.read();
-  const auto list = [&](size_t index) { return std::span(written).subspan(index, 1); };
-  multi_tensor::adam(context(), {list(0), {&read, 1}, list(1), list(2), list(3)},
-                     {{0.5F}, 0.8, 0.9, 0.01});
-  EXPECT_EQ(steps, 3);
-  for (int64_t index = 0; index < kLength; ++index) {
-    const double mean = 0.8 * before[1][index] + 0.2 * gradient[index];
-    const double square = 0.9 * before[2][index] + 0.1 * gradient[index] * gradient[index];
-    const double value = before[0][index] - 0.5 * mean / 0.488 / (std::sqrt(square / 0.271) + 0.01);
-    ASSERT_NEAR(after[0][index], value, tolerance(value)) << index;
-    ASSERT_NEAR(after[1][index], mean, tolerance(mean)) << index;
-    ASSERT_NEAR(after[2][index], square, tolerance(square)) << index;
   }
 }
 

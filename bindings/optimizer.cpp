@@ -1,0 +1,256 @@
+// Sorts an optimiser's parameters, gradients and state into the lists that its operators take.
+//
+// In Python this walk would take longer than the GPU's whole step on a LoRA's hundreds of small
+// tensors. Nothing is kept between steps, so callers may replace any parameter, gradient or state.
+#include "optimizer.h"
+
+#include <c10/util/flat_hash_map.h>
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/autograd/python_variable.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include <algorithm>
+#include <array>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "onepass/torch/checks.h"
+#include "onepass/torch/optimizer_ops.h"
+#include "onepass/torch/ownership.h"
+
+namespace onepass {
+namespace {
+
+namespace py = pybind11;
+using at::Tensor;
+
+bool is_dtensor(const Tensor& tensor) {
+  return tensor.key_set().has(c10::DispatchKey::Python) &&
+         py::hasattr(py::cast(tensor), "_local_tensor");
+}
+
+Tensor local_part(const Tensor& tensor) {
+  return is_dtensor(tensor) ? py::cast(tensor).attr("_local_tensor").cast<Tensor>() : tensor;
+}
+
+// A parameter that has a gradient.
+struct Member {
+  py::handle group, object;
+  Tensor parameter;
+  int64_t position;
+};
+
+// What one call of the operator takes.
+struct Batch {
+  py::object group;
+  at::Device device;
+  bool has_masters, is_sharded, is_amsgrad;
+  ops::AdamTensors tensors = {};
+  std::vector<Tensor> dtensors = {};
+};
+
+// Finds each parameter's state, and has Python complete one that is new or not in step.
+class States {
+ public:
+  States(const py::dict& states, py::function complete) : complete_(std::move(complete)) {
+    // Indexing the dict would call Tensor.__hash__, which is Python.
+    by_parameter_.reserve(states.size());
+    for (const auto& [parameter, state] : states) {
+      by_parameter_.emplace(parameter.ptr(), state.ptr());
+    }
+  }
+
+  void add_to(Batch& batch, const Member& member) const {
+    const auto known = by_parameter_.find(member.object.ptr());
+    if (known == by_parameter_.end() || !try_to_add(batch, member, known->second)) {
+      TORCH_CHECK_TYPE(try_to_add(batch, member, complete_(member.object, member.group).ptr()),
+                       "onepass.optim: a parameter's state holds something other than tensors");
+    }
+  }
+
+ private:
+  static constexpr size_t kKeys = 5;
+
+  bool try_to_add(Batch& batch, const Member& member, PyObject* state) const {
+    ops::AdamTensors& to = batch.tensors;
+    const std::array<std::vector<Tensor>*, kKeys> lists{
+        &to.steps, &to.exp_avgs, &to.exp_avg_sqs, batch.is_amsgrad ? &to.max_exp_avg_sqs : nullptr,
+        batch.has_masters ? &to.master_weights : nullptr};
+    std::array<PyObject*, kKeys> values{};
+    for (size_t key = 0; key < kKeys; ++key) {
+      if (lists[key] != nullptr) {
+        values[key] = PyDict_GetItem(state, keys_[key].ptr());
+        if (values[key] == nullptr || !THPVariable_Check(values[key])) {
+          return false;
+        }
+      }
+    }
+    if (THPVariable_Unpack(values[0]).device() != batch.device) {
+      return false;
+    }
+    // torch loads another model's state without a word.
+    const Tensor& mean = THPVariable_Unpack(values[1]);
+    ops::Argument("optim", "the exp_avg of params", mean, member.position)
+        .has_shape(mean.sizes() == member.parameter.sizes(), member.parameter.sizes());
+    for (size_t key = 0; key < kKeys; ++key) {
+      if (lists[key] != nullptr) {
+        lists[key]->push_back(local_part(THPVariable_Unpack(values[key])));
+      }
+    }
+    return true;
+  }
+
+  static py::object interned(const char* text) {
+    return py::reinterpret_steal<py::object>(PyUnicode_InternFromString(text));
+  }
+
+  py::function complete_;
+  ska::flat_hash_map<PyObject*, PyObject*> by_parameter_;
+  std::array<py::object, kKeys> keys_{interned("step"), interned("exp_avg"), interned("exp_avg_sq"),
+                                      interned("max_exp_avg_sq"), interned("master_weight")};
+};
+
+// Parameters are numbered as in the state dict.
+std::vector<Member> checked_members(const py::list& groups, bool rounds_at_random,
+                                    bool leaves_frozen) {
+  std::vector<Member> members;
+  int64_t position = -1;
+  for (const py::handle group : groups) {
+    for (const py::handle object : group["params"]) {
+      auto parameter = object.cast<Tensor>();
+      ++position;
+      if (!parameter.grad().defined() || (leaves_frozen && !parameter.requires_grad())) {
+        continue;
+      }
+      ops::Argument("optim", "the gradient of params", parameter.grad(), position)
+          .is_float()
+          .has_dtype({parameter.scalar_type()}, "that of its parameter");
+      if (rounds_at_random) {
+        ops::Argument("optim", "params", parameter, position)
+            .has_dtype({at::kFloat, at::kBFloat16},
+                       "float32 or bfloat16 with stochastic_rounding; try master_weights");
+      }
+      members.push_back({group, object, std::move(parameter), position});
+    }
+  }
+  return members;
+}
+
+class Batches {
+ public:
+  // Raises for a gradient that cannot be used before it changes anything. `complete_state` takes a
+  // parameter and its group, and `placed_gradient` a DTensor.
+  Batches(const py::list& groups, const py::dict& state, py::function complete_state,
+          const py::function& placed_gradient, bool keeps_masters, bool rounds_at_random,
+          bool leaves_frozen) {
+    std::vector<Member> members = checked_members(groups, rounds_at_random, leaves_frozen);
+    const States states(state, std::move(complete_state));
+    for (Member& member : members) {
+      const bool is_sharded = is_dtensor(member.parameter);
+      Batch& batch = batch_for(member.group, local_part(member.parameter).device(),
+                               keeps_masters && member.parameter.element_size() == 2, is_sharded);
+      states.add_to(batch, member);
+      if (is_sharded) {
+        sharded_gradients_.push_back(placed_gradient(member.object).cast<Tensor>());
+        batch.tensors.grads.push_back(local_part(sharded_gradients_.back()));
+        batch.tensors.params.push_back(local_part(member.parameter));
+        batch.dtensors.push_back(std::move(member.parameter));
+      } else {
+        batch.tensors.grads.push_back(member.parameter.grad());
+        batch.tensors.params.push_back(std::move(member.parameter));
+      }
+    }
+  }
+
+  // Each batch's group and device.
+  [[nodiscard]] std::vector<std::pair<py::object, at::Device>> places() const {
+    std::vector<std::pair<py::object, at::Device>> places;
+    places.reserve(batches_.size());
+    for (const Batch& batch : batches_) {
+      places.emplace_back(batch.group, batch.device);
+    }
+    return places;
+  }
+
+  [[nodiscard]] std::vector<Tensor> sharded_gradients() const { return sharded_gradients_; }
+
+  // The 2-norm of the other gradients, one for each device.
+  [[nodiscard]] std::vector<Tensor> plain_norms() const {
+    std::vector<std::vector<Tensor>> lists;
+    for (const Batch& batch : batches_) {
+      if (!batch.is_sharded) {
+        const auto known = std::ranges::find(lists, batch.device,
+                                             [](const auto& list) { return list[0].device(); });
+        std::vector<Tensor>& list = known != lists.end() ? *known : lists.emplace_back();
+        list.insert(list.end(), batch.tensors.grads.begin(), batch.tensors.grads.end());
+      }
+    }
+    std::vector<Tensor> norms(lists.size());
+    const py::gil_scoped_release no_gil;
+    std::ranges::transform(lists, norms.begin(),
+                           [](const auto& list) { return ops::total_norm(list, false); });
+    return norms;
+  }
+
+  void step(size_t index, const ops::AdamOptions& options) const {
+    const Batch& batch = batches_.at(index);
+    const py::gil_scoped_release no_gil;
+    ops::adam_(batch.tensors, options);
+    std::ranges::for_each(batch.dtensors, ops::declare_write);
+  }
+
+ private:
+  Batch& batch_for(py::handle group, at::Device device, bool has_masters, bool is_sharded) {
+    for (auto batch = batches_.rbegin(); batch != batches_.rend() && batch->group.is(group);
+         ++batch) {
+      if (batch->device == device && batch->has_masters == has_masters &&
+          batch->is_sharded == is_sharded) {
+        return *batch;
+      }
+    }
+    return batches_.emplace_back(Batch{py::reinterpret_borrow<py::object>(group), device,
+                                       has_masters, is_sharded, py::bool_(group["amsgrad"])});
+  }
+
+  std::vector<Batch> batches_;
+  std::vector<Tensor> sharded_gradients_;
+};
+
+}  // namespace
+
+void bind_optimizer(py::module_& module) {
+  using Optional = std::optional<Tensor>;
+  py::class_<Batches>(module, "Batches")
+      .def(py::init([](const py::list& groups, const py::dict& state, py::function complete_state,
+                       const py::function& placed_gradient, bool keeps_masters,
+                       bool rounds_at_random, bool leaves_frozen) {
+        HANDLE_TH_ERRORS
+        return Batches(groups, state, std::move(complete_state), placed_gradient, keeps_masters,
+                       rounds_at_random, leaves_frozen);
+        END_HANDLE_TH_ERRORS_PYBIND
+      }))
+      .def("places", &Batches::places)
+      .def("sharded_gradients", &Batches::sharded_gradients)
+      .def("plain_norms",
+           [](const Batches& batches) {
+             HANDLE_TH_ERRORS
+             return batches.plain_norms();
+             END_HANDLE_TH_ERRORS_PYBIND
+           })
+      .def("step",
+           [](const Batches& batches, size_t index, double lr, Optional device_lr, double beta1,
+              double beta2, double eps, double weight_decay, bool decoupled_weight_decay,
+              bool maximize, std::optional<int64_t> rounding_seed, Optional grad_norm,
+              std::optional<double> max_grad_norm, bool skip_nonfinite, Optional grad_scale,
+              Optional found_inf) {
+             HANDLE_TH_ERRORS
+             batches.step(index, {lr, std::move(device_lr), beta1, beta2, eps, weight_decay,
+                                  decoupled_weight_decay, maximize, rounding_seed,
+                                  std::move(grad_norm), max_grad_norm, skip_nonfinite,
+                                  std::move(grad_scale), std::move(found_inf)});
+             END_HANDLE_TH_ERRORS_PYBIND
+           });
+}
+
+}  // namespace onepass

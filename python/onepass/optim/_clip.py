@@ -1,0 +1,64 @@
+"""torch's gradient clipping, in one read and, where it clips, one more read and a write."""
+
+import math
+import warnings
+from collections.abc import Iterable
+from types import GeneratorType
+
+import torch
+from torch import Tensor
+
+from onepass._dtensor import is_dtensor, local_part
+from onepass._native import ops
+from onepass.optim._norm import by_device, combined, device_norms, mesh_norms
+
+
+def clip_grad_norm_(
+    parameters: Tensor | Iterable[Tensor],
+    max_norm: float,
+    norm_type: float | str = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+) -> Tensor:
+    """Scales the gradients down to a total norm of at most `max_norm`.
+
+    Args:
+        parameters: Tensors or DTensors, on any devices. Those without a gradient are passed over.
+        max_norm: The limit.
+        norm_type: 2, or infinity for the largest magnitude.
+        error_if_nonfinite: Raises for an infinite or NaN norm, which waits for the GPU.
+        foreach: Changes nothing; it is torch's choice among its own kernels.
+
+    Returns:
+        The norm before clipping, in float32.
+    """
+    if float(norm_type) not in (2, math.inf):
+        raise ValueError(f"onepass.optim: norm_type is {norm_type}, expected 2 or inf")
+    listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    if isinstance(parameters, GeneratorType) and not listed:
+        warnings.warn("parameters is an empty generator, so nothing is clipped", stacklevel=2)
+    gradients = [gradient for parameter in listed if (gradient := parameter.grad) is not None]
+    sharded = [gradient for gradient in gradients if is_dtensor(gradient)]
+    plain = [gradient for gradient in gradients if not is_dtensor(gradient)]
+    is_max = float(norm_type) == math.inf
+
+    with torch.no_grad():
+        norm = combined([*device_norms(plain, is_max), *mesh_norms(sharded, is_max)], is_max)
+        if error_if_nonfinite and not norm.isfinite():
+            raise RuntimeError(
+                f"onepass.optim: the gradients' total norm of order {float(norm_type)} is "
+                f"non-finite ({norm.item()}), so they cannot be clipped"
+            )
+        factor = (float(max_norm) / (norm + 1e-6)).clamp(max=1)
+        for device, own in by_device([*plain, *map(local_part, sharded)]).items():
+            ops.scale_.default(own, 1.0, factor.to(device), None)
+    if not sharded:
+        return norm
+    torch.autograd.graph.increment_version(sharded)
+    meshes = {gradient.device_mesh for gradient in sharded}  # type: ignore[attr-defined]
+    if plain or len(meshes) > 1:
+        return norm
+    from torch.distributed.tensor import DTensor
+
+    # As torch returns one, callers go on with full_tensor().
+    return DTensor.from_local(norm, *meshes, run_check=False)

@@ -1,0 +1,494 @@
+"""Adam and AdamW beside torch's, and the options that onepass adds."""
+
+import copy
+import io
+import math
+
+import pytest
+import torch
+
+from onepass import optim
+from onepass.memory import leak_check
+from support import LAYOUTS, assert_near
+
+SHAPES = [(), (0,), (7,), (33, 31), (20_001,)]
+STORAGES = {
+    "float32": (torch.float32, {}),
+    "nearest": (torch.bfloat16, {}),
+    "stochastic": (torch.bfloat16, {"stochastic_rounding": True, "seed": 7}),
+    "masters": (torch.bfloat16, {"master_weights": True}),
+    "float16 masters": (torch.float16, {"master_weights": True}),
+}
+
+
+@pytest.fixture(params=STORAGES)
+def storage(request):
+    return STORAGES[request.param]
+
+
+def make_weights(device, dtype=torch.float32, shapes=SHAPES):
+    generator = torch.Generator().manual_seed(1)
+    values = (torch.randn(shape, generator=generator) for shape in shapes)
+    return [value.to(device, dtype).requires_grad_() for value in values]
+
+
+def weights_of(optimizer):
+    return [weight for group in optimizer.param_groups for weight in group["params"]]
+
+
+def set_gradients(optimizer, step):
+    """The same values for every optimiser, and exact in every dtype."""
+    generator = torch.Generator().manual_seed(100 + step)
+    for weight in weights_of(optimizer):
+        weight.grad = (torch.randint(-60, 68, weight.shape, generator=generator) / 32).to(weight)
+
+
+def run(optimizer, steps, clip=None):
+    for step in steps:
+        set_gradients(optimizer, step)
+        if clip is not None:
+            torch.nn.utils.clip_grad_norm_(weights_of(optimizer), clip)
+        optimizer.step()
+    return optimizer
+
+
+def joined(tensors):
+    return torch.cat([tensor.detach().flatten().double().cpu() for tensor in tensors])
+
+
+def snapshot(optimizer):
+    return copy.deepcopy((weights_of(optimizer), optimizer.state_dict()["state"]))
+
+
+def assert_identical(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def assert_tracks(ours, theirs):
+    options = {"check_device": False, "check_dtype": False, "rtol": 2e-5, "atol": 2e-6}
+    torch.testing.assert_close(snapshot(ours), snapshot(theirs), **options)
+
+
+def through_a_file(state):
+    file = io.BytesIO()
+    torch.save(state, file)
+    file.seek(0)
+    return torch.load(file, map_location="cpu")
+
+
+def test_a_thousand_steps_are_as_near_float64_as_torchs(device):
+    shapes, steps = [(7,), (9000,)], range(1000)
+    ours = run(optim.AdamW(make_weights(device, shapes=shapes)), steps)
+    theirs = run(torch.optim.AdamW(make_weights(device, shapes=shapes)), steps)
+    exact = run(torch.optim.AdamW(make_weights("cpu", torch.float64, shapes)), steps)
+    results = [joined(weights_of(optimizer)) for optimizer in (ours, theirs, exact)]
+    assert (results[0] - results[2]).norm() <= 1.1 * (results[1] - results[2]).norm()
+    assert_near(results[0], results[1], 2e-6)
+    for key in "exp_avg", "exp_avg_sq":
+        assert_near(*(joined(s[key] for s in o.state.values()) for o in (ours, theirs)), 2e-6)
+
+
+@pytest.mark.parametrize("name", ["Adam", "AdamW"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"weight_decay": 0.3, "betas": (0.5, 0.75), "eps": 0.1},
+        {"amsgrad": True, "betas": (0.9, 0.5)},
+        {"maximize": True, "weight_decay": 0.3, "eps": 0.01},
+        {"betas": (0.0, 0.0), "eps": 0.01},
+        {"betas": (torch.tensor(0.5), torch.tensor(0.75)), "foreach": False},
+    ],
+    ids=str,
+)
+def test_torchs_options(name, options, device):
+    pair = [getattr(of, name)(make_weights(device), 0.05, **options) for of in (optim, torch.optim)]
+    assert_tracks(*(run(optimizer, range(6)) for optimizer in pair))
+    assert pair[0].defaults == pair[1].defaults
+    assert isinstance(pair[0], type(pair[1]))
+
+
+def test_half_precision_is_rounded_once(device, dtype):
+    ours = run(optim.AdamW(make_weights(device, dtype), 0.1), [0])
+    widened = [weight.detach().double() for weight in make_weights(device, dtype)]
+    exact = joined(weights_of(run(torch.optim.AdamW(widened, 0.1), [0])))
+    least = (exact.to(dtype) - exact).abs()
+    assert ((joined(weights_of(ours)) - exact).abs() <= least + 1e-6).all()
+
+
+@pytest.mark.parametrize("is_tensor", [False, True])
+def test_groups_under_a_scheduler(is_tensor, device):
+    def train(package, rate):
+        weights = make_weights(device)
+        groups = [{"params": weights[:3], "weight_decay": 0.5}, {"params": [], "lr": rate(1.0)}]
+        optimizer = package.AdamW(groups, rate(0.1))
+        optimizer.add_param_group({"params": weights[3:], "lr": rate(0.01), "amsgrad": True})
+        scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, [0.1, 1, 0.01], total_steps=9)
+        for step in range(8):
+            run(optimizer, [step])
+            scheduler.step()
+        return optimizer
+
+    rate = (lambda value: torch.tensor(value, device=device)) if is_tensor else float
+    assert_tracks(train(optim, rate), train(torch.optim, float))
+
+
+def test_a_weight_without_a_gradient_keeps_its_value_and_count(device):
+    ours = optim.AdamW(make_weights(device), 0.1, max_grad_norm=1e9)
+    pair = ours, torch.optim.AdamW(make_weights(device), 0.1)
+    for optimizer in pair:
+        optimizer.step()
+        for step in range(5):
+            set_gradients(optimizer, step)
+            weights_of(optimizer)[step].grad = weights_of(optimizer)[3].grad = None
+            optimizer.step()
+    assert_tracks(*pair)
+    assert weights_of(ours)[3] not in ours.state
+
+
+def test_more_tensors_than_a_launch_takes_in_mixed_dtypes(device):
+    weights = [
+        weight
+        for dtype in (torch.float32, torch.bfloat16)
+        for weight in make_weights(device, dtype, [(0,), (5,), (130,)] * 100 + [(40_000,)])
+    ]
+    apart = copy.deepcopy(weights)
+    optimizer = run(optim.AdamW(weights, 0.1), range(2))
+    single = run(optim.AdamW([{"params": [weight]} for weight in apart], 0.1), range(2))
+    assert_identical(snapshot(optimizer), snapshot(single))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("of_gradient", [False, True])
+def test_any_layout(layout, of_gradient, device):
+    plain = optim.AdamW(make_weights(device, shapes=[(5, 7, 301)]), 0.1)
+    (weight,) = weights_of(plain)
+    other = weight.detach().clone() if of_gradient else layout(weight.detach())
+    optimizer = optim.AdamW([other], 0.1)
+    for step in range(2):
+        run(plain, [step])
+        other.grad = layout(weight.grad) if of_gradient else weight.grad
+        optimizer.step()
+    torch.testing.assert_close(snapshot(optimizer), snapshot(plain), rtol=1e-6, atol=1e-7)
+
+
+@pytest.mark.parametrize("fused", [None, True])
+def test_a_run_switches_to_torch_and_back(fused, device):
+    weights, options = make_weights(device), {"lr": 0.05, "amsgrad": True}
+    optimizer = run(optim.AdamW(weights, **options), range(3))
+    for following, steps in [
+        (torch.optim.AdamW(weights, fused=fused), range(3, 6)),
+        (optim.AdamW(weights), range(6, 9)),
+    ]:
+        following.load_state_dict(through_a_file(optimizer.state_dict()))
+        optimizer = run(following, steps)
+    unbroken = run(torch.optim.AdamW(make_weights(device), **options), range(9))
+    assert_tracks(optimizer, unbroken)
+    groups = (own.state_dict()["param_groups"][0] for own in (optimizer, unbroken))
+    assert next(groups).keys() == next(groups).keys()
+
+
+def test_torchs_checkpoint_opens_with_counts_on_the_cpu_or_as_numbers(device):
+    theirs = run(torch.optim.AdamW(make_weights(device), 0.05), range(3))
+    saved = through_a_file(theirs.state_dict())
+    saved["state"][2]["step"] = 3
+    ours = optim.AdamW(copy.deepcopy(weights_of(theirs)))
+    ours.load_state_dict(saved)
+    assert_tracks(run(ours, [3]), run(theirs, [3]))
+
+
+def test_a_resumed_run_is_bit_identical(storage, device):
+    dtype, options = storage
+
+    def make(weights):
+        return optim.AdamW(weights, torch.tensor(0.01, device=device), max_grad_norm=1, **options)
+
+    first = run(make(make_weights(device, dtype)), range(4))
+    resumed = make(copy.deepcopy(weights_of(first)))
+    rate = resumed.param_groups[0]["lr"].zero_()
+    resumed.load_state_dict(through_a_file(first.state_dict()))
+    assert resumed.param_groups[0]["lr"] is rate
+    copied = copy.deepcopy(first)
+    unbroken = snapshot(run(first, range(4, 8)))
+    assert_identical(snapshot(run(resumed, range(4, 8))), unbroken)
+    assert_identical(snapshot(run(copied, range(4, 8))), unbroken)
+
+
+def test_master_weights_switch_on_and_off_at_a_checkpoint(device):
+    weights = make_weights(device, torch.bfloat16)
+    optimizer = run(torch.optim.AdamW(weights), [0])
+    for package, options, dtype in [
+        (optim, {"master_weights": True}, torch.float32),
+        (torch.optim, {}, torch.bfloat16),
+        (optim, {}, torch.bfloat16),
+    ]:
+        following = package.AdamW(weights, **options)
+        following.load_state_dict(through_a_file(optimizer.state_dict()))
+        optimizer = run(following, [0])
+        assert optimizer.state[weights[3]]["exp_avg"].dtype == dtype
+    state = optimizer.state[weights[3]]
+    assert (state["step"], sorted(state)) == (4, ["exp_avg", "exp_avg_sq", "step"])
+    assert_near(state["exp_avg"], weights[3].grad * (1 - 0.9**4), 1e-2)
+
+
+@pytest.mark.parametrize("limit", [0.5, 1e6])
+def test_folded_clipping_leaves_the_gradients(limit, device):
+    options = {"lr": 0.1, "eps": 1e-3, "weight_decay": 0.01}
+    groups = [{"params": [weight]} for weight in make_weights(device)]
+    ours = run(optim.Adam(groups, max_grad_norm=limit, **options), range(4))
+    assert_tracks(ours, run(torch.optim.Adam(make_weights(device), **options), range(4), limit))
+    gradients = [weight.grad for weight in weights_of(ours)]
+    set_gradients(ours, 3)
+    assert_identical(gradients, [weight.grad for weight in weights_of(ours)])
+    assert ours.grad_norm.device.type == device
+    assert_near(ours.grad_norm, joined(gradients).norm(), 1e-6)
+
+
+@pytest.mark.parametrize("value", [math.inf, math.nan])
+def test_a_non_finite_step_is_skipped(value, storage, device):
+    dtype, options = storage
+    pair = [optim.AdamW(make_weights(device, dtype), skip_nonfinite=True, **options) for _ in "ab"]
+    before = snapshot(run(pair[0], [0]))
+    weights_of(pair[0])[-1].grad[-1] = value
+    pair[0].step()
+    assert not pair[0].grad_norm.isfinite()
+    assert_identical(snapshot(pair[0]), before)
+    assert_identical(snapshot(run(pair[0], [1])), snapshot(run(pair[1], [0, 1])))
+
+
+@pytest.mark.parametrize("unscales_first", [False, True])
+def test_a_grad_scaler(unscales_first, device):
+    ours = optim.AdamW(make_weights(device), 0.1, eps=1e-3, max_grad_norm=2)
+    scaler = torch.amp.GradScaler(device, growth_interval=2)
+    for step in range(5):
+        set_gradients(ours, step)
+        norm = joined(weight.grad for weight in weights_of(ours)).norm()
+        loss = sum((weight * weight.grad).sum() for weight in weights_of(ours))
+        ours.zero_grad()
+        scaler.scale(loss * (math.inf if step == 2 else 1)).backward()
+        if unscales_first:
+            scaler.unscale_(ours)
+        scaler.step(ours)
+        scaler.update()
+    assert_near(ours.grad_norm, norm, 1e-6)
+    theirs = torch.optim.AdamW(make_weights(device), 0.1, eps=1e-3)
+    assert_tracks(ours, run(theirs, [0, 1, 3, 4], clip=2))
+
+
+def creep(device, steps=200, **options):
+    """Each step is a fortieth of the gap below 1 in bfloat16."""
+    weight = torch.ones(20_000, device=device, dtype=torch.bfloat16)
+    weight.grad = torch.ones_like(weight)
+    optimizer = optim.AdamW([weight], 1e-4, weight_decay=0, **options)
+    for _ in range(steps):
+        optimizer.step()
+    return weight, optimizer.state[weight]
+
+
+def test_updates_below_the_rounding_step_still_move_a_weight(device):
+    assert (creep(device)[0] == 1).all()
+    assert (creep(device, master_weights=True)[0] == torch.tensor(0.98).bfloat16()).all()
+    weight, state = creep(device, stochastic_rounding=True)
+    assert weight.double().mean().item() == pytest.approx(0.98, abs=3e-4)
+    assert state["exp_avg_sq"].double().mean().item() == pytest.approx(1 - 0.999**200, rel=2e-3)
+    # As independent draws would spread, with no link between neighbours.
+    chance = 1e-4 / 2**-8
+    spread = 2**-8 * math.sqrt(200 * chance * (1 - chance))
+    assert weight.double().std().item() == pytest.approx(spread, rel=0.05)
+    assert weight.double().view(-1, 2).T.corrcoef()[0, 1].abs() < 0.04
+
+
+def test_stochastic_rounding_follows_its_seed_alone(device):
+    def rounded(seed, torch_seed):
+        torch.manual_seed(torch_seed)
+        return creep(device, 20, stochastic_rounding=True, seed=seed)[0]
+
+    assert torch.equal(rounded(2**64 - 1, 0), rounded(-1, 1))
+    assert not torch.equal(rounded(0, 0), rounded(1, 0))
+    assert not torch.equal(rounded(0, 0), rounded(2**32, 0))
+
+
+def test_replicas_round_alike_whatever_else_they_hold(device):
+    alone = optim.AdamW(make_weights(device, torch.bfloat16)[-1:], stochastic_rounding=True)
+    among = optim.AdamW(make_weights(device, torch.bfloat16), stochastic_rounding=True)
+    for step in range(3):
+        run(among, [step])
+        weights_of(alone)[0].grad = weights_of(among)[-1].grad
+        alone.step()
+    assert torch.equal(weights_of(alone)[0], weights_of(among)[-1])
+
+
+@pytest.mark.parametrize("value", [math.inf, math.nan])
+def test_stochastic_rounding_keeps_what_is_not_finite(value, device):
+    weight = torch.full((1000,), value, device=device, dtype=torch.bfloat16)
+    weight.grad = torch.ones_like(weight)
+    optim.AdamW([weight], stochastic_rounding=True).step()
+    torch.testing.assert_close(weight, torch.full_like(weight, value), equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_master_weights_train_as_float32_weights_do(dtype, device):
+    weights = [*make_weights(device, dtype), *make_weights(device)]
+    widened = [weight.detach().float().clone() for weight in weights]
+    ours = run(optim.AdamW(weights, amsgrad=True, master_weights=True), range(10))
+    run(torch.optim.AdamW(widened, amsgrad=True), range(10))
+    for weight, expected in zip(weights, widened, strict=True):
+        assert ("master_weight" in ours.state[weight]) == (weight.dtype == dtype)
+        master = ours.state[weight].get("master_weight", weight)
+        torch.testing.assert_close(master, expected)
+        assert torch.equal(weight, master.to(weight.dtype))
+
+
+def test_weights_that_are_set_later_replace_their_masters(device):
+    optimizer = run(optim.AdamW(make_weights(device, torch.bfloat16), master_weights=True), [0])
+    weight = weights_of(optimizer)[-1]
+    weight.detach().fill_(100)
+    run(optimizer, [1])
+    assert (optimizer.state[weight]["master_weight"] - 100).abs().max() < 0.01
+
+
+@pytest.mark.parametrize(
+    ("odd", "gradient", "options", "pattern"),
+    [
+        (torch.eye(3), torch.eye(3).to_sparse(), {}, "gradient of params.5. has layout Sparse"),
+        (torch.ones(3) * 1j, None, {}, "gradient of params.5. has dtype complex64"),
+        (torch.ones(3).double(), None, {}, "gradient of params.5. has dtype float64"),
+        (torch.ones(3).half(), None, {"stochastic_rounding": True}, "try master_weights"),
+    ],
+)
+def test_a_bad_gradient_is_refused_before_anything_changes(odd, gradient, options, pattern, device):
+    optimizer = run(optim.AdamW(make_weights(device), **options), [0])
+    odd = odd.to(device, copy=True)
+    odd.grad = odd.clone() if gradient is None else gradient.to(device)
+    optimizer.add_param_group({"params": [odd]})
+    before = snapshot(optimizer)
+    with pytest.raises(TypeError, match=pattern):
+        optimizer.step()
+    assert_identical(snapshot(optimizer), before)
+
+
+@pytest.mark.parametrize(
+    ("group", "options", "pattern"),
+    [
+        ({}, {"lr": -1}, "learning rate"),
+        ({}, {"max_grad_norm": 0}, "max_grad_norm is 0, expected more than 0"),
+        ({}, {"max_grad_norm": math.nan}, "max_grad_norm is nan"),
+        ({}, {"stochastic_rounding": True, "master_weights": True}, "choose stochastic_rounding"),
+        ({}, {"differentiable": True}, "not differentiable"),
+        ({"max_grad_norm": 1}, {}, "a parameter group has max_grad_norm"),
+    ],
+)
+def test_bad_options(group, options, pattern):
+    with pytest.raises(ValueError, match=pattern):
+        optim.AdamW([{"params": make_weights("cpu"), **group}], **options)
+
+
+def test_another_models_state_is_refused_before_anything_changes(device):
+    def make(last_size):
+        weights = make_weights(device, shapes=[(5,), (last_size,)])
+        return optim.AdamW([{"params": [weight]} for weight in weights])
+
+    optimizer = make(7)
+    optimizer.load_state_dict(run(make(6), [0]).state_dict())
+    before = snapshot(optimizer)
+    with pytest.raises(ValueError, match=r"exp_avg of params\[1\] has shape \[6\], expected \[7\]"):
+        run(optimizer, [1])
+    assert_identical(snapshot(optimizer), before)
+
+
+def test_autograd_hears_of_a_step(device):
+    optimizer = optim.AdamW(make_weights(device))
+    loss = weights_of(optimizer)[2].square().sum()
+    run(optimizer, [0])
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_a_step_in_a_compiled_function(device):
+    pair = [optim.AdamW(make_weights(device), 0.1, max_grad_norm=1) for _ in "ab"]
+    compiled = torch.compile(lambda: pair[0].step(), backend="aot_eager")
+    for step in range(3):
+        set_gradients(pair[0], step)
+        compiled()
+    assert_identical(snapshot(pair[0]), snapshot(run(pair[1], range(3))))
+
+
+def test_a_step_leaks_nothing(storage, device):
+    dtype, options = storage
+    optimizer = optim.AdamW(make_weights(device, dtype), max_grad_norm=1, **options)
+    report = leak_check(lambda: run(optimizer, [0]))
+    assert not report.leaked, str(report)
+
+
+@pytest.mark.gpu
+def test_weights_on_two_devices_share_one_norm():
+    def weights():
+        return make_weights("cuda") + make_weights("cpu")
+
+    ours = optim.AdamW(weights(), 0.1, eps=1e-3, max_grad_norm=1)
+    theirs = torch.optim.AdamW(weights(), 0.1, eps=1e-3)
+    assert_tracks(run(ours, range(3)), run(theirs, range(3), clip=1))
+
+
+@pytest.mark.gpu
+def test_a_step_never_waits_for_the_gpu(storage):
+    dtype, options = storage
+    weights, rate = make_weights("cuda", dtype), torch.tensor(0.1, device="cuda")
+    optimizer = optim.AdamW(weights, rate, max_grad_norm=1, skip_nonfinite=True, **options)
+    run(optimizer, [0])
+    torch.cuda.synchronize()
+    torch.cuda._sleep(400_000_000)
+    asleep = torch.cuda.current_stream().record_event()
+    optimizer.step()
+    optim.clip_grad_norm_(weights, 1)
+    assert not asleep.query()
+
+
+@pytest.mark.gpu
+def test_a_graph_of_several_launches_steps_clips_and_skips(storage):
+    dtype, options = storage
+
+    def make():
+        weights = make_weights("cuda", dtype, [(9,)] * 400 + SHAPES)
+        rate = torch.tensor(0.1, device="cuda")
+        return run(optim.AdamW(weights, rate, max_grad_norm=1, skip_nonfinite=True, **options), [0])
+
+    eager, replayed, graph = make(), make(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        replayed.step()
+    for factor in 2, math.inf, -1:
+        for optimizer, step in (eager, eager.step), (replayed, graph.replay):
+            weights_of(optimizer)[-1].grad.fill_(factor)
+            optimizer.param_groups[0]["lr"].mul_(0.5)
+            step()
+        assert replayed.grad_norm == eager.grad_norm
+    assert_identical(snapshot(replayed), snapshot(eager))
+    assert replayed.state[weights_of(replayed)[-1]]["step"] == 3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("steps", "pattern"), [([], "take one step"), ([0], "make lr a tensor")])
+def test_a_graph_that_would_train_wrongly_is_refused(steps, pattern):
+    optimizer = run(optim.AdamW(make_weights("cuda")), steps)
+    torch.optim.lr_scheduler.LinearLR(optimizer)
+    set_gradients(optimizer, 0)
+    with pytest.raises(RuntimeError, match=pattern), torch.cuda.graph(torch.cuda.CUDAGraph()):
+        optimizer.step()
+
+
+@pytest.mark.gpu
+@pytest.mark.huge
+def test_a_clipped_step_is_right_at_both_ends_of_a_huge_weight():
+    torch.cuda.empty_cache()
+    if torch.cuda.mem_get_info()[0] < 34 * 2**30:
+        pytest.skip("needs 34 GiB free on cuda")
+    weight = torch.ones(2**32 + 1001, device="cuda", dtype=torch.bfloat16)
+    weight.grad = torch.zeros_like(weight)
+    weight.grad[0], weight.grad[-1] = 3, -4
+    optimizer = optim.AdamW([weight], 0.25, weight_decay=1, max_grad_norm=1)
+    optimizer.step()
+    means = optimizer.state[weight]["exp_avg"]
+    assert optimizer.grad_norm == 5
+    assert [weight[0].item(), weight[-1].item()] == [0.5, 1]
+    assert [means[0].item(), means[-1].item()] == pytest.approx([0.06, -0.08], rel=4e-3)
+    assert weight[1:-1].min() == weight[1:-1].max() == 0.75
