@@ -82,6 +82,6 @@ def makers(dtype: torch.dtype) -> dict[str, Maker]:
         "torch fused": partial(_clipping_first, torch_clip, partial(torch.optim.AdamW, fused=True)),
     }
     if dtype == torch.bfloat16:
-        for option in "stochastic_rounding", "master_weights":
-            known[f"{OURS}, {option}"] = partial(_folded, **{option: True})
+        known[f"{OURS}, stochastic_rounding"] = partial(_folded, stochastic_rounding=True)
+        known[f"{OURS}, master_weights"] = partial(_folded, master_weights=True)
     return known

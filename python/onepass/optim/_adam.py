@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 from torch.compiler import is_compiling
 from torch.optim.optimizer import (
     ParamsT,
@@ -124,7 +125,7 @@ class Adam(torch.optim.Adam):
 
     # torch's wrappers of step and zero_grad take longer than a small model's work, so they run only
     # where something needs them. A compiler has nothing to gain inside a step.
-    _watched_step = torch._disable_dynamo(torch.optim.Optimizer.profile_hook_step(_step))
+    _watched_step = _disable_dynamo(torch.optim.Optimizer.profile_hook_step(_step))
 
     def step(self, closure: _Closure = None) -> float | None:  # type: ignore[override]
         is_watched = (

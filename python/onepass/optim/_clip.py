@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Iterable
 from types import GeneratorType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -38,7 +39,7 @@ def clip_grad_norm_(
     if isinstance(parameters, GeneratorType) and not listed:
         warnings.warn("parameters is an empty generator, so nothing is clipped", stacklevel=2)
     gradients = [gradient for parameter in listed if (gradient := parameter.grad) is not None]
-    sharded = [gradient for gradient in gradients if is_dtensor(gradient)]
+    sharded: list[Any] = [gradient for gradient in gradients if is_dtensor(gradient)]
     plain = [gradient for gradient in gradients if not is_dtensor(gradient)]
     is_max = float(norm_type) == math.inf
 
@@ -55,7 +56,7 @@ def clip_grad_norm_(
     if not sharded:
         return norm
     torch.autograd.graph.increment_version(sharded)
-    meshes = {gradient.device_mesh for gradient in sharded}  # type: ignore[attr-defined]
+    meshes = {gradient.device_mesh for gradient in sharded}
     if plain or len(meshes) > 1:
         return norm
     from torch.distributed.tensor import DTensor
