@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from tqdm import tqdm
 
-from benchmarks import host_time, linear_loss
+from benchmarks import host_time, linear_loss, training_step
 from benchmarks.cases import all_cases
 from benchmarks.harness import OURS, as_table, copy_bandwidth, measure
 from onepass._native import _C
@@ -40,13 +40,19 @@ def main() -> None:
         for shape in (*linear_loss.SHAPES, linear_loss.ODD_SHAPE)
         if device.type == "cuda" and args.work.search(linear_loss.name_of(shape))
     ]
-    if not runs and not host_work and not shapes:
+    trains = (
+        device.type == "cuda"
+        and training_step.IS_AVAILABLE
+        and args.work.search(training_step.NAME)
+    )
+    if not (runs or host_work or shapes or trains):
         parser.error(f"no work matches '{args.work.pattern}'")
     args.output.mkdir(parents=True, exist_ok=True)
 
     # Before the profiler has run, which slows every later launch.
     host_timings = [timing for name in host_work for timing in host_time.WORK[name](device)]
     heads = [row for shape in shapes for row in linear_loss.measure(shape, device, args.peers)]
+    steps = training_step.measure(device, args.peers) if trains else []
     bandwidth = copy_bandwidth(device)
     row_passes = {
         size: linear_loss.row_kernel_passes(size, device, bandwidth) for *_, size in shapes
@@ -62,6 +68,8 @@ def main() -> None:
     if heads:
         passes = ", ".join(f"{value:.2f} at {size:,}" for size, value in row_passes.items())
         table += f"\n{linear_loss.as_table(heads)}\n\nPasses from logits to gradient: {passes}\n"
+    if steps:
+        table += f"\n{training_step.as_table(steps)}\n"
     record = {
         "hardware": hardware,
         "torch": torch.__version__,
@@ -69,6 +77,7 @@ def main() -> None:
         "measurements": [dataclasses.asdict(row) for row in measurements],
         "host_timings": [dataclasses.asdict(row) for row in host_timings],
         "linear_loss": [dataclasses.asdict(row) for row in heads],
+        "training_step": [dataclasses.asdict(row) for row in steps],
         "row_kernel_passes": row_passes,
     }
     stem = args.output / f"benchmarks-{device.type}"
@@ -76,6 +85,7 @@ def main() -> None:
     stem.with_suffix(".json").write_text(json.dumps(record, indent=1), encoding="utf-8")
     print(f"{table}\nWritten to {stem}.md and .json")
     ours = [row.is_right for row in measurements if row.contender == OURS]
+    ours += [row.error < 2e-2 for row in steps if row.contender.startswith(OURS)]
     if not all(ours + [row.error < 4e-3 for row in heads if row.contender.startswith(OURS)]):
         sys.exit("onepass gave a wrong result")
 

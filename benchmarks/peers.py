@@ -76,11 +76,12 @@ def _apex_scale(tensors: Sequence[Tensor], factor: float) -> None:
 CAMERA: Peers = {"PPISP": _ppisp} if _has_nvidias_ppisp() else {}
 PHOTOMETRIC = _installed("fused_ssim", "fused-ssim", with_fused_ssim)
 CROSS_ENTROPY = _installed("liger_kernel", "Liger", _liger)
-# As it comes, then with float32 sums and the larger chunks that make it fastest.
+# Float32 sums, and the larger chunks that make it fastest.
+LIGER_TUNING: dict[str, Any] = {"accum_dtype": torch.float32, "chunk_mem_const": 16}
 LINEAR_LOSS = _installed("liger_kernel", "Liger", _liger_linear) | _installed(
     "liger_kernel",
     "Liger, tuned",
-    partial(_liger_linear, accum_dtype=torch.float32, chunk_mem_const=16),
+    partial(_liger_linear, **LIGER_TUNING),
 )
 NORM = _installed("amp_C", "apex", _apex_norm)
 SCALE = _installed("amp_C", "apex", _apex_scale)

@@ -1,0 +1,80 @@
+"""Fine-tunes a causal language model on a text or JSON Lines file. Under torchrun it uses FSDP2."""
+
+import argparse
+import math
+import sys
+from collections.abc import Sequence
+from dataclasses import fields
+from pathlib import Path
+
+import torch
+
+from examples.finetune.settings import InputError, Settings
+from onepass import _build_info
+
+_LORA_RATE = 3e-4
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m examples.finetune", description=__doc__)
+    add = parser.add_argument
+    add("data", type=Path, nargs="?", help="a .txt or .jsonl file (default: Python's reference)")
+    add("--model", default=Settings.model, help="a name or a folder (default: %(default)s)")
+    add("--output", type=Path, default=Path("output/finetune"), help="default: %(default)s")
+    add("--steps", type=int, default=Settings.steps, help="default: %(default)s")
+    add("--batch", type=int, default=Settings.batch, help="examples in a forward, on each rank")
+    add("--accumulate", type=int, default=Settings.accumulate, help="forwards in a step")
+    add("--length", type=int, default=Settings.length, help="most tokens in an example")
+    add("--lr", type=float, help=f"peak rate (default: {Settings.lr}, or {_LORA_RATE} with LoRA)")
+    add("--lora", type=int, default=0, metavar="RANK", help="train adapters, not all weights")
+    add("--weights", choices=["float32", "bfloat16"], default=Settings.weights)
+    add("--seed", type=int, default=Settings.seed)
+    add("--gradient-checkpointing", action="store_true", help="trade time for memory")
+    add("--compare", action="store_true", help="also train without onepass, and plot both losses")
+    add("--device", choices=["cpu", "cuda"], help="default: the GPU, where there is one")
+    add("--save-every", type=int, default=200, help="steps between checkpoints")
+    add("--restart", action="store_true", help="delete the checkpoints instead of resuming them")
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = _parser()
+    args = parser.parse_args(arguments)
+    least = {"steps": 1, "batch": 1, "accumulate": 1, "length": 2, "lora": 0, "seed": 0}
+    for name, low in (least | {"save_every": 1}).items():
+        if not low <= (value := getattr(args, name)) < 2**31:
+            parser.error(f"--{name.replace('_', '-')} is {value}, expected {low} to 2^31")
+    if args.lr is None:
+        args.lr = _LORA_RATE if args.lora else Settings.lr
+    if not 0 < args.lr < math.inf:
+        parser.error(f"--lr is {args.lr}, expected a finite number above 0")
+    no_gpu = _build_info.CPU_ONLY_REASON if torch.cuda.is_available() else "torch finds none"
+    if args.device == "cuda" and no_gpu:
+        parser.error(f"--device cuda cannot use a GPU, because {no_gpu}")
+    if (folder := Path(args.model).expanduser()).exists():
+        args.model = str(folder.resolve())
+
+    try:
+        from examples.finetune.run import Run
+    except ModuleNotFoundError as error:
+        sys.exit(f"The example needs {error.name}: pip install -r requirements-finetune.txt")
+    run = Run(
+        Settings(**{field.name: getattr(args, field.name) for field in fields(Settings)}),
+        args.output.expanduser(),
+        args.save_every,
+        args.restart,
+        args.gradient_checkpointing,
+    )
+    try:
+        device = args.device or ("cpu" if no_gpu else "cuda")
+        run.start(args.data and args.data.expanduser(), device, args.compare)
+    except (InputError, OSError) as error:
+        sys.exit(str(error))
+    except KeyboardInterrupt:
+        sys.exit(
+            "Interrupted. The same command, without --restart, resumes from the last checkpoint."
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,48 @@
+"""This process's place among those that torchrun started, or its being alone."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import distributed
+
+from examples.finetune.settings import InputError
+
+
+@dataclass(frozen=True)
+class Ranks:
+    device: torch.device
+    rank: int = 0
+    count: int = 1
+
+    @property
+    def is_first(self) -> bool:
+        return self.rank == 0
+
+    def say(self, text: str) -> None:
+        if self.is_first:
+            print(text, flush=True)
+
+    def wait(self) -> None:
+        if self.count > 1:
+            distributed.barrier()
+
+
+@contextmanager
+def joined(device_type: str) -> Iterator[Ranks]:
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        yield Ranks(torch.device(device_type))
+        return
+    device = torch.device(device_type)
+    if device_type == "cuda":
+        if (wanted := int(os.environ["LOCAL_WORLD_SIZE"])) > torch.cuda.device_count():
+            raise InputError(f"{wanted} ranks need a GPU each, not {torch.cuda.device_count()}.")
+        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+        torch.cuda.set_device(device)
+    distributed.init_process_group("nccl" if device_type == "cuda" else "gloo")
+    try:
+        yield Ranks(device, distributed.get_rank(), distributed.get_world_size())
+    finally:
+        distributed.destroy_process_group()

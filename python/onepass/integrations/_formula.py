@@ -1,0 +1,84 @@
+"""Logits as a formula in hidden states and weights, in the form that the linear loss takes."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from onepass.losses import linear_cross_entropy
+
+# cuBLAS is several times slower when a width is no multiple of 16 bytes.
+_WIDTH_MULTIPLE = 8
+
+
+@dataclass(frozen=True)
+class Term:
+    """`scale * linear(hidden, weight, bias)`, in one dtype."""
+
+    hidden: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    scale: float = 1.0
+
+
+@dataclass(frozen=True)
+class Formula:
+    """The terms' sum, or `cap * tanh` of it. A step that leaves this form gives None."""
+
+    terms: tuple[Term, ...]
+    cap: float | None = None
+
+    def times(self, factor: float) -> "Formula | None":
+        if not 0 < factor < math.inf:
+            return None
+        if self.cap is not None:
+            return replace(self, cap=self.cap * factor)
+        return Formula(tuple(replace(term, scale=term.scale * factor) for term in self.terms))
+
+    def tanh(self) -> "Formula | None":
+        return replace(self, cap=1.0) if self.cap is None else None
+
+    def plus(self, other: "Formula") -> "Formula | None":
+        return Formula(self.terms + other.terms) if self.cap is other.cap is None else None
+
+    def with_tokens(self, arrange: Callable[[Tensor], Tensor]) -> "Formula":
+        terms = (replace(term, hidden=arrange(term.hidden)) for term in self.terms)
+        return replace(self, terms=tuple(terms))
+
+    def cross_entropy(self, target: Tensor, **options: Any) -> Tensor:  # noqa: ANN401
+        with torch.autocast(target.device.type, enabled=False):
+            term = _as_one(self.terms)
+            return linear_cross_entropy(
+                term.hidden,
+                term.weight,
+                target,
+                return_stats=False,
+                linear_bias=term.bias,
+                logit_scale=term.scale * (self.cap or 1),
+                softcap=self.cap,
+                **options,
+            )
+
+
+def _as_one(terms: tuple[Term, ...]) -> Term:
+    """Side by side. Merging an adapter into a half-precision weight would round it away."""
+    first = terms[0]
+    if len(terms) == 1:
+        return first
+    width = sum(term.weight.shape[1] for term in terms)
+    padding = math.ceil(width / _WIDTH_MULTIPLE) * _WIDTH_MULTIPLE - width
+
+    def joined(parts: list[Tensor]) -> Tensor:
+        zeros = parts[0].new_zeros(*parts[0].shape[:-1], padding)
+        return torch.cat([*(part.to(first.weight.dtype) for part in parts), zeros], dim=-1)
+
+    biases = [term.bias * (term.scale / first.scale) for term in terms if term.bias is not None]
+    return Term(
+        joined([term.hidden * (term.scale / first.scale) for term in terms]),
+        joined([term.weight for term in terms]),
+        sum(biases[1:], biases[0]).to(first.weight.dtype) if biases else None,
+        first.scale,
+    )

@@ -1,0 +1,120 @@
+"""A tensor whose elements are computed when something first needs them.
+
+It works below autograd, which records the same graph as for an ordinary tensor. So hooks, custom
+functions and in-place changes keep their meaning.
+"""
+
+# torch's dispatch passes arguments of every type.
+# ruff: noqa: ANN401
+
+from collections.abc import Callable, Sequence
+from typing import Any
+from weakref import WeakSet
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import return_and_correct_aliasing
+from torch.utils._pytree import tree_map_only
+
+_aten = torch.ops.aten
+_POSTPONED = {
+    _aten._to_copy.default,
+    _aten._unsafe_view.default,
+    _aten.add.Tensor,
+    _aten.alias.default,
+    _aten.clone.default,
+    _aten.detach.default,
+    _aten.div.Tensor,
+    _aten.mul.Tensor,
+    _aten.slice.Tensor,
+    _aten.tanh.default,
+    _aten.view.default,
+}
+# These go to a tensor's memory without dispatch. What `detach` returns is often kept or passed on.
+_READERS = {
+    Tensor.__array__,
+    Tensor.__deepcopy__,
+    Tensor.__dlpack__,
+    Tensor.__reduce_ex__,
+    Tensor.__repr__,
+    Tensor.data_ptr,
+    Tensor.detach,
+    Tensor.numpy,
+    Tensor.tolist,
+    Tensor.untyped_storage,
+}
+
+
+class Value:
+    """The elements. It refers to no autograd graph, since a graph may refer to it."""
+
+    def __init__(self, compute: Callable[..., Tensor], arguments: Sequence[Any] = ()) -> None:
+        self._state: Tensor | tuple[Callable[..., Tensor], Sequence[Any]] = compute, arguments
+        self._users: WeakSet[Value] = WeakSet()
+        for argument in arguments:
+            if isinstance(argument, Value):
+                argument._users.add(self)
+
+    @property
+    def is_pending(self) -> bool:
+        return not isinstance(self._state, Tensor)
+
+    def get(self) -> Tensor:
+        if isinstance(self._state, Tensor):
+            return self._state
+        compute, arguments = self._state
+        arguments = [own.get() if isinstance(own, Value) else own for own in arguments]
+        if self.is_pending:
+            with torch.inference_mode(False), torch.no_grad():
+                self._state = compute(*arguments)
+            del compute, arguments
+            # Before the caller can change these elements in place.
+            for user in list(self._users):
+                user.get()
+        return self.get()
+
+
+class LazyTensor(Tensor):
+    value: Value
+
+    def __new__(cls, value: Value, like: Tensor, device: torch.device) -> "LazyTensor":
+        tensor: LazyTensor = Tensor._make_wrapper_subclass(
+            cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
+        )
+        # An extension that takes the address in C++ gets an error in place of a null pointer.
+        torch._C._set_throw_on_mutable_data_ptr(tensor)
+        tensor.value = value
+        return tensor
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _READERS:
+            args = args[0].value.get(), *args[1:]
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **(kwargs or {}))
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        tensors = [argument for argument in args if isinstance(argument, Tensor)]
+        if (
+            func in _POSTPONED
+            and all(isinstance(own, LazyTensor) and own.value.is_pending for own in tensors)
+            and kwargs.get("device", tensors[0].device) == tensors[0].device
+        ):
+            on_meta = kwargs | {"device": "meta"} if "device" in kwargs else kwargs
+            like = func(*tree_map_only(LazyTensor, _without_elements, args), **on_meta)
+            values = tree_map_only(LazyTensor, lambda tensor: tensor.value, args)
+            return cls(Value(lambda *real: func(*real, **kwargs), values), like, tensors[0].device)
+        real, named = tree_map_only(LazyTensor, lambda tensor: tensor.value.get(), (args, kwargs))
+        result = func(*real, **named)
+        if torch.Tag.inplace_view in func.tags:  # such as squeeze_, which changes the shape
+            return return_and_correct_aliasing(func, args, kwargs, result)
+        return result
+
+
+def _without_elements(tensor: Tensor) -> Tensor:
+    memory = torch.empty(0, dtype=tensor.dtype, device="meta")
+    return memory.set_(
+        memory.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
+    )

@@ -1,0 +1,215 @@
+"""Patched models under Trainer, SFTTrainer, Accelerate, DDP and FSDP2."""
+
+import copy
+import datetime
+
+import pytest
+import torch
+from torch import distributed
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.nn.parallel import DistributedDataParallel
+from torch.profiler import profile
+
+pytest.importorskip("peft", reason="needs `make finetune-environment`")
+
+import accelerate
+import transformers
+
+from language_models import (
+    LogitsWatch,
+    assert_same_gradients,
+    assert_trains_alike,
+    gradients,
+    make_batch,
+    make_model,
+    make_tokenizer,
+    stock_and_patched,
+)
+from onepass import optim
+from onepass.integrations.transformers import patch
+from support import assert_near
+
+
+@pytest.fixture(autouse=True)
+def forget_accelerates_settings(monkeypatch):
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")  # Trainer sets it
+    yield
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+
+
+def rows_of_batches():
+    batches = [make_batch(seed=seed) for seed in range(6)]
+    return [
+        {key: rows[row].tolist() for key, rows in own.items()}
+        for own in batches
+        for row in range(3)
+    ]
+
+
+def settings(folder, device, **more):
+    return {
+        "output_dir": folder,
+        "use_cpu": device == "cpu",
+        "per_device_train_batch_size": 3,
+        "gradient_accumulation_steps": 2,
+        "max_steps": 3,
+        "learning_rate": 1e-2,
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "disable_tqdm": True,
+        **more,
+    }
+
+
+def train(trainer):
+    with LogitsWatch() as watch:
+        trainer.train()
+    logged = [[row["loss"], row["grad_norm"]] for row in trainer.state.log_history if "loss" in row]
+    return torch.tensor(logged), watch
+
+
+@pytest.mark.parametrize("is_mixed", [False, True])
+def test_trainer_never_makes_the_logits(is_mixed, device, tmp_path):
+    runs = []
+    for model in stock_and_patched("gemma2", device, initializer_range=0.1):
+        trainer = transformers.Trainer(
+            model,
+            transformers.TrainingArguments(**settings(tmp_path, device, bf16=is_mixed)),
+            train_dataset=rows_of_batches(),
+            compute_metrics=lambda result: {"spread": float(result.predictions.std())},
+            optimizer_cls_and_kwargs=(optim.AdamW, {"lr": 1e-2}) if runs else None,
+        )
+        logged, watch = train(trainer)
+        scores = trainer.evaluate(rows_of_batches())
+        runs.append((logged, torch.tensor([scores["eval_loss"], scores["eval_spread"]]), watch))
+    stock, patched = runs
+    assert (bool(stock[2].makers), patched[2].makers, patched[2].fused_calls) == (True, [], 6)
+    for ours, theirs in zip(patched[:2], stock[:2], strict=True):
+        assert_near(ours, theirs, 1e-2 if is_mixed else 1e-4)
+
+
+def largest_allocation(work):
+    """The watch sees operators' results. This sees inside them too."""
+    with profile(profile_memory=True, acc_events=True) as trace:
+        work()
+    events = trace.profiler.kineto_results.events()
+    return max(event.nbytes() for event in events if event.name() == "[memory]")
+
+
+def test_no_allocation_under_trainer_is_as_large_as_the_logits(device, tmp_path):
+    rows = [{"input_ids": row, "labels": row} for row in torch.randint(50_000, (6, 64))]
+    options, largest = settings(tmp_path, device, max_steps=1), []
+    for wrap in (lambda model: model), (lambda model: patch(model, max_workspace_bytes=2**22)):
+        model = wrap(make_model("llama", device, vocab_size=50_000))
+        arguments = transformers.TrainingArguments(**options)
+        trainer = transformers.Trainer(model, arguments, train_dataset=rows)
+        largest.append(largest_allocation(trainer.train))
+    assert largest[0] >= 4 * 3 * 64 * 50_000
+    assert largest[1] <= 2**22
+
+
+def test_sft_trainer_never_makes_the_logits(tmp_path):
+    """It has a head of its own, in tiles of 32,768 classes, which the patch must not disturb."""
+    trl = pytest.importorskip("trl", reason="needs `make finetune-environment`")
+    from datasets import Dataset
+
+    classes, logs = 140_000, []
+    for model in stock_and_patched("gemma2", vocab_size=classes, hidden_size=8):
+        trainer = trl.SFTTrainer(
+            model,
+            trl.SFTConfig(**settings(tmp_path, "cpu", bf16=False, max_steps=2)),
+            train_dataset=Dataset.from_list(rows_of_batches()),
+            processing_class=make_tokenizer(),
+        )
+        assert largest_allocation(trainer.train) < 4 * 3 * 22 * classes / 3
+        logs.append([row["loss"] for row in trainer.state.log_history if "loss" in row])
+    assert len(logs[0]) == 2
+    assert logs[1] == pytest.approx(logs[0], 1e-5)
+
+
+@pytest.mark.parametrize("is_patched_first", [False, True])
+def test_accelerates_cast_of_the_output(is_patched_first, device):
+    accelerator = accelerate.Accelerator(mixed_precision="bf16", cpu=device == "cpu")
+    stock, other = (make_model("granite", device, initializer_range=0.1) for _ in "ab")
+    stock = accelerator.prepare(stock)
+    patched = (
+        accelerator.prepare(patch(other)) if is_patched_first else patch(accelerator.prepare(other))
+    )
+    batch = make_batch(device)
+    assert_trains_alike(stock, patched, lambda model: model(**batch).loss, 3e-2)
+    torch.testing.assert_close(patched(**batch).logits, stock(**batch).logits)
+    bare = [accelerator.unwrap_model(model, keep_fp32_wrapper=False) for model in (stock, patched)]
+    assert_trains_alike(bare[0], patch(bare[1]), lambda model: model(**batch).loss)
+
+
+def mean_over_ranks(device, **model_settings):
+    model = make_model("phi", device, **model_settings)
+    outputs = [model(**make_batch(device, rank)) for rank in range(2)]
+    (sum(output.loss for output in outputs) / 2).backward()
+    return gradients(model), outputs[distributed.get_rank()]
+
+
+def check_step(model, inner, device, tolerance=2e-5, **model_settings):
+    expected, stock_output = mean_over_ranks(device, **model_settings)
+    for _ in range(2):
+        model.zero_grad()
+        with LogitsWatch() as watch:
+            output = model(**make_batch(device, distributed.get_rank()))
+            output.loss.backward()
+        assert (watch.makers, watch.fused_calls) == ([], 1)
+    assert_near(output.loss, stock_output.loss, tolerance)
+    assert_near(output.logits, stock_output.logits, tolerance)
+    actual = gradients(inner)
+    if model is inner:  # each rank checks its shards
+        actual = {name: gradient.to_local() for name, gradient in actual.items()}
+        expected = {name: own.chunk(2)[distributed.get_rank()] for name, own in expected.items()}
+    assert_same_gradients(actual, expected, tolerance)
+
+
+def check_ddp(device):
+    for options in {}, {"find_unused_parameters": True}, {"static_graph": True}:
+        model = make_model("phi", device)
+        check_step(patch(DistributedDataParallel(model, **options)), model, device)
+
+
+def check_fsdp(device):
+    mesh = DeviceMesh(device, [0, 1])
+    half = {"mp_policy": MixedPrecisionPolicy(torch.bfloat16, torch.float32)}
+    for units, options, is_tied in [
+        (lambda model: [], {}, True),
+        (lambda model: [], {"reshard_after_forward": True}, False),
+        (lambda model: [model.lm_head], {}, False),
+        (lambda model: [[model.model.final_layernorm, model.lm_head]], {}, False),
+        (lambda model: [model.lm_head], half, False),
+    ]:
+        model_settings = {"tie_word_embeddings": is_tied, "initializer_range": 0.1}
+        model = patch(make_model("phi", device, **model_settings))
+        for unit in *model.model.layers, *units(model), model:
+            fully_shard(unit, mesh=mesh, **options)
+        check_step(model, model, device, 4e-2 if options is half else 2e-5, **model_settings)
+
+    frozen = make_model("phi", device)
+    frozen.lm_head.requires_grad_(False)
+    expected = frozen(**make_batch(device)).logits
+    output = patch(fully_shard(copy.deepcopy(frozen), mesh=mesh))(**make_batch(device))
+    output.loss.backward()
+    assert_near(output.logits, expected)
+
+
+def run_rank(rank, device, folder):
+    torch.set_num_threads(1)
+    if device == "cuda":
+        torch.cuda.set_device(0)
+    distributed.init_process_group(
+        "gloo", f"file://{folder}/store", datetime.timedelta(seconds=120), 2, rank
+    )
+    check_ddp(device)
+    check_fsdp(device)
+    distributed.barrier()
+    distributed.destroy_process_group()
+
+
+def test_ddp_and_fsdp2_give_what_one_stock_process_does(device, tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.multiprocessing.spawn(run_rank, (device, tmp_path), nprocs=2)
