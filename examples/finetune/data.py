@@ -65,7 +65,7 @@ def read_examples(path: Path | None, tokenizer: Any, length: int) -> Examples:
             except (InputError, jinja2.TemplateError, UnicodeError) as error:
                 raise InputError(f"{path}, {place}: {error}") from error
     else:
-        stream = _document(text, tokenizer)
+        stream = _document(text.rstrip(), tokenizer)
     # A block starts with the last one's last token, which is never a target there.
     for start in range(0, len(stream) - 1, length - 1):
         examples.add(stream[start : start + length], stream[start : start + length])
@@ -129,9 +129,8 @@ def _add_record(examples: Examples, record: Any, tokenizer: Any) -> list[int]:
             examples.add(*_masked(*_conversation(messages, tokenizer), tokenizer, is_chat=True))
         case _:
             found = {key: type(value).__name__ for key, value in given.items()}
-            raise InputError(
-                f"found {found or type(record).__name__}, expected just one of {_RECORDS}"
-            )
+            shown = found if record is given else type(record).__name__
+            raise InputError(f"found {shown}, expected just one of {_RECORDS}")
     return []
 
 

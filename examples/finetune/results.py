@@ -55,5 +55,5 @@ def write_results(results: dict[str, Result], folder: Path) -> None:
         axes.plot(steps, result.losses, color=color, linewidth=width, zorder=order, label=label)
     axes.set(xlabel="step", ylabel="training loss")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    axes.legend()
+    figure.legend(loc="outside upper center")
     figure.savefig(folder / "losses.png", dpi=130)

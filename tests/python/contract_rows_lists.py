@@ -88,7 +88,7 @@ def reference_total_norm(*tensors):
 def huge_total_norm(elements, device):
     tensor = torch.ones(elements + 5, device=device, dtype=torch.bfloat16)
     tensor[-1] = -(2**16)
-    expected = [(elements + 4 + 2**32) ** 0.5, 2**16]
+    expected = [(elements + 4 + 2**32) ** 0.5, 2.0**16]
     torch.testing.assert_close(call_total_norm(tensor).tolist(), expected, rtol=2e-7, atol=0)
 
 

@@ -467,6 +467,7 @@ def test_a_graph_of_several_launches_steps_clips_and_skips(storage):
 
 
 @pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
 @pytest.mark.parametrize(("steps", "pattern"), [([], "take one step"), ([0], "make lr a tensor")])
 def test_a_graph_that_would_train_wrongly_is_refused(steps, pattern):
     optimizer = run(optim.AdamW(make_weights("cuda")), steps)

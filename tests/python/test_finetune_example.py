@@ -57,7 +57,7 @@ def test_prompts_are_masked_and_text_is_packed(read):
     ]
     turn = "." * len("user:a.assistant:")
     assert read(as_lines(records)) == ["....... 1</s>", f"{turn}b</s>{turn}d</s>", "one</s>two</s>"]
-    assert read("abcdefg", "story.txt", length=4) == ["abcd", "defg", "g</s>"]
+    assert read("abcdefg\r\n", "story.txt", length=4) == ["abcd", "defg", "g</s>"]
 
 
 def test_long_examples_are_counted(read):

@@ -344,18 +344,21 @@ def test_a_step_leaks_nothing(family, device):
     assert (dict(report.tensors), report.device_bytes_per_call) == ({}, 0)
 
 
-@pytest.mark.parametrize("whole", [True, False])
-def test_torch_compile(whole, device):
+@pytest.mark.parametrize("part", ["model", "layer", "loss"])
+def test_torch_compile(part, device):
     stock, patched = stock_and_patched("llama", device, num_hidden_layers=1, use_cache=False)
     torch._dynamo.reset()
-    (patched if whole else patched.model.layers[0]).compile(backend="aot_eager", fullgraph=True)
+    if part == "loss":
+        patched.loss_function = torch.compile(patched.loss_function, backend="aot_eager")
+    else:
+        module = patched if part == "model" else patched.model.layers[0]
+        module.compile(backend="aot_eager", fullgraph=True)
     losses = [plain_loss(model) for model in (stock, patched)]
     sum(losses).backward()
     assert_near(losses[1], losses[0])
     for ours, theirs in zip(patched.parameters(), stock.parameters(), strict=True):
         assert_near(ours.grad, theirs.grad)
-    assert ("Compiled" in losses[1].grad_fn.name()) == whole
-    assert whole or "Linear" in losses[1].grad_fn.name()
+    assert ("LinearCrossEntropy" if part == "layer" else "Compiled") in losses[1].grad_fn.name()
 
 
 @pytest.mark.parametrize(

@@ -27,6 +27,17 @@ struct MovingAverage {
   }
 };
 
+// torch rounds a weight after its decay. Left to itself nvcc fuses that product into the next sum,
+// and the two drift apart by 4e-6 in 1,000 steps.
+template <typename V>
+ONEPASS_INLINE V decayed(const V& parameter, float shrink) {
+#ifdef __CUDA_ARCH__
+  return __fmul_rn(parameter, shrink);
+#else
+  return parameter * shrink;
+#endif
+}
+
 struct AdamSettings {
   Factor rate;
   MovingAverage of_gradient, of_square;
@@ -56,7 +67,7 @@ struct Adam : AdamSettings {
         moments[2] = at_least(moments[1], moments[2]);
       }
       const V size = fast_square_root(moments[kMoments - 1]) * unbias_root + adam.epsilon;
-      parameter = parameter * shrink - moments[0] * fast_reciprocal(size) * step_size;
+      parameter = decayed(parameter, shrink) - moments[0] * fast_reciprocal(size) * step_size;
     }
   };
 
