@@ -14,4 +14,6 @@ EXAMPLES = [
 @pytest.mark.parametrize("code", EXAMPLES)
 def test_an_example_runs_and_its_assertions_hold(code):
     assert "assert" in code
+    if "import transformers" in code:
+        pytest.importorskip("transformers", reason="needs `make finetune-environment`")
     exec(code, {})
