@@ -46,8 +46,8 @@ struct Batch {
   py::object group;
   at::Device device;
   bool has_masters, is_sharded, is_amsgrad;
-  ops::AdamTensors tensors = {};
-  std::vector<Tensor> dtensors = {};
+  ops::AdamTensors tensors;
+  std::vector<Tensor> dtensors;
 };
 
 // Finds each parameter's state, and has Python complete one that is new or not in step.
@@ -209,8 +209,13 @@ class Batches {
         return *batch;
       }
     }
-    return batches_.emplace_back(Batch{py::reinterpret_borrow<py::object>(group), device,
-                                       has_masters, is_sharded, py::bool_(group["amsgrad"])});
+    return batches_.emplace_back(Batch{py::reinterpret_borrow<py::object>(group),
+                                       device,
+                                       has_masters,
+                                       is_sharded,
+                                       py::bool_(group["amsgrad"]),
+                                       {},
+                                       {}});
   }
 
   std::vector<Batch> batches_;

@@ -66,7 +66,7 @@ struct Spread {
 template <typename T, typename Update, typename Elements>
 __device__ void advance_elements(const UpdateChunk& chunk, const ElementStep<Update>& step,
                                  const Elements& elements) {
-  using State = typename Update::template State<T>;
+  using State = Update::template State<T>;
   auto parameters = elements.load(chunk.parameter.as<T>());
   const auto gradients = elements.load(static_cast<const T*>(chunk.gradient));
   std::array<Floats<Elements::kCount>, Update::kStates> states;
@@ -97,7 +97,7 @@ __device__ void advance_elements(const UpdateChunk& chunk, const ElementStep<Upd
 
 template <typename T, typename Update>
 __device__ void advance_chunk(const UpdateChunk& chunk, const ElementStep<Update>& step) {
-  using State = typename Update::template State<T>;
+  using State = Update::template State<T>;
   constexpr int kCount = cuda::kWidestAccess / sizeof(State);
   bool is_aligned = cuda::is_aligned_for<cuda::Pack<T, kCount>>(chunk.parameter.data) &&
                     cuda::is_aligned_for<cuda::Pack<T, kCount>>(chunk.gradient);
@@ -155,7 +155,7 @@ void update(const CudaContext& context, const UpdateLists& lists, const UpdateSe
   });
   const int64_t few_chunks = cuda::device_attribute(cudaDevAttrMultiProcessorCount);
   with_update(settings, [&]<typename Update>(const Update& chosen) {
-    Update::for_each_table(lists, [&](const typename Update::Table& table) {
+    Update::for_each_table(lists, [&](const Update::Table& table) {
       cuda::launch(context, advance_chunks<Update>, table.chunks(),
                    {table.chunks() <= few_chunks ? kMostThreads : kThreads}, table, chosen,
                    blocks_count_steps);

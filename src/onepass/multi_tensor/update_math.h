@@ -124,7 +124,7 @@ class ElementStep {
   }
 
  private:
-  typename Update::Rule::Step rule_;
+  Update::Rule::Step rule_;
   float factor_;
   RoundingNoise noise_;
 };

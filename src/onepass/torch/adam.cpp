@@ -102,7 +102,7 @@ auto in_order_of(TensorList params, TensorList tensors, const View& view) {
     }
     at::DimVector dims(parameter.dim());
     std::iota(dims.begin(), dims.end(), 0);
-    std::ranges::stable_sort(dims, {}, [&](int64_t dim) { return -parameter.stride(dim); });
+    std::ranges::sort(dims, {}, [&](int64_t dim) { return -parameter.stride(dim); });
     views.push_back(view(tensors[index].permute(dims)));
   }
   return views;
