@@ -1,7 +1,6 @@
 """Adam and AdamW beside torch's, and the options that onepass adds."""
 
 import copy
-import io
 import math
 
 import pytest
@@ -9,9 +8,20 @@ import torch
 
 from onepass import optim
 from onepass.memory import leak_check
+from optimizer_runs import (
+    SHAPES,
+    assert_identical,
+    assert_tracks,
+    joined,
+    make_weights,
+    run,
+    set_gradients,
+    snapshot,
+    through_a_file,
+    weights_of,
+)
 from support import LAYOUTS, assert_near
 
-SHAPES = [(), (0,), (7,), (33, 31), (20_001,)]
 STORAGES = {
     "float32": (torch.float32, {}),
     "nearest": (torch.bfloat16, {}),
@@ -24,56 +34,6 @@ STORAGES = {
 @pytest.fixture(params=STORAGES)
 def storage(request):
     return STORAGES[request.param]
-
-
-def make_weights(device, dtype=torch.float32, shapes=SHAPES):
-    generator = torch.Generator().manual_seed(1)
-    values = (torch.randn(shape, generator=generator) for shape in shapes)
-    return [value.to(device, dtype).requires_grad_() for value in values]
-
-
-def weights_of(optimizer):
-    return [weight for group in optimizer.param_groups for weight in group["params"]]
-
-
-def set_gradients(optimizer, step):
-    """The same values for every optimiser, and exact in every dtype."""
-    generator = torch.Generator().manual_seed(100 + step)
-    for weight in weights_of(optimizer):
-        weight.grad = (torch.randint(-60, 68, weight.shape, generator=generator) / 32).to(weight)
-
-
-def run(optimizer, steps, clip=None):
-    for step in steps:
-        set_gradients(optimizer, step)
-        if clip is not None:
-            torch.nn.utils.clip_grad_norm_(weights_of(optimizer), clip)
-        optimizer.step()
-    return optimizer
-
-
-def joined(tensors):
-    return torch.cat([tensor.detach().flatten().double().cpu() for tensor in tensors])
-
-
-def snapshot(optimizer):
-    return copy.deepcopy((weights_of(optimizer), optimizer.state_dict()["state"]))
-
-
-def assert_identical(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
-
-
-def assert_tracks(ours, theirs):
-    options = {"check_device": False, "check_dtype": False, "rtol": 2e-5, "atol": 2e-6}
-    torch.testing.assert_close(snapshot(ours), snapshot(theirs), **options)
-
-
-def through_a_file(state):
-    file = io.BytesIO()
-    torch.save(state, file)
-    file.seek(0)
-    return torch.load(file, map_location="cpu")
 
 
 def test_a_thousand_steps_are_as_near_float64_as_torchs(device):
@@ -106,14 +66,6 @@ def test_torchs_options(name, options, device):
     assert_tracks(*(run(optimizer, range(6)) for optimizer in pair))
     assert pair[0].defaults == pair[1].defaults
     assert isinstance(pair[0], type(pair[1]))
-
-
-def test_half_precision_is_rounded_once(device, dtype):
-    ours = run(optim.AdamW(make_weights(device, dtype), 0.1), [0])
-    widened = [weight.detach().double() for weight in make_weights(device, dtype)]
-    exact = joined(weights_of(run(torch.optim.AdamW(widened, 0.1), [0])))
-    least = (exact.to(dtype) - exact).abs()
-    assert ((joined(weights_of(ours)) - exact).abs() <= least + 1e-6).all()
 
 
 @pytest.mark.parametrize("is_tensor", [False, True])
@@ -214,23 +166,6 @@ def test_a_resumed_run_is_bit_identical(storage, device):
     assert_identical(snapshot(run(copied, range(4, 8))), unbroken)
 
 
-def test_master_weights_switch_on_and_off_at_a_checkpoint(device):
-    weights = make_weights(device, torch.bfloat16)
-    optimizer = run(torch.optim.AdamW(weights), [0])
-    for package, options, dtype in [
-        (optim, {"master_weights": True}, torch.float32),
-        (torch.optim, {}, torch.bfloat16),
-        (optim, {}, torch.bfloat16),
-    ]:
-        following = package.AdamW(weights, **options)
-        following.load_state_dict(through_a_file(optimizer.state_dict()))
-        optimizer = run(following, [0])
-        assert optimizer.state[weights[3]]["exp_avg"].dtype == dtype
-    state = optimizer.state[weights[3]]
-    assert (state["step"], sorted(state)) == (4, ["exp_avg", "exp_avg_sq", "step"])
-    assert_near(state["exp_avg"], weights[3].grad * (1 - 0.9**4), 1e-2)
-
-
 @pytest.mark.parametrize("limit", [0.5, 1e6])
 def test_folded_clipping_leaves_the_gradients(limit, device):
     options = {"lr": 0.1, "eps": 1e-3, "weight_decay": 0.01}
@@ -273,78 +208,6 @@ def test_a_grad_scaler(unscales_first, device):
     assert_near(ours.grad_norm, norm, 1e-6)
     theirs = torch.optim.AdamW(make_weights(device), 0.1, eps=1e-3)
     assert_tracks(ours, run(theirs, [0, 1, 3, 4], clip=2))
-
-
-def creep(device, steps=200, **options):
-    """Each step is a fortieth of the gap below 1 in bfloat16."""
-    weight = torch.ones(20_000, device=device, dtype=torch.bfloat16)
-    weight.grad = torch.ones_like(weight)
-    optimizer = optim.AdamW([weight], 1e-4, weight_decay=0, **options)
-    for _ in range(steps):
-        optimizer.step()
-    return weight, optimizer.state[weight]
-
-
-def test_updates_below_the_rounding_step_still_move_a_weight(device):
-    assert (creep(device)[0] == 1).all()
-    assert (creep(device, master_weights=True)[0] == torch.tensor(0.98).bfloat16()).all()
-    weight, state = creep(device, stochastic_rounding=True)
-    assert weight.double().mean().item() == pytest.approx(0.98, abs=3e-4)
-    assert state["exp_avg_sq"].double().mean().item() == pytest.approx(1 - 0.999**200, rel=2e-3)
-    # As independent draws would spread, with no link between neighbours.
-    chance = 1e-4 / 2**-8
-    spread = 2**-8 * math.sqrt(200 * chance * (1 - chance))
-    assert weight.double().std().item() == pytest.approx(spread, rel=0.05)
-    assert weight.double().view(-1, 2).T.corrcoef()[0, 1].abs() < 0.04
-
-
-def test_stochastic_rounding_follows_its_seed_alone(device):
-    def rounded(seed, torch_seed):
-        torch.manual_seed(torch_seed)
-        return creep(device, 20, stochastic_rounding=True, seed=seed)[0]
-
-    assert torch.equal(rounded(2**64 - 1, 0), rounded(-1, 1))
-    assert not torch.equal(rounded(0, 0), rounded(1, 0))
-    assert not torch.equal(rounded(0, 0), rounded(2**32, 0))
-
-
-def test_replicas_round_alike_whatever_else_they_hold(device):
-    alone = optim.AdamW(make_weights(device, torch.bfloat16)[-1:], stochastic_rounding=True)
-    among = optim.AdamW(make_weights(device, torch.bfloat16), stochastic_rounding=True)
-    for step in range(3):
-        run(among, [step])
-        weights_of(alone)[0].grad = weights_of(among)[-1].grad
-        alone.step()
-    assert torch.equal(weights_of(alone)[0], weights_of(among)[-1])
-
-
-@pytest.mark.parametrize("value", [math.inf, math.nan])
-def test_stochastic_rounding_keeps_what_is_not_finite(value, device):
-    weight = torch.full((1000,), value, device=device, dtype=torch.bfloat16)
-    weight.grad = torch.ones_like(weight)
-    optim.AdamW([weight], stochastic_rounding=True).step()
-    torch.testing.assert_close(weight, torch.full_like(weight, value), equal_nan=True)
-
-
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_master_weights_train_as_float32_weights_do(dtype, device):
-    weights = [*make_weights(device, dtype), *make_weights(device)]
-    widened = [weight.detach().float().clone() for weight in weights]
-    ours = run(optim.AdamW(weights, amsgrad=True, master_weights=True), range(10))
-    run(torch.optim.AdamW(widened, amsgrad=True), range(10))
-    for weight, expected in zip(weights, widened, strict=True):
-        assert ("master_weight" in ours.state[weight]) == (weight.dtype == dtype)
-        master = ours.state[weight].get("master_weight", weight)
-        torch.testing.assert_close(master, expected)
-        assert torch.equal(weight, master.to(weight.dtype))
-
-
-def test_weights_that_are_set_later_replace_their_masters(device):
-    optimizer = run(optim.AdamW(make_weights(device, torch.bfloat16), master_weights=True), [0])
-    weight = weights_of(optimizer)[-1]
-    weight.detach().fill_(100)
-    run(optimizer, [1])
-    assert (optimizer.state[weight]["master_weight"] - 100).abs().max() < 0.01
 
 
 @pytest.mark.parametrize(
