@@ -1,6 +1,11 @@
-cmake_minimum_required(VERSION 3.26)
-project(onepass LANGUAGES CXX)
+cmake_minimum_required(VERSION 3.25)
+project(onepass VERSION 0.1.0 LANGUAGES CXX)
 
+# pip builds the Python package, and plain CMake the photo tool. Neither needs the other's libraries.
+string(COMPARE NOTEQUAL "${SKBUILD}" "" is_pip)
+string(COMPARE EQUAL "${SKBUILD}" "" is_plain_cmake)
+option(ONEPASS_TORCH "Build the torch operators and the Python module" ${is_pip})
+option(ONEPASS_TOOL "Build onepass-isp" ${is_plain_cmake})
 set(ONEPASS_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO where that is possible")
 option(ONEPASS_TESTS "Build the C++ tests" OFF)
 option(ONEPASS_WERROR "Treat warnings as errors" OFF)
@@ -16,19 +21,51 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_COMPILE_WARNING_AS_ERROR ${ONEPASS_WERROR})
 
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
-include(cmake/torch.cmake)
-include(cmake/cuda.cmake)
 include(cmake/simd.cmake)
-
+if(ONEPASS_TORCH)
+  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+  include(cmake/torch.cmake)
+  include(cmake/cuda.cmake)
+  add_compile_definitions(_GLIBCXX_USE_CXX11_ABI=${TORCH_CXX11_ABI})
+endif()
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
-add_compile_definitions(_GLIBCXX_USE_CXX11_ABI=${TORCH_CXX11_ABI})
+if(ONEPASS_TESTS)
+  enable_testing()
+endif()
 
-# The kernels, free of torch.
-add_library(onepass_kernels STATIC
+# The kernels that the tool needs, apart so that it does not wait for the others to compile.
+add_library(onepass_camera_kernels STATIC
   src/onepass/core/cpu_isa.cpp
-  src/onepass/core/host_memory.cpp
   src/onepass/isp/apply_cpu.cpp
+  src/onepass/isp/recast_cpu.cpp)
+target_include_directories(onepass_camera_kernels PUBLIC src)
+onepass_add_simd_sources(onepass_camera_kernels
+  src/onepass/isp/apply_simd.cpp
+  src/onepass/isp/recast_simd.cpp)
+
+# Calibration files, for the Python package and for programs without torch.
+add_library(onepass_calibration STATIC
+  src/onepass/calibration/calibration.cpp
+  src/onepass/calibration/document.cpp
+  src/onepass/calibration/file_format.cpp
+  src/onepass/calibration/look.cpp
+  src/onepass/calibration/ppisp_format.cpp)
+target_include_directories(onepass_calibration PUBLIC src)
+
+if(ONEPASS_TOOL)
+  add_subdirectory(src/onepass/calibration/fit)
+  add_subdirectory(src/tool)
+  if(ONEPASS_TESTS)
+    add_subdirectory(tests/cpp/fit)
+  endif()
+endif()
+if(NOT ONEPASS_TORCH)
+  return()
+endif()
+
+# All the kernels, free of torch.
+add_library(onepass_kernels STATIC
+  src/onepass/core/host_memory.cpp
   src/onepass/isp/controller_cpu.cpp
   src/onepass/isp/photometric_cpu.cpp
   src/onepass/isp/regularizer_cpu.cpp
@@ -37,23 +74,14 @@ add_library(onepass_kernels STATIC
   src/onepass/losses/tokens_cpu.cpp
   src/onepass/multi_tensor/kernels_cpu.cpp
   src/onepass/multi_tensor/update_cpu.cpp)
-target_include_directories(onepass_kernels PUBLIC src)
+target_link_libraries(onepass_kernels PUBLIC onepass_camera_kernels)
 onepass_add_simd_sources(onepass_kernels
-  src/onepass/isp/apply_simd.cpp
   src/onepass/isp/cell_simd.cpp
   src/onepass/isp/photometric_simd.cpp
   src/onepass/losses/copy_rows_simd.cpp
   src/onepass/losses/cross_entropy_simd.cpp
   src/onepass/multi_tensor/chunk_simd.cpp
   src/onepass/multi_tensor/update_simd.cpp)
-
-# Calibration files, for the Python package and for programs without torch.
-add_library(onepass_calibration STATIC
-  src/onepass/calibration/calibration.cpp
-  src/onepass/calibration/document.cpp
-  src/onepass/calibration/file_format.cpp
-  src/onepass/calibration/ppisp_format.cpp)
-target_include_directories(onepass_calibration PUBLIC src)
 
 # The operators, for Python and for libtorch programs.
 find_package(OpenMP REQUIRED COMPONENTS CXX)  # at::parallel_for is inline, and serial without it
@@ -120,6 +148,5 @@ install(TARGETS _C onepass_torch LIBRARY DESTINATION onepass)
 install(FILES "${PROJECT_BINARY_DIR}/_build_info.py" DESTINATION onepass)
 
 if(ONEPASS_TESTS)
-  enable_testing()
   add_subdirectory(tests/cpp)
 endif()

@@ -23,8 +23,10 @@ gtest_discover_tests(libtorch_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
 add_test(NAME CudaArchitectures
   COMMAND "${CMAKE_COMMAND}" -P "${CMAKE_CURRENT_SOURCE_DIR}/cuda_architectures_test.cmake")
 if(TARGET onepass_kernels_kAvx2)
+  set(objects onepass_kernels_kAvx2 onepass_kernels_kAvx512
+    onepass_camera_kernels_kAvx2 onepass_camera_kernels_kAvx512)
+  list(TRANSFORM objects REPLACE "(.+)" "$<TARGET_OBJECTS:\\1>")
   add_test(NAME AvxCodeStaysApart
-    COMMAND "${CMAKE_COMMAND}" "-DNM=${CMAKE_NM}"
-      "-DOBJECTS=$<TARGET_OBJECTS:onepass_kernels_kAvx2>;$<TARGET_OBJECTS:onepass_kernels_kAvx512>"
+    COMMAND "${CMAKE_COMMAND}" "-DNM=${CMAKE_NM}" "-DOBJECTS=${objects}"
       -P "${CMAKE_CURRENT_SOURCE_DIR}/avx_symbols_test.cmake")
 endif()

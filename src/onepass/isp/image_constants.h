@@ -92,10 +92,12 @@ struct ImageRows {
 struct SensorMapping {
   float half_width, half_height, scale;
 
-  ONEPASS_INLINE explicit SensorMapping(const ApplyInputs& inputs)
-      : half_width(0.5F * static_cast<float>(inputs.sensor_width)),
-        half_height(0.5F * static_cast<float>(inputs.sensor_height)),
+  ONEPASS_INLINE SensorMapping(int64_t width, int64_t height)
+      : half_width(0.5F * static_cast<float>(width)),
+        half_height(0.5F * static_cast<float>(height)),
         scale(0.5F / at_least(half_width, half_height)) {}
+  ONEPASS_INLINE explicit SensorMapping(const ApplyInputs& inputs)
+      : SensorMapping(inputs.sensor_width, inputs.sensor_height) {}
 
   template <typename V>
   ONEPASS_INLINE std::array<V, 2> operator()(V x, V y) const {

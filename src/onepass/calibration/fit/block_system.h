@@ -1,0 +1,37 @@
+// A sparse symmetric system with one block of unknowns for each photo and each camera.
+#pragma once
+
+#include <Eigen/Core>
+#include <cstdint>
+#include <vector>
+
+#include "onepass/core/context.h"
+
+namespace onepass::calibration {
+
+inline constexpr int kBlockSize = 9;
+
+using BlockVector = Eigen::Matrix<double, kBlockSize, 1>;
+using BlockMatrix = Eigen::Matrix<double, kBlockSize, kBlockSize>;
+using BlockVectors = Eigen::Matrix<double, kBlockSize, Eigen::Dynamic>;  // a column for each block
+
+struct BlockSystem {
+  struct Entry {
+    int32_t column;
+    BlockMatrix values;
+  };
+  struct Row {
+    BlockMatrix diagonal = BlockMatrix::Zero();
+    std::vector<Entry> left;  // of the diagonal
+  };
+
+  std::vector<Row> rows;
+  BlockVectors right_side;
+  // What damping is relative to. It is 0 for an unknown that is held where it is.
+  BlockVectors curvature;
+
+  // By conjugate gradients: factorising a thousand photos that all overlap would take minutes.
+  [[nodiscard]] BlockVectors solve(double damping, ThreadPool& threads) const;
+};
+
+}  // namespace onepass::calibration

@@ -1,0 +1,95 @@
+// Levenberg-Marquardt over photos and cameras. After each step the points are solved anew.
+#include "onepass/calibration/fit/fit.h"
+
+#include <algorithm>
+
+#include "onepass/calibration/fit/scene.h"
+#include "onepass/calibration/fit/survey.h"
+
+namespace onepass::calibration {
+namespace {
+
+constexpr int kMostIterations = 30;
+constexpr double kIndependentPerPhoto = 200;
+
+void hold_what_is_undetermined(const PhotoSet& set, const Gaps& gaps, Priors& priors) {
+  for (const int32_t camera : gaps.cameras_without_vignetting) {
+    priors.hold(block_of_camera(set, camera), 0, kResponse);
+  }
+  for (int32_t camera = 0; camera < std::ssize(set.cameras); ++camera) {
+    if (set.cameras[camera].is_linear ||
+        std::ranges::binary_search(gaps.cameras_without_response, camera)) {
+      priors.hold(block_of_camera(set, camera), kResponse, isp::kCrfValues);
+    }
+  }
+}
+
+// Returns the number of iterations.
+int minimise(const PhotoSet& set, const Priors& priors, BlockVectors& unknowns, ThreadPool& threads,
+             const std::function<void(int)>& on_iteration) {
+  constexpr double kLeastDamping = 1e-7;
+  constexpr double kMostDamping = 10;
+  // The cost is a log-likelihood, so this is well inside the uncertainty of a photo's unknowns.
+  const double negligible = 0.01 * static_cast<double>(unknowns.cols());
+  const auto observations = static_cast<double>(set.fitted.observations().size());
+  Scene scene(set, unknowns, threads);
+  Loss loss{
+      scene.noise(),
+      std::min(1.0, kIndependentPerPhoto * static_cast<double>(set.photos.size()) / observations)};
+  scene = scene.refitted(unknowns, loss);
+
+  double damping = 1e-4;
+  for (int iteration = 1;; ++iteration) {
+    if (on_iteration) {
+      on_iteration(iteration);
+    }
+    BlockSystem system = scene.reduced_system(loss);
+    priors.add_to(system, unknowns);
+    const double cost = scene.cost(loss) + priors.cost(unknowns);
+    double gain = 0;
+    while (!(gain > 0) && damping < kMostDamping) {
+      const BlockVectors trial = unknowns + system.solve(damping, threads);
+      Scene moved = scene.refitted(trial, loss);
+      gain = cost - moved.cost(loss) - priors.cost(trial);
+      if (gain > 0) {
+        unknowns = trial;
+        scene = std::move(moved);
+      }
+      damping = gain > 0 ? std::max(damping / 10, kLeastDamping) : damping * 20;
+    }
+    // The noise only ever falls, and not by a trifle, so that the cost stays comparable.
+    const float noise = scene.noise();
+    const bool is_quieter = noise < 0.95F * loss.noise;
+    if (iteration == kMostIterations || !(gain > 0) || (gain < negligible && !is_quieter)) {
+      return iteration;
+    }
+    loss.noise = is_quieter ? noise : loss.noise;
+  }
+}
+
+// Gives the lone photos the others' mean, and makes the mean exposure 0 as a trainer's is.
+void centre_photos(int64_t photos, const std::vector<int32_t>& lone, BlockVectors& unknowns) {
+  auto frames = unknowns.leftCols(photos);
+  frames(Eigen::all, lone).setZero();
+  const BlockVector mean =
+      frames.rowwise().sum() / static_cast<double>(std::max<int64_t>(photos - std::ssize(lone), 1));
+  frames(Eigen::all, lone).colwise() = mean;
+  frames.row(kExposure).array() -= mean[kExposure];
+}
+
+}  // namespace
+
+Fit fit(const PhotoSet& set, ThreadPool& threads, const std::function<void(int)>& on_iteration) {
+  Priors priors(set);
+  BlockVectors unknowns = starting_point(set, priors);
+  Fit result{{}, find_gaps(set, unknowns)};
+  hold_what_is_undetermined(set, result.gaps, priors);
+  if (set.fitted.points() > 0) {
+    result.iterations = minimise(set, priors, unknowns, threads, on_iteration);
+  }
+  centre_photos(std::ssize(set.photos), result.gaps.lone_photos, unknowns);
+  result.calibration = to_calibration(set, unknowns);
+  return result;
+}
+
+}  // namespace onepass::calibration

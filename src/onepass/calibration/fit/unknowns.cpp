@@ -1,0 +1,99 @@
+#include "onepass/calibration/fit/unknowns.h"
+
+#include <cmath>
+
+#include "onepass/calibration/look.h"
+#include "onepass/isp/image_constants.h"
+
+namespace onepass::calibration {
+namespace {
+
+constexpr double kExifStops = 0.05;  // how far EXIF is usually out
+constexpr double kUnknownStops = 4;  // how far a photo without it may be from the others
+// Cameras differ more in white balance, which is the last pair, than in their primaries.
+const BlockVector kPhotoSpread{0.5, 0.5, 0.5, 0.5, 0.5, 0.5, 5, 5, kUnknownStops};
+const BlockVector kCameraSpread{0.05, 0.05, 1, 1, 1, 0.5, 0.7, 0.3, 0.7};
+
+}  // namespace
+
+Calibration to_calibration(const PhotoSet& set, const BlockVectors& unknowns) {
+  Calibration calibration;
+  for (int64_t index = 0; index < std::ssize(set.cameras); ++index) {
+    Camera& camera = calibration.cameras.emplace_back(Camera{set.cameras[index].name});
+    const auto values = unknowns.col(block_of_camera(set, index)).cast<float>().eval();
+    for (int c = 0; c < 3; ++c) {
+      std::copy_n(values.data(), kResponse, camera.vignetting[c].begin());
+      std::copy_n(values.data() + kResponse, isp::kCrfValues, camera.crf[c].begin());
+    }
+  }
+  for (int64_t index = 0; index < std::ssize(set.photos); ++index) {
+    const auto values = unknowns.col(index).cast<float>().eval();
+    Image& image = calibration.images.emplace_back(
+        Image{set.photos[index].name, set.photos[index].camera, values[kExposure]});
+    std::copy_n(values.data(), isp::kColorValues, image.color.begin());
+  }
+  return calibration;
+}
+
+Priors::Priors(const PhotoSet& set)
+    : photos_(std::ssize(set.photos)),
+      centre_(BlockVectors::Zero(kBlockSize, photos_ + std::ssize(set.cameras))),
+      weight_(centre_) {
+  double total_stops = 0;
+  double recorded = 0;
+  for (const PhotoSet::Photo& photo : set.photos) {
+    total_stops += photo.stops.value_or(0);
+    recorded += photo.stops ? 1 : 0;
+  }
+  for (int64_t photo = 0; photo < photos_; ++photo) {
+    weight_.col(photo) = kPhotoSpread.array().square().inverse();
+    if (const auto stops = set.photos[photo].stops) {
+      centre_(kExposure, photo) = *stops - total_stops / recorded;
+      weight_(kExposure, photo) = 1 / (kExifStops * kExifStops);
+    }
+  }
+  for (int64_t camera = 0; camera < std::ssize(set.cameras); ++camera) {
+    const int64_t block = block_of_camera(set, camera);
+    weight_.col(block) = kCameraSpread.array().square().inverse();
+    const auto response = plain_response(set.cameras[camera].is_linear ? 1 : 1 / kUsualGamma);
+    std::ranges::copy(response, &centre_(kResponse, block));
+  }
+}
+
+Priors::Term Priors::term(int value, int64_t block, double offset) const {
+  double weight = weight_(value, block);
+  if (block < photos_ && value == kExposure) {
+    // An editor may have changed a photo's brightness, so the pull on it levels off.
+    const double root = std::sqrt(1 + weight * offset * offset / 4);
+    return {4 * (root - 1), weight / root};
+  }
+  if (block >= photos_ && value == isp::slot::kAlpha1 && offset > 0) {
+    weight *= 1e4;  // the model cannot brighten a corner
+  }
+  return {weight * offset * offset / 2, weight};
+}
+
+double Priors::cost(const BlockVectors& unknowns) const {
+  double total = 0;
+  for (int64_t block = 0; block < unknowns.cols(); ++block) {
+    for (int value = 0; value < kBlockSize; ++value) {
+      total += term(value, block, unknowns(value, block) - centre_(value, block)).cost;
+    }
+  }
+  return total;
+}
+
+void Priors::add_to(BlockSystem& system, const BlockVectors& unknowns) const {
+  for (int64_t block = 0; block < unknowns.cols(); ++block) {
+    for (int value = 0; value < kBlockSize; ++value) {
+      const double offset = unknowns(value, block) - centre_(value, block);
+      const double weight = term(value, block, offset).weight;
+      double& diagonal = system.rows[block].diagonal(value, value);
+      diagonal += weight;
+      system.right_side(value, block) -= weight * offset;
+      system.curvature(value, block) = weight > 0 ? diagonal : 0;
+    }
+  }
+}
+
+}  // namespace onepass::calibration

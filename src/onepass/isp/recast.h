@@ -1,0 +1,44 @@
+// Turns a photo into the one that another camera and frame, with no vignetting, would have taken:
+// the inverse and the forward model in one pass over pixels as files store them. For the CPU alone.
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "onepass/core/context.h"
+#include "onepass/isp/recast_math.h"
+
+namespace onepass::isp {
+
+// Interleaved RGB with no gap between rows. T is uint8_t, uint16_t or float.
+template <typename T>
+struct Raster {
+  T* data;
+  int64_t width, height;
+};
+
+// In place. Floats outside [0, 1] pass both responses unchanged, and a pixel that is not finite
+// stays as it is.
+template <typename T>
+void recast(const CpuContext& context, const RecastConstants& constants, const Raster<T>& photo);
+
+// For bytes, looking the two responses up is several times as fast as evaluating them.
+struct ByteResponses {
+  // A linear value's entry is its exponent and the top of its mantissa, so black is as finely
+  // divided as the eye needs.
+  static constexpr int kDroppedBits = 14;
+  static constexpr float kDarkest = 0x1p-28F;
+  static constexpr uint32_t kFirstEntry = (127U - 28U) << (23 - kDroppedBits);
+  static constexpr uint32_t kEntries = (28U << (23 - kDroppedBits)) + 1;
+
+  Rgb<std::array<float, 256>> linear;
+  Rgb<std::array<uint8_t, kEntries>> bytes;
+};
+
+template <CpuIsa kIsa, typename T>
+struct RecastLoops {
+  static void row(const RecastConstants& constants, const ByteResponses* responses,
+                  const Raster<T>& photo, int64_t row);
+};
+
+}  // namespace onepass::isp

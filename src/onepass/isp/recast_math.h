@@ -1,0 +1,88 @@
+// One pixel's way from one camera and frame to another. `V` is float or Lanes.
+#pragma once
+
+#include "onepass/isp/inverse_math.h"
+#include "onepass/isp/pixel_math.h"
+
+namespace onepass::isp {
+
+struct RecastConstants {
+  FrameConstants unmix, mix;
+  Rgb<ChannelConstants> source;
+  Rgb<Curve> target;
+  // Takes each linear channel to how nearly it has clipped, from 0 to 1.
+  Rgb<float> white_start{}, white_slope{};
+
+  // Each argument has one frame and one camera. With `keeps_white`, what was white stays so: how
+  // much brighter it really was is unknown, and correcting it would give grey or pink.
+  ONEPASS_INLINE RecastConstants(const Tables<const float>& from, const Tables<const float>& to,
+                                 bool keeps_white)
+      : unmix(ToRadiance::of_frame(from, 0)), mix(ToPhoto::of_frame(to, 0)) {
+    constexpr float kNearlyWhite = 0.92F;
+    constexpr float kWhite = 0.99F;
+    for (int c = 0; c < 3; ++c) {
+      source[c] = channel_constants(from, 0, c);
+      target[c] = channel_constants(to, 0, c).curve;
+      if (keeps_white) {
+        white_start[c] = InverseResponse<float>(source[c].curve, kNearlyWhite).output();
+        const float end = InverseResponse<float>(source[c].curve, kWhite).output();
+        white_slope[c] = 1 / at_least(end - white_start[c], 1e-6F);
+      }
+    }
+  }
+};
+
+// The colour stage without its 1e-5, which the two directions would nearly cancel.
+template <typename V>
+ONEPASS_INLINE Rgb<V> recoloured(const FrameConstants& frame, const Rgb<V>& pixel) {
+  const Rgb<V> mixed = mixed_by(frame, pixel);
+  const V before = pixel[0] + pixel[1] + pixel[2];
+  const V after = mixed[0] + mixed[1] + mixed[2];
+  return times(mixed, select(V(0.0F) < before * after, before / after, 1.0F));
+}
+
+// What happens between the two responses.
+template <typename V>
+ONEPASS_INLINE Rgb<V> relit(const RecastConstants& constants, const Rgb<V>& linear,
+                            const Position<V>& position) {
+  constexpr float kLeastLight = 1.0F / 256;
+  const float gain = constants.mix.gain / constants.unmix.gain;
+  Rgb<V> light = recoloured(constants.unmix, linear);
+  V whiteness = 1.0F;
+  ONEPASS_UNROLL
+  for (int c = 0; c < 3; ++c) {
+    const V share = VignettingStage<V>(constants.source[c].falloff, position).factor;
+    light[c] = light[c] * (gain / at_least(share, kLeastLight));
+    whiteness =
+        at_most((linear[c] - constants.white_start[c]) * constants.white_slope[c], whiteness);
+  }
+  light = recoloured(constants.mix, light);
+  whiteness = at_least(whiteness, 0.0F);
+  ONEPASS_UNROLL
+  for (int c = 0; c < 3; ++c) {
+    light[c] += whiteness * whiteness * at_least(linear[c] - light[c], 0.0F);
+  }
+  return light;
+}
+
+template <typename V>
+ONEPASS_INLINE Rgb<V> recast_pixel(const RecastConstants& constants, const Rgb<V>& photo,
+                                   const Position<V>& position) {
+  Rgb<V> pixel;
+  ONEPASS_UNROLL
+  for (int c = 0; c < 3; ++c) {
+    const V linear = InverseResponse<V>(constants.source[c].curve, photo[c]).output();
+    pixel[c] = select(clamp_to_unit(photo[c]) == photo[c], linear, photo[c]);
+  }
+  pixel = relit(constants, pixel, position);
+  const auto is_finite = photo[0] * 0.0F + photo[1] * 0.0F + photo[2] * 0.0F == 0.0F;
+  ONEPASS_UNROLL
+  for (int c = 0; c < 3; ++c) {
+    const V encoded = ResponseStage<V>(constants.target[c], pixel[c]).output();
+    pixel[c] =
+        select(is_finite, select(clamp_to_unit(pixel[c]) == pixel[c], encoded, pixel[c]), photo[c]);
+  }
+  return pixel;
+}
+
+}  // namespace onepass::isp

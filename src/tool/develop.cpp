@@ -1,0 +1,112 @@
+#include "tool/develop.h"
+
+#include <opencv2/imgproc.hpp>
+
+#include "onepass/isp/recast.h"
+#include "tool/context.h"
+#include "tool/names.h"
+
+namespace onepass::tool {
+namespace {
+
+using calibration::Look;
+
+Look suited_to(const Photo& photo, Look look) {
+  if (photo.pixels.channels() == 1) {
+    look.frame.color = {};
+  }
+  return look;
+}
+
+template <typename Change>
+void change_as_rgb(cv::Mat& pixels, const Change& change) {
+  const bool is_grey = pixels.channels() == 1;
+  if (is_grey) {
+    cv::cvtColor(pixels, pixels, cv::COLOR_GRAY2RGB);
+  }
+  change(pixels);
+  if (is_grey) {
+    cv::extractChannel(pixels, pixels, 1);
+  }
+}
+
+void convert(cv::Mat& pixels, int depth) {
+  if (pixels.depth() != depth) {
+    pixels.convertTo(pixels, depth, full_scale(depth) / full_scale(pixels.depth()));
+  }
+}
+
+void recast(Photo& photo, const Look& from, const Look& to, bool keeps_white) {
+  const isp::RecastConstants constants(suited_to(photo, from).tables(),
+                                       suited_to(photo, to).tables(), keeps_white);
+  change_as_rgb(photo.pixels, [&](cv::Mat& rgb) {
+    CV_Assert(rgb.isContinuous());
+    Borrowed borrowed;
+    const auto run = [&]<typename T>(T* data) {
+      isp::recast(borrowed.context(), constants, isp::Raster<T>{data, rgb.cols, rgb.rows});
+    };
+    if (rgb.depth() == CV_8U) {
+      run(rgb.ptr<uint8_t>());
+    } else if (rgb.depth() == CV_16U) {
+      run(rgb.ptr<uint16_t>());
+    } else {
+      run(rgb.ptr<float>());
+    }
+  });
+}
+
+void notice_narrower_alpha(Photo& photo, int depth) {
+  if (!photo.alpha.empty() && photo.alpha.depth() == CV_32F && depth != CV_32F) {
+    photo.notices.emplace_back("its floating-point alpha became 16-bit");
+  }
+}
+
+}  // namespace
+
+cv::Mat photo_of(const cv::Mat& radiance, const Look& look) {
+  CV_Assert(radiance.type() == CV_32FC3 && radiance.isContinuous());
+  const int64_t width = radiance.cols;
+  const isp::RowChoice only_row{.rows = 1, .shared = 0};
+  const isp::ApplyInputs inputs{
+      .rgb = {{radiance.data}, {1, radiance.rows, width, 3}, {0, 3 * width, 3, 1}},
+      .pixel_coords = {},
+      .sensor_width = width,
+      .sensor_height = radiance.rows,
+      .tables = look.tables(),
+      .camera = only_row,
+      .frame = only_row};
+  cv::Mat photo(radiance.size(), CV_32FC3);
+  Borrowed borrowed;
+  isp::apply_forward(borrowed.context(), inputs, photo.data);
+  return photo;
+}
+
+void correct(Photo& photo, const Look& own, const Look& wanted) {
+  recast(photo, own, wanted, photo.pixels.depth() != CV_32F);
+}
+
+void apply(Photo& photo, const Look& look, int depth) {
+  notice_narrower_alpha(photo, depth);
+  const Look suited = suited_to(photo, look);
+  convert(photo.pixels, CV_32F);
+  change_as_rgb(photo.pixels, [&](cv::Mat& rgb) { rgb = photo_of(rgb, suited); });
+  convert(photo.pixels, depth);
+}
+
+void undo(Photo& photo, const Look& look, int depth) {
+  notice_narrower_alpha(photo, depth);
+  convert(photo.pixels, CV_32F);
+  recast(photo, look, calibration::linear_look(), false);
+  if (depth != CV_32F) {
+    const double rounding = 0.5 / full_scale(depth);
+    cv::Mat fits;
+    cv::inRange(photo.pixels, cv::Scalar::all(-rounding), cv::Scalar::all(1 + rounding), fits);
+    if (const int clipped = fits.size().area() - cv::countNonZero(fits); clipped > 0) {
+      photo.notices.push_back("radiance outside 0 to 1 was clipped in " +
+                              counted(clipped, "pixel") + "; --format exr keeps it");
+    }
+  }
+  convert(photo.pixels, depth);
+}
+
+}  // namespace onepass::tool

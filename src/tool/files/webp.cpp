@@ -1,0 +1,126 @@
+// Through libwebp: OpenCV does not say whether a file was lossless, and drops colour under alpha 0.
+#include <webp/decode.h>
+#include <webp/encode.h>
+#include <webp/mux.h>
+
+#include <algorithm>
+#include <stdexcept>
+
+#include "tool/files/codec.h"
+
+namespace onepass::tool {
+namespace {
+
+constexpr float kLossyQuality = 98;
+constexpr float kLosslessEffort = 25;
+
+struct Settings {
+  std::vector<Chunk> chunks;
+  bool is_lossless = true;
+};
+
+Settings read_chunks(std::string_view file, Origin& origin, Notices& notices) {
+  Settings settings;
+  file = file.substr(0, load_integer(file, 4, 4, Endian::kLittle) + size_t{8});
+  for (size_t at = 12; at + 8 <= file.size();) {
+    const std::string_view name = file.substr(at, 4);
+    const size_t size = load_integer(file, at + 4, 4, Endian::kLittle);
+    const std::string_view data = file.substr(at + 8, size);
+    if (data.size() < size) {
+      throw std::runtime_error("damaged WebP: the file is truncated");
+    }
+    if (name == "EXIF") {
+      read_exif_block(data, origin.metadata, notices);
+    } else if (name == "XMP ") {
+      origin.metadata.xmp = data;
+    } else if (name == "ICCP") {
+      origin.metadata.profile = data;
+    } else if (name == "VP8 ") {
+      settings.is_lossless = false;
+    } else if (!name.starts_with("VP8") && name != "ALPH") {
+      settings.chunks.push_back({std::string(name), std::string(data)});
+      origin.unportable.insert(printable(name));
+    }
+    at += 8 + size + size % 2;
+  }
+  return settings;
+}
+
+void require(bool succeeded) {
+  if (!succeeded) {
+    throw std::runtime_error("libwebp could not encode it");
+  }
+}
+
+Bytes encode_pixels(const cv::Mat& samples, bool is_lossless) {
+  WebPConfig config;
+  WebPPicture picture;
+  require(samples.channels() >= 3 && WebPConfigInit(&config) != 0 &&
+          WebPPictureInit(&picture) != 0);
+  const std::unique_ptr<WebPPicture, decltype(&WebPPictureFree)> pixels(&picture, WebPPictureFree);
+  config.lossless = static_cast<int>(is_lossless);
+  config.quality = is_lossless ? kLosslessEffort : kLossyQuality;
+  config.exact = 1;
+  config.use_sharp_yuv = 1;
+  picture.use_argb = 1;
+  picture.width = samples.cols;
+  picture.height = samples.rows;
+  WebPMemoryWriter writer;
+  WebPMemoryWriterInit(&writer);
+  const std::unique_ptr<WebPMemoryWriter, decltype(&WebPMemoryWriterClear)> written(
+      &writer, WebPMemoryWriterClear);
+  picture.writer = WebPMemoryWrite;
+  picture.custom_ptr = &writer;
+  const auto load = has_alpha(samples) ? WebPPictureImportRGBA : WebPPictureImportRGB;
+  require(load(&picture, samples.data, static_cast<int>(samples.step)) != 0);
+  require(WebPEncode(&config, &picture) != 0);
+  return {writer.mem, writer.mem + writer.size};
+}
+
+}  // namespace
+
+cv::Mat read_webp(std::string_view file, Extent extent, Origin& origin, Notices& notices) {
+  WebPBitstreamFeatures features;
+  if (WebPGetFeatures(bytes_of(file), file.size(), &features) != VP8_STATUS_OK) {
+    throw std::runtime_error("damaged WebP: its header cannot be read");
+  }
+  origin.size = checked_size(features.width, features.height);
+  if (features.has_animation != 0) {
+    throw std::runtime_error("animated WebP is not supported");
+  }
+  origin.settings = read_chunks(file, origin, notices);
+  if (extent == Extent::kHeader) {
+    return {};
+  }
+  cv::Mat samples(origin.size, features.has_alpha != 0 ? CV_8UC4 : CV_8UC3);
+  const auto decode = has_alpha(samples) ? WebPDecodeRGBAInto : WebPDecodeRGBInto;
+  if (decode(bytes_of(file), file.size(), samples.data, samples.total() * samples.elemSize(),
+             static_cast<int>(samples.step)) == nullptr) {
+    throw std::runtime_error("damaged WebP: its pixels cannot be decoded");
+  }
+  return samples;
+}
+
+Bytes write_webp(const Output& output, Notices& notices) {
+  const auto& settings = output.settings<Settings>();
+  const Bytes bare = encode_pixels(output.samples, settings.is_lossless);
+  const WebPData image{bare.data(), bare.size()};
+  const std::unique_ptr<WebPMux, decltype(&WebPMuxDelete)> mux(WebPMuxCreate(&image, 0),
+                                                               WebPMuxDelete);
+  const auto add = [&](const std::string& name, const std::string& data) {
+    const WebPData chunk{bytes_of(data), data.size()};
+    require(data.empty() || WebPMuxSetChunk(mux.get(), name.c_str(), &chunk, 1) == WEBP_MUX_OK);
+  };
+  add("ICCP", output.metadata.profile);
+  add("EXIF", marked_exif(output.metadata, output.encoding.operation, notices));
+  add("XMP ", marked_xmp(output.metadata, output.encoding.operation, notices));
+  for (const Chunk& chunk : settings.chunks) {
+    add(chunk.name, chunk.data);
+  }
+  WebPData file{};
+  const std::unique_ptr<WebPData, decltype(&WebPDataClear)> assembled(&file, WebPDataClear);
+  require(WebPMuxAssemble(mux.get(), &file) == WEBP_MUX_OK);
+  return {file.bytes, file.bytes + file.size};
+}
+
+}  // namespace onepass::tool

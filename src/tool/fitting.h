@@ -1,0 +1,13 @@
+// From a folder's photos to their calibration.
+#pragma once
+
+#include "onepass/calibration/fit/fit.h"
+#include "tool/inputs.h"
+#include "tool/options.h"
+
+namespace onepass::tool {
+
+// Reports how well it went, and what the photos did not determine. Skipped photos are left out.
+calibration::Fit fit_photos(std::vector<Input>& inputs, const Options& options, Report& report);
+
+}  // namespace onepass::tool
