@@ -1,4 +1,4 @@
-# make demo, splatting, finetune, test, bench and lint each set up what they need first.
+# make demo, tool, splatting, finetune, test, bench and lint each set up what they need first.
 #
 #   TORCH=system  use the torch that $(PYTHON) already has, instead of installing one
 #   PHOTO=path    the demo's photograph
@@ -15,11 +15,15 @@ override SCENE := $(value SCENE)
 override DATA := $(value DATA)
 export PHOTO SCENE DATA
 
-.PHONY: demo splatting finetune test bench lint format build clean
-.PHONY: environment splatting-environment finetune-environment
+.PHONY: demo tool splatting finetune test bench lint format build clean
+.PHONY: environment tool-environment splatting-environment finetune-environment
+.PHONY: readers-environment optional-tool
 
-demo: build
+demo: build optional-tool
 	@.venv/bin/python -m examples.demo $${PHOTO:+"--photo=$$PHOTO"}
+
+tool: tool-environment
+	@scripts/build_tool.sh
 
 splatting: build splatting-environment
 	@.venv/bin/python -m examples.splatting $(ARGS) $${SCENE:+-- "$$SCENE"}
@@ -27,14 +31,15 @@ splatting: build splatting-environment
 finetune: build finetune-environment
 	@.venv/bin/python -m examples.finetune $(ARGS) $${DATA:+-- "$$DATA"}
 
-test: build
+test: build optional-tool $(if $(filter system,$(TORCH)),,readers-environment)
 	.venv/bin/python -m cmake --build build --target onepass_cpp_tests
+	if [ -x build/tool/onepass-isp ]; then cmake --build build/tool --target onepass_fit_tests; fi
 	.venv/bin/python -m pytest $(ARGS)
 
 bench: build
 	.venv/bin/python -m benchmarks $(ARGS)
 
-lint: environment
+lint: environment tool-environment
 	scripts/lint.sh
 
 format: environment
@@ -45,6 +50,16 @@ build: environment
 
 environment:
 	@scripts/set_up.sh "$(PYTHON)" "$(TORCH)"
+
+tool-environment:
+	@scripts/set_up_tool.sh
+
+# TORCH=system has to work offline, so it installs nothing for the tool.
+optional-tool: environment $(if $(filter system,$(TORCH)),,tool-environment)
+	@if scripts/set_up_tool.sh --check; then scripts/build_tool.sh; fi
+
+readers-environment: environment
+	@.venv/bin/python -m pip install --quiet --disable-pip-version-check -r requirements-readers.txt
 
 # Without these packages, make test skips the splatting example.
 splatting-environment: environment

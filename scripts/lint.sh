@@ -37,4 +37,4 @@ if nvcc=$(command -v nvcc); then
 else
   echo "No nvcc, so clang-tidy passes over the CUDA code."
 fi
-files '*.cpp' | tidy
+files '*.cpp' | tidy -isystem/usr/include/{eigen3,Imath,opencv4,OpenEXR} -DONEPASS_VERSION='""'

@@ -4,6 +4,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 export PIP_DISABLE_PIP_VERSION_CHECK=1
+source scripts/apt.sh
 python=$1 torch=$2
 
 missing=()
@@ -13,13 +14,7 @@ g++ -E -x c++ - <<<'#include <gtest/gtest.h>' >/dev/null 2>&1 || missing+=(libgt
 import ensurepip, pathlib, sysconfig
 assert pathlib.Path(sysconfig.get_path("include"), "Python.h").exists()
 PYTHON
-if ((${#missing[@]})); then
-  echo "Installing system packages: ${missing[*]}"
-  as_root=(env DEBIAN_FRONTEND=noninteractive)
-  ((EUID == 0)) || as_root=(sudo "${as_root[@]}")
-  "${as_root[@]}" apt-get update -qq
-  "${as_root[@]}" apt-get install -y -qq ca-certificates "${missing[@]}"
-fi
+install_packages "${missing[@]}"
 
 interpreter=$("$python" -c 'import sys; print(sys.prefix, sys.version)')
 wanted="$torch $(cksum <requirements-dev.txt)"
@@ -34,7 +29,7 @@ if [[ $interpreter != "$PWD/.venv "* && $(cat .venv/made-from 2>/dev/null) != "$
     exit 1
   fi
   echo "Creating .venv"
-  rm -rf build
+  [[ ! -d build ]] || find build -mindepth 1 -maxdepth 1 ! -name tool -exec rm -r {} +
   "$python" -m venv --clear .venv
   if [[ $torch == system ]]; then
     # --system-site-packages would miss a torch that itself lives in a virtual environment.

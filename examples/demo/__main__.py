@@ -1,4 +1,4 @@
-"""Shows onepass's three kernel families at work."""
+"""Shows onepass's three kernel families and its photo tool at work."""
 
 import argparse
 import sys
@@ -8,6 +8,7 @@ import torch
 from PIL.Image import DecompressionBombError
 
 from examples.demo.compare_speed import compare_speed
+from examples.demo.correct_photos import TOOL, correct_photos
 from examples.demo.recover_camera import load_photo, recover_camera
 from examples.demo.train_on_text import train_on_text
 from onepass import _build_info
@@ -16,14 +17,18 @@ from onepass import _build_info
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m examples.demo", description=__doc__)
     parser.add_argument("--photo", type=Path, help="a photograph of your own")
-    parser.add_argument("--output", type=Path, default=Path("output"), help="the picture's folder")
+    parser.add_argument("--output", type=Path, default=Path("output"), help="the pictures' folder")
     args = parser.parse_args()
     picture = args.output / "camera.png"
     try:
         photo = load_photo(args.photo and args.photo.expanduser())
     except (OSError, DecompressionBombError) as error:
         sys.exit(f"Cannot read the photo {args.photo}: {error}")
-    if args.photo and args.photo.resolve() == picture.resolve():
+    mosaics, corrected = args.output / "photo_set.png", args.output / "photo_set"
+    if args.photo and any(
+        args.photo.resolve().is_relative_to(path.resolve())
+        for path in (picture, mosaics, corrected)
+    ):
         sys.exit(f"The photo {args.photo} would be overwritten; copy it elsewhere first")
     args.output.mkdir(parents=True, exist_ok=True)
 
@@ -49,6 +54,15 @@ def main() -> None:
         "the loss did not fall": losses[-1] < losses[0],
         "memory grew": is_level,
     }
+
+    print("\n4. Making nine overlapping photos agree, with onepass-isp", flush=True)
+    if TOOL.exists():
+        first, last = correct_photos(corrected, mosaics)
+        print(f"Overlaps differed by {first:.1f} levels, and now by {last:.1f}. Both: {mosaics}")
+        checks["the photos do not agree to 4 levels"] = last < 4
+    else:
+        print("Passed over, because the tool is not built. `make tool` builds it.")
+
     if failures := [message for message, passed in checks.items() if not passed]:
         sys.exit(f"The demo failed: {', '.join(failures)}")
 

@@ -85,7 +85,10 @@ def read_photo(path: Path, lens: Lens) -> tuple[Tensor, list[float | None]]:
                 )
             if image.mode.startswith(("I", "F")):  # Pillow would clip these, not scale them
                 raise InputError(f"The photo {path} has mode {image.mode}; convert it to 8 bits")
-            tags = image.getexif().get_ifd(ExifTags.IFD.Exif)
+            exif = image.getexif()
+            # onepass-isp keeps the exposure tags of a photo whose brightness it has changed.
+            is_corrected = str(exif.get(ExifTags.Base.ProcessingSoftware)).startswith("onepass-isp")
+            tags = {} if is_corrected else exif.get_ifd(ExifTags.IFD.Exif)
             pixels = np.array(image.convert("RGB").resize(lens.size, Image.Resampling.LANCZOS))
     except FileNotFoundError as error:
         is_cut = any(other.name.startswith(f"{path.name} ") for other in path.parent.glob("*"))

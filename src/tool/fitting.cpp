@@ -97,6 +97,11 @@ void warn_of_gaps(const PhotoSet& set, const calibration::Gaps& gaps, Report& re
        " is not determined, and is left alone: points must move about the frame");
   warn(gaps.cameras_without_response, set.cameras, "the response of ",
        " is not determined, and is left at a gamma of 2.2: exposures must differ");
+  if (gaps.is_power_assumed) {
+    report.warn(
+        "EXIF gives no exposures that match the photos, so a mid-tone gamma of 2.2 is assumed; "
+        "corrected photos agree all the same, but stops are right only up to a factor");
+  }
 }
 
 }  // namespace

@@ -4,7 +4,7 @@ find_package(Threads REQUIRED)
 # Links no torch, which proves that the kernels need none.
 add_executable(kernel_tests EXCLUDE_FROM_ALL
   calibration_test.cpp core_test.cpp cpu_isp_test.cpp cpu_kernels_test.cpp
-  cpu_optimizer_test.cpp cpu_photometric_test.cpp tensor_table_test.cpp)
+  cpu_optimizer_test.cpp cpu_photometric_test.cpp cpu_recast_test.cpp tensor_table_test.cpp)
 target_link_libraries(kernel_tests
   PRIVATE onepass_calibration onepass_kernels GTest::gtest_main Threads::Threads)
 

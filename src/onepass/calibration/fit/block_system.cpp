@@ -59,7 +59,8 @@ BlockVectors BlockSystem::solve(double damping, ThreadPool& threads) const {
   double size = dot(residual, direction);
   const double small_enough = kTolerance * kTolerance * size;
   for (int iteration = 0; iteration < kMostIterations && size > small_enough; ++iteration) {
-    const BlockVectors product = times(rows, direction, threads) + added.cwiseProduct(direction);
+    BlockVectors product = times(rows, direction, threads) + added.cwiseProduct(direction);
+    product.reshaped() += wide_slopes.transpose() * (wide_slopes * flat(direction));
     const double length = size / dot(direction, product);
     solution += length * direction;
     residual -= length * product;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <Eigen/Core>
+#include <Eigen/SparseCore>
 #include <cstdint>
 #include <vector>
 
@@ -15,6 +16,10 @@ using BlockVector = Eigen::Matrix<double, kBlockSize, 1>;
 using BlockMatrix = Eigen::Matrix<double, kBlockSize, kBlockSize>;
 using BlockVectors = Eigen::Matrix<double, kBlockSize, Eigen::Dynamic>;  // a column for each block
 
+inline Eigen::Map<const Eigen::VectorXd> flat(const BlockVectors& blocks) {
+  return {blocks.data(), blocks.size()};
+}
+
 struct BlockSystem {
   struct Entry {
     int32_t column;
@@ -26,6 +31,9 @@ struct BlockSystem {
   };
 
   std::vector<Row> rows;
+  // A few residuals that each involve many blocks, by the unknowns in column order. Their squares
+  // are part of the matrix, but would fill `rows`.
+  Eigen::SparseMatrix<double> wide_slopes;
   BlockVectors right_side;
   // What damping is relative to. It is 0 for an unknown that is held where it is.
   BlockVectors curvature;

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "onepass/calibration/fit/power.h"
 #include "onepass/calibration/fit/scene.h"
 #include "onepass/calibration/fit/survey.h"
 
@@ -10,22 +11,22 @@ namespace onepass::calibration {
 namespace {
 
 constexpr int kMostIterations = 30;
-constexpr double kIndependentPerPhoto = 200;
+constexpr double kIndependentPerPhoto = 50;
 
 void hold_what_is_undetermined(const PhotoSet& set, const Gaps& gaps, Priors& priors) {
   for (const int32_t camera : gaps.cameras_without_vignetting) {
     priors.hold(block_of_camera(set, camera), 0, kResponse);
   }
   for (int32_t camera = 0; camera < std::ssize(set.cameras); ++camera) {
-    if (set.cameras[camera].is_linear ||
-        std::ranges::binary_search(gaps.cameras_without_response, camera)) {
+    if (!gaps.fits_response(set, camera)) {
       priors.hold(block_of_camera(set, camera), kResponse, isp::kCrfValues);
     }
   }
 }
 
 // Returns the number of iterations.
-int minimise(const PhotoSet& set, const Priors& priors, BlockVectors& unknowns, ThreadPool& threads,
+int minimise(const PhotoSet& set, const Priors& priors, const PowerPrior& power,
+             BlockVectors& unknowns, ThreadPool& threads,
              const std::function<void(int)>& on_iteration) {
   constexpr double kLeastDamping = 1e-7;
   constexpr double kMostDamping = 10;
@@ -45,12 +46,13 @@ int minimise(const PhotoSet& set, const Priors& priors, BlockVectors& unknowns, 
     }
     BlockSystem system = scene.reduced_system(loss);
     priors.add_to(system, unknowns);
-    const double cost = scene.cost(loss) + priors.cost(unknowns);
+    power.add_to(system, unknowns);
+    const double cost = scene.cost(loss) + priors.cost(unknowns) + power.cost(unknowns);
     double gain = 0;
     while (!(gain > 0) && damping < kMostDamping) {
       const BlockVectors trial = unknowns + system.solve(damping, threads);
       Scene moved = scene.refitted(trial, loss);
-      gain = cost - moved.cost(loss) - priors.cost(trial);
+      gain = cost - moved.cost(loss) - priors.cost(trial) - power.cost(trial);
       if (gain > 0) {
         unknowns = trial;
         scene = std::move(moved);
@@ -84,8 +86,10 @@ Fit fit(const PhotoSet& set, ThreadPool& threads, const std::function<void(int)>
   BlockVectors unknowns = starting_point(set, priors);
   Fit result{{}, find_gaps(set, unknowns)};
   hold_what_is_undetermined(set, result.gaps, priors);
+  const PowerPrior power(set, result.gaps, unknowns);
+  result.gaps.is_power_assumed = power.is_assumed();
   if (set.fitted.points() > 0) {
-    result.iterations = minimise(set, priors, unknowns, threads, on_iteration);
+    result.iterations = minimise(set, priors, power, unknowns, threads, on_iteration);
   }
   centre_photos(std::ssize(set.photos), result.gaps.lone_photos, unknowns);
   result.calibration = to_calibration(set, unknowns);

@@ -1,6 +1,7 @@
 // Fits the camera model to photos of one scene. docs/photo-fit.md describes the method.
 #pragma once
 
+#include <algorithm>
 #include <functional>
 #include <optional>
 #include <vector>
@@ -16,6 +17,12 @@ struct Gaps {
   std::vector<int32_t> lone_photos;  // they have the others' mean exposure and colour
   std::vector<int32_t> cameras_without_vignetting, cameras_without_response;
   int64_t groups = 0;  // of photos that overlap; between them there is only EXIF to go by
+  bool is_power_assumed = false;  // see power.h
+
+  [[nodiscard]] bool fits_response(const PhotoSet& set, int32_t camera) const {
+    return !set.cameras[camera].is_linear &&
+           !std::ranges::binary_search(cameras_without_response, camera);
+  }
 };
 
 struct Fit {

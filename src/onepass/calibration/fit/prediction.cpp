@@ -86,7 +86,7 @@ Residual Predictor::residual(const Observation& seen, const Point& point,
   const Frame& frame = frames_[seen.photo];
   const Lens& lens = lenses_[set_->camera_of(seen)];
   const isp::VignettingStage<float> vignetting(lens.constants.falloff, seen.position);
-  const float share = std::max(vignetting.polynomial, kLeastLight);
+  const float share = std::clamp(vignetting.polynomial, kLeastLight, 1.0F);
   isp::Rgb<float> lit{};
   for (int c = 0; c < 3; ++c) {
     lit[c] = std::exp(point[c]) * frame.constants.gain * share;
@@ -125,7 +125,7 @@ Residual Predictor::residual(const Observation& seen, const Point& point,
 Point Predictor::point_behind(const Observation& seen) const {
   const isp::ChannelConstants& lens = lenses_[set_->camera_of(seen)].constants;
   const float share = isp::VignettingStage<float>(lens.falloff, seen.position).polynomial;
-  const float gain = frames_[seen.photo].constants.gain * std::max(share, kLeastLight);
+  const float gain = frames_[seen.photo].constants.gain * std::clamp(share, kLeastLight, 1.0F);
   Point point;
   for (int c = 0; c < 3; ++c) {
     const float light = set_->is_linear(seen)

@@ -202,8 +202,9 @@ BlockSystem Scene::reduced_system(const Loss& loss) const {
     }
   }
 
-  BlockSystem system{std::vector<BlockSystem::Row>(blocks), BlockVectors::Zero(kBlockSize, blocks),
-                     BlockVectors::Zero(kBlockSize, blocks)};
+  BlockSystem system;
+  system.rows.resize(blocks);
+  system.right_side = system.curvature = BlockVectors::Zero(kBlockSize, blocks);
   std::vector<PhotoSums> photo_sums(photos);
   threads_->for_each(blocks, 1, [&](int64_t turn) {
     const int64_t block = blocks - 1 - turn;  // the longest rows first

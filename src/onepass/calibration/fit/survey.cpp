@@ -4,7 +4,6 @@
 #include <algorithm>
 #include <map>
 
-#include "onepass/calibration/fit/groups.h"
 #include "onepass/calibration/fit/median.h"
 #include "onepass/calibration/fit/prediction.h"
 
@@ -42,24 +41,27 @@ std::vector<Variation> variation_of(const PhotoSet& set, const Quantity& quantit
 }
 
 void find_lone_photos(const PhotoSet& set, Gaps& gaps) {
-  Groups groups(std::ssize(set.photos));
-  std::vector<bool> is_seen(set.photos.size());
-  for (int64_t point = 0; point < set.fitted.points(); ++point) {
-    for (const Observation& seen : set.fitted[point]) {
-      groups.join(seen.photo, set.fitted[point][0].photo);
-      is_seen[seen.photo] = true;
-    }
-  }
+  Overlaps overlaps(set);
   for (int32_t photo = 0; photo < std::ssize(set.photos); ++photo) {
-    if (!is_seen[photo]) {
+    if (overlaps.observations[photo] == 0) {
       gaps.lone_photos.push_back(photo);
-    } else if (groups.leader(photo) == photo) {
+    } else if (overlaps.groups.leader(photo) == photo) {
       ++gaps.groups;
     }
   }
 }
 
 }  // namespace
+
+Overlaps::Overlaps(const PhotoSet& set)
+    : groups(std::ssize(set.photos)), observations(set.photos.size()) {
+  for (int64_t point = 0; point < set.fitted.points(); ++point) {
+    for (const Observation& seen : set.fitted[point]) {
+      groups.join(seen.photo, set.fitted[point][0].photo);
+      ++observations[seen.photo];
+    }
+  }
+}
 
 BlockVectors starting_point(const PhotoSet& set, const Priors& priors) {
   BlockVectors start = priors.centre();

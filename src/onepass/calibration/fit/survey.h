@@ -2,9 +2,17 @@
 #pragma once
 
 #include "onepass/calibration/fit/fit.h"
+#include "onepass/calibration/fit/groups.h"
 #include "onepass/calibration/fit/unknowns.h"
 
 namespace onepass::calibration {
+
+struct Overlaps {
+  explicit Overlaps(const PhotoSet& set);
+
+  Groups groups;
+  std::vector<int64_t> observations;  // of each photo
+};
 
 // The priors' centre, with the exposures that best explain each pair's median ratio of brightness.
 // A bracket's ends are too far apart for the full solve to start from nothing.

@@ -1,9 +1,9 @@
 #include "onepass/calibration/fit/unknowns.h"
 
 #include <cmath>
+#include <limits>
 
 #include "onepass/calibration/look.h"
-#include "onepass/isp/image_constants.h"
 
 namespace onepass::calibration {
 namespace {
@@ -11,8 +11,12 @@ namespace {
 constexpr double kExifStops = 0.05;  // how far EXIF is usually out
 constexpr double kUnknownStops = 4;  // how far a photo without it may be from the others
 // Cameras differ more in white balance, which is the last pair, than in their primaries.
-const BlockVector kPhotoSpread{0.5, 0.5, 0.5, 0.5, 0.5, 0.5, 5, 5, kUnknownStops};
-const BlockVector kCameraSpread{0.05, 0.05, 1, 1, 1, 0.5, 0.7, 0.3, 0.7};
+const BlockVector kPhotoSpread{1, 1, 1, 1, 1, 1, 10, 10, kUnknownStops};
+const BlockVector kCameraSpread{0.01, 0.01, 1, 0.5, 0.5, 0.5, 0.7, 0.3, 0.7};
+// Vignetting is clamped at 1 and has no slope there, so it must always fall a little. A flatter
+// shoulder would make the last few levels below white stand for most of the light.
+constexpr double kAny = std::numeric_limits<double>::infinity();
+const BlockVector kCameraCeiling{kAny, kAny, -0.005, kAny, kAny, kAny, 3, kAny, kAny};
 
 }  // namespace
 
@@ -61,16 +65,16 @@ Priors::Priors(const PhotoSet& set)
 }
 
 Priors::Term Priors::term(int value, int64_t block, double offset) const {
-  double weight = weight_(value, block);
+  const double weight = weight_(value, block);
   if (block < photos_ && value == kExposure) {
     // An editor may have changed a photo's brightness, so the pull on it levels off.
     const double root = std::sqrt(1 + weight * offset * offset / 4);
-    return {4 * (root - 1), weight / root};
+    return {4 * (root - 1), weight * offset / root, weight / root};
   }
-  if (block >= photos_ && value == isp::slot::kAlpha1 && offset > 0) {
-    weight *= 1e4;  // the model cannot brighten a corner
-  }
-  return {weight * offset * offset / 2, weight};
+  const double excess = block < photos_ ? 0 : std::max(0.0, offset - kCameraCeiling[value]);
+  const double wall = excess > 0 ? 1e4 * weight : 0;
+  return {(weight * offset * offset + wall * excess * excess) / 2, weight * offset + wall * excess,
+          weight + wall};
 }
 
 double Priors::cost(const BlockVectors& unknowns) const {
@@ -87,10 +91,10 @@ void Priors::add_to(BlockSystem& system, const BlockVectors& unknowns) const {
   for (int64_t block = 0; block < unknowns.cols(); ++block) {
     for (int value = 0; value < kBlockSize; ++value) {
       const double offset = unknowns(value, block) - centre_(value, block);
-      const double weight = term(value, block, offset).weight;
+      const auto [cost, slope, weight] = term(value, block, offset);
       double& diagonal = system.rows[block].diagonal(value, value);
       diagonal += weight;
-      system.right_side(value, block) -= weight * offset;
+      system.right_side(value, block) -= slope;
       system.curvature(value, block) = weight > 0 ? diagonal : 0;
     }
   }

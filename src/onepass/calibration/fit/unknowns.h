@@ -38,7 +38,7 @@ class Priors {
 
  private:
   struct Term {
-    double cost, weight;
+    double cost, slope, weight;
   };
   [[nodiscard]] Term term(int value, int64_t block, double offset) const;
 

@@ -1,0 +1,18 @@
+#!/usr/bin/env bash
+# Installs the system packages that onepass-isp needs. With --check, only says whether they are there.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+source scripts/apt.sh
+
+missing=()
+for package in g++ cmake ninja-build pkg-config libcli11-dev libeigen3-dev libexiv2-dev \
+  libgtest-dev libjpeg-dev libopencv-calib3d-dev libopenexr-dev libpng-dev libtiff-dev libwebp-dev \
+  nlohmann-json3-dev; do
+  [[ $(dpkg-query -Wf '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] ||
+    missing+=("$package")
+done
+if [[ ${1-} == --check ]]; then
+  ((${#missing[@]} == 0))
+else
+  install_packages "${missing[@]}"
+fi

@@ -1,0 +1,88 @@
+#include "cpu_kernels.h"
+#include "onepass/calibration/look.h"
+#include "onepass/isp/recast.h"
+
+namespace onepass {
+namespace {
+
+using calibration::Look;
+
+constexpr int64_t kWidth = 301;  // more than a block, and no multiple of any register
+constexpr int64_t kHeight = 7;
+constexpr int64_t kValues = 3 * kWidth * kHeight;
+
+Look source_look() {
+  Look look;
+  look.camera.vignetting = {
+      {{0.02F, 0, -1, 0.3F, 0}, {0, 0, -0.9F, 0, 0}, {0, 0.01F, -0.8F, 0, 0}}};
+  look.camera.crf = {{{0.5F, 0.4F, -0.9F, 0}, {0.4F, 0.4F, -0.8F, 0.1F}, {0.5F, 0, -0.9F, -0.2F}}};
+  look.frame.exposure = 0.6F;
+  look.frame.color = {0.2F, 0, 0, -0.3F, 0.1F, 0, 2, -1};
+  return look;
+}
+
+Look target_look() {
+  Look look;
+  look.camera.crf.fill(calibration::plain_response(0.45F));
+  look.frame.exposure = -0.2F;
+  look.frame.color = {0, 0.1F, 0, 0, 0, 0, -1, 1};
+  return look;
+}
+
+std::vector<float> photo_of(const CpuContext& context, const Buffer& light, const Look& look) {
+  const isp::RowChoice only_row{.rows = 1, .shared = 0};
+  std::vector<float> photo(kValues);
+  isp::apply_forward(context,
+                     {{{light.read().data}, {1, kHeight, kWidth, 3}, {0, 3 * kWidth, 3, 1}},
+                      {},
+                      kWidth,
+                      kHeight,
+                      look.tables(),
+                      only_row,
+                      only_row},
+                     photo.data());
+  return photo;
+}
+
+template <typename T>
+void recast(const CpuContext& context, std::vector<T>& photo, bool keeps_white) {
+  isp::recast(context, {source_look().tables(), target_look().tables(), keeps_white},
+              isp::Raster<T>{photo.data(), kWidth, kHeight});
+}
+
+TEST_P(CpuKernels, RecastGivesWhatTheOtherCameraTakes) {
+  const Buffer light(DType::kFloat32, kValues, 0.05F, 0.4F);
+  std::vector<float> photo = photo_of(context(), light, source_look());
+  photo[0] = INFINITY;
+  const float beside_infinity = photo[1];
+  recast(context(), photo, false);
+  const std::vector<float> expected = photo_of(context(), light, target_look());
+  EXPECT_EQ(photo[0], INFINITY);
+  EXPECT_EQ(photo[1], beside_infinity);
+  for (int64_t index = 3; index < kValues; ++index) {
+    ASSERT_NEAR(photo[index], expected[index], 1e-4) << index;
+  }
+}
+
+TEST_P(CpuKernels, RecastRoundsWholeNumbersAsFloatsWouldAndKeepsWhite) {
+  const Buffer values(DType::kFloat32, kValues, 0, 255.99F);
+  std::vector<uint8_t> bytes(kValues);
+  std::vector<uint16_t> words(kValues);
+  std::vector<float> floats(kValues);
+  for (int64_t index = 0; index < kValues; ++index) {
+    bytes[index] = index < 3 ? 255 : static_cast<uint8_t>(values[index]);
+    words[index] = 257 * bytes[index];
+    floats[index] = static_cast<float>(bytes[index]) / 255;
+  }
+  recast(context(), bytes, true);
+  recast(context(), words, true);
+  recast(context(), floats, true);
+  for (int64_t index = 0; index < kValues; ++index) {
+    const double expected = index < 3 ? 1 : std::clamp(floats[index], 0.0F, 1.0F);
+    ASSERT_NEAR(bytes[index], 255 * expected, 0.65) << index;
+    ASSERT_NEAR(words[index], 65535 * expected, expected < 0.01 ? 16 : 1) << index;
+  }
+}
+
+}  // namespace
+}  // namespace onepass
