@@ -42,6 +42,9 @@ target_include_directories(onepass_camera_kernels PUBLIC src)
 onepass_add_simd_sources(onepass_camera_kernels
   src/onepass/isp/apply_simd.cpp
   src/onepass/isp/recast_simd.cpp)
+# Packing the results of table look-ups into registers is slower than storing them one by one.
+set_source_files_properties(src/onepass/isp/recast_simd.cpp PROPERTIES
+  COMPILE_OPTIONS -fno-tree-vectorize)
 
 # Calibration files, for the Python package and for programs without torch.
 add_library(onepass_calibration STATIC

@@ -8,6 +8,9 @@ namespace onepass::isp {
 
 struct RecastConstants {
   FrameConstants unmix, mix;
+  // One vignetting for all channels commutes with colour, and the two stages become this one.
+  bool has_one_falloff = true;
+  FrameConstants remix{};
   Rgb<ChannelConstants> source;
   Rgb<Curve> target;
   // Takes each linear channel to how nearly it has clipped, from 0 to 1.
@@ -20,9 +23,16 @@ struct RecastConstants {
       : unmix(ToRadiance::of_frame(from, 0)), mix(ToPhoto::of_frame(to, 0)) {
     constexpr float kNearlyWhite = 0.92F;
     constexpr float kWhite = 0.99F;
+    remix.gain = mix.gain / unmix.gain;
     for (int c = 0; c < 3; ++c) {
       source[c] = channel_constants(from, 0, c);
       target[c] = channel_constants(to, 0, c).curve;
+      for (int k = 0; k < 3; ++k) {
+        remix.mix[c][k] = dot(mix.mix[c], {unmix.mix[0][k], unmix.mix[1][k], unmix.mix[2][k]});
+      }
+      for (int value = 0; value < kVignettingValues; ++value) {
+        has_one_falloff &= from.vignetting[c * kVignettingValues + value] == from.vignetting[value];
+      }
       if (keeps_white) {
         white_start[c] = InverseResponse<float>(source[c].curve, kNearlyWhite).output();
         const float end = InverseResponse<float>(source[c].curve, kWhite).output();
@@ -32,31 +42,47 @@ struct RecastConstants {
   }
 };
 
-// The colour stage without its 1e-5, which the two directions would nearly cancel.
+// The colour stage without its 1e-5, which the two directions would nearly cancel. It multiplies
+// by gain / share too, since division is the slowest step here.
 template <typename V>
-ONEPASS_INLINE Rgb<V> recoloured(const FrameConstants& frame, const Rgb<V>& pixel) {
+ONEPASS_INLINE Rgb<V> recoloured(const FrameConstants& frame, const Rgb<V>& pixel, float gain,
+                                 const V& share) {
   const Rgb<V> mixed = mixed_by(frame, pixel);
   const V before = pixel[0] + pixel[1] + pixel[2];
   const V after = mixed[0] + mixed[1] + mixed[2];
-  return times(mixed, select(V(0.0F) < before * after, before / after, 1.0F));
+  const auto has_ratio = V(0.0F) < before * after;
+  return times(mixed,
+               select(has_ratio, gain * before, gain) / select(has_ratio, share * after, share));
+}
+
+template <typename V>
+ONEPASS_INLINE V share_of_light(const ChannelConstants& channel, const Position<V>& position) {
+  constexpr float kLeast = 1.0F / 256;
+  return at_least(at_most(VignettingStage<V>(channel.falloff, position).polynomial, 1.0F), kLeast);
 }
 
 // What happens between the two responses.
 template <typename V>
 ONEPASS_INLINE Rgb<V> relit(const RecastConstants& constants, const Rgb<V>& linear,
                             const Position<V>& position) {
-  constexpr float kLeastLight = 1.0F / 256;
-  const float gain = constants.mix.gain / constants.unmix.gain;
-  Rgb<V> light = recoloured(constants.unmix, linear);
+  const float gain = constants.remix.gain;
+  const V red = share_of_light(constants.source[0], position);
+  Rgb<V> light;
+  if (constants.has_one_falloff) {
+    light = recoloured(constants.remix, linear, gain, red);
+  } else {
+    const V green = share_of_light(constants.source[1], position);
+    const V blue = share_of_light(constants.source[2], position);
+    light = recoloured(constants.unmix, linear, gain, red * green * blue);
+    light = {light[0] * (green * blue), light[1] * (red * blue), light[2] * (red * green)};
+    light = recoloured(constants.mix, light, 1.0F, V(1.0F));
+  }
   V whiteness = 1.0F;
   ONEPASS_UNROLL
   for (int c = 0; c < 3; ++c) {
-    const V share = VignettingStage<V>(constants.source[c].falloff, position).factor;
-    light[c] = light[c] * (gain / at_least(share, kLeastLight));
     whiteness =
         at_most((linear[c] - constants.white_start[c]) * constants.white_slope[c], whiteness);
   }
-  light = recoloured(constants.mix, light);
   whiteness = at_least(whiteness, 0.0F);
   ONEPASS_UNROLL
   for (int c = 0; c < 3; ++c) {

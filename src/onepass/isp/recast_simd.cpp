@@ -1,6 +1,7 @@
 // A row is split into planes a block at a time, so the math runs on full registers.
 #include <array>
 #include <bit>
+#include <cstring>
 #include <type_traits>
 
 #include "onepass/core/lanes.h"
@@ -9,57 +10,84 @@
 namespace onepass::isp {
 namespace {
 
-constexpr int kBlockPixels = 256;
+using V = Lanes<2>;
+
+constexpr int kBlockPixels = 128;
+constexpr ptrdiff_t kRunPixels = 8;  // unrolled: a loop's own steps would cost a third more
 constexpr float kWhite16 = 65535;
 
-using Planes = Rgb<std::array<float, kBlockPixels>>;
+struct alignas(64) Block {
+  Rgb<std::array<float, kBlockPixels>> planes;
+  Rgb<std::array<uint32_t, kBlockPixels>> entries;  // of ByteResponses::bytes
+};
 
-template <typename T>
-ONEPASS_INLINE void split(const T* __restrict source, int count,
-                          [[maybe_unused]] const ByteResponses* __restrict responses,
-                          Planes& __restrict planes) {
-  ONEPASS_UNROLL
-  for (ptrdiff_t pixel = 0; pixel < count; ++pixel) {
+// Calls `body(pixel, channel)` over a block.
+template <typename Body>
+ONEPASS_INLINE void for_each_value(const Body& body) {
+  for (ptrdiff_t run = 0; run < kBlockPixels; run += kRunPixels) {
     ONEPASS_UNROLL
-    for (int c = 0; c < 3; ++c) {
-      const T value = source[3 * pixel + c];
-      if constexpr (std::is_same_v<T, uint8_t>) {
-        planes[c][pixel] = responses->linear[c][value];
-      } else {
-        planes[c][pixel] = std::is_same_v<T, float> ? value : value / kWhite16;
-      }
+    for (ptrdiff_t pixel = 0; pixel < kRunPixels; ++pixel) {
+      body(run + pixel, 0);
+      body(run + pixel, 1);
+      body(run + pixel, 2);
     }
   }
 }
 
-template <typename T>
-ONEPASS_INLINE void join(const Planes& __restrict planes, int count,
-                         [[maybe_unused]] const ByteResponses* __restrict responses,
-                         T* __restrict target) {
+// Written so that NaN, from absurd parameters, becomes black.
+ONEPASS_INLINE V bounded(const V& value) {
+  return select(ByteResponses::kDarkest < value, at_most(value, 1.0F), ByteResponses::kDarkest);
+}
+
+ONEPASS_INLINE void store_entries(const V& light, uint32_t* entries) {
   ONEPASS_UNROLL
-  for (ptrdiff_t pixel = 0; pixel < count; ++pixel) {
-    ONEPASS_UNROLL
-    for (int c = 0; c < 3; ++c) {
-      const float value = planes[c][pixel];
-      if constexpr (std::is_same_v<T, uint8_t>) {
-        const size_t entry = std::bit_cast<uint32_t>(value) >> ByteResponses::kDroppedBits;
-        target[3 * pixel + c] = responses->bytes[c][entry - ByteResponses::kFirstEntry];
-      } else {
-        target[3 * pixel + c] = static_cast<T>(value);
-      }
-    }
+  for (const simd::Floats& part : bounded(light).raw) {
+    const auto bits = std::bit_cast<simd::Bits>(part) >> ByteResponses::kDroppedBits;
+    const simd::Bits places = bits - ByteResponses::kFirstEntry;
+    std::memcpy(entries, &places, sizeof places);
+    entries += simd::kWidth;
   }
 }
 
-// Ready for `join`. Written so that NaN, from absurd parameters, becomes black.
-template <typename T, typename V>
-ONEPASS_INLINE V storable(const V& value) {
-  if constexpr (std::is_same_v<T, float>) {
-    return value;
+// `corner` is the first pixel's centre.
+template <typename T>
+ONEPASS_INLINE void recast_block(const RecastConstants& constants,
+                                 [[maybe_unused]] const ByteResponses* responses,
+                                 const SensorMapping& to_sensor, Position<float> corner,
+                                 T* values) {
+  constexpr bool kIsBytes = std::is_same_v<T, uint8_t>;
+  Block block;
+  auto& planes = block.planes;
+  for_each_value([&](ptrdiff_t pixel, int c) {
+    const T value = values[3 * pixel + c];
+    if constexpr (kIsBytes) {
+      planes[c][pixel] = responses->linear[c][value];
+    } else {
+      planes[c][pixel] = std::is_same_v<T, float> ? value : value / kWhite16;
+    }
+  });
+  for (int pixel = 0; pixel < kBlockPixels; pixel += V::kCount) {
+    const auto position =
+        to_sensor(V::numbers() + (corner[0] + static_cast<float>(pixel)), V(corner[1]));
+    Rgb<V> rgb{V::load(&planes[0][pixel]), V::load(&planes[1][pixel]), V::load(&planes[2][pixel])};
+    rgb = kIsBytes ? relit(constants, rgb, position) : recast_pixel(constants, rgb, position);
+    ONEPASS_UNROLL
+    for (int c = 0; c < 3; ++c) {
+      if constexpr (kIsBytes) {
+        store_entries(rgb[c], &block.entries[c][pixel]);
+      } else {
+        (std::is_same_v<T, float> ? rgb[c] : bounded(rgb[c]) * kWhite16 + 0.5F)
+            .store(&planes[c][pixel]);
+      }
+    }
   }
-  const V bounded =
-      select(ByteResponses::kDarkest < value, at_most(value, 1.0F), ByteResponses::kDarkest);
-  return std::is_same_v<T, uint8_t> ? bounded : bounded * kWhite16 + 0.5F;
+  for_each_value([&](ptrdiff_t pixel, int c) {
+    if constexpr (kIsBytes) {
+      values[3 * pixel + c] = responses->bytes[c][block.entries[c][pixel]];
+    } else {
+      values[3 * pixel + c] = static_cast<T>(planes[c][pixel]);
+    }
+  });
 }
 
 }  // namespace
@@ -67,30 +95,21 @@ ONEPASS_INLINE V storable(const V& value) {
 template <CpuIsa kIsa, typename T>
 void RecastLoops<kIsa, T>::row(const RecastConstants& constants, const ByteResponses* responses,
                                const Raster<T>& photo, int64_t row) {
-  using V = Lanes<2>;
   const SensorMapping to_sensor(photo.width, photo.height);
-  const V y = static_cast<float>(row) + 0.5F;
-  alignas(64) Planes planes{};
+  std::array<T, size_t{3} * kBlockPixels> padded{};
   for (int64_t first = 0; first < photo.width; first += kBlockPixels) {
-    const int count =
-        photo.width - first < kBlockPixels ? static_cast<int>(photo.width - first) : kBlockPixels;
-    T* block = photo.data + 3 * (row * photo.width + first);
-    split(block, count, responses, planes);
-    for (int pixel = 0; pixel < count; pixel += V::kCount) {
-      const auto position = to_sensor(V::numbers() + (static_cast<float>(first + pixel) + 0.5F), y);
-      Rgb<V> rgb{V::load(&planes[0][pixel]), V::load(&planes[1][pixel]),
-                 V::load(&planes[2][pixel])};
-      if constexpr (std::is_same_v<T, uint8_t>) {
-        rgb = relit(constants, rgb, position);
-      } else {
-        rgb = recast_pixel(constants, rgb, position);
-      }
-      ONEPASS_UNROLL
-      for (int c = 0; c < 3; ++c) {
-        storable<T>(rgb[c]).store(&planes[c][pixel]);
-      }
+    T* values = photo.data + 3 * (row * photo.width + first);
+    const bool is_partial = photo.width - first < kBlockPixels;
+    const size_t bytes = 3 * sizeof(T) * (photo.width - first);
+    if (is_partial) {
+      std::memcpy(padded.data(), values, bytes);
     }
-    join(planes, count, responses, block);
+    recast_block(constants, responses, to_sensor,
+                 {static_cast<float>(first) + 0.5F, static_cast<float>(row) + 0.5F},
+                 is_partial ? padded.data() : values);
+    if (is_partial) {
+      std::memcpy(values, padded.data(), bytes);
+    }
   }
 }
 
