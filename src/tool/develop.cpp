@@ -1,5 +1,6 @@
 #include "tool/develop.h"
 
+#include <cmath>
 #include <opencv2/imgproc.hpp>
 
 #include "onepass/isp/recast.h"
@@ -61,6 +62,16 @@ void notice_narrower_alpha(Photo& photo, int depth) {
   }
 }
 
+// From a sample, since counting every pixel would take a good part of the time to correct it.
+double percent_clipped(const cv::Mat& pixels) {
+  cv::Mat sample;
+  cv::resize(pixels, sample, {128, 128}, 0, 0, cv::INTER_NEAREST);
+  cv::Mat unclipped;
+  cv::inRange(sample, cv::Scalar::all(0), cv::Scalar::all(full_scale(pixels.depth()) - 1),
+              unclipped);
+  return 100 - 100.0 * cv::countNonZero(unclipped) / sample.size().area();
+}
+
 }  // namespace
 
 cv::Mat photo_of(const cv::Mat& radiance, const Look& look) {
@@ -82,7 +93,21 @@ cv::Mat photo_of(const cv::Mat& radiance, const Look& look) {
 }
 
 void correct(Photo& photo, const Look& own, const Look& wanted) {
-  recast(photo, own, wanted, photo.pixels.depth() != CV_32F);
+  constexpr float kNoisyStops = 4;
+  if (photo.pixels.depth() == CV_32F) {
+    recast(photo, own, wanted, false);
+    return;
+  }
+  const double before = percent_clipped(photo.pixels);
+  recast(photo, own, wanted, true);
+  if (const double more = percent_clipped(photo.pixels) - before; more >= 1) {
+    photo.notices.push_back("brightening clipped about " + std::to_string(std::lround(more)) +
+                            "% of its pixels; a darker --reference keeps more");
+  }
+  if (const float stops = wanted.frame.exposure - own.frame.exposure; stops > kNoisyStops) {
+    photo.notices.push_back("it was brightened by " + counted(std::lround(stops), "stop") +
+                            ", so its noise will show");
+  }
 }
 
 void apply(Photo& photo, const Look& look, int depth) {

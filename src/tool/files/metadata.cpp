@@ -220,9 +220,10 @@ std::string camera_of(const Metadata& metadata) {
   if (const auto millimetres = number_within(metadata, "FocalLength", 0.1F, 1e5F)) {
     focal_length << *millimetres << "mm";
   }
-  std::string camera;
-  for (const std::string& part : {exif_text(metadata, "Make"), exif_text(metadata, "Model"),
-                                  exif_text(metadata, "LensModel"), focal_length.str()}) {
+  const std::string make = exif_text(metadata, "Make");
+  const std::string model = exif_text(metadata, "Model");
+  std::string camera = model.starts_with(make) ? "" : make;
+  for (const std::string& part : {model, exif_text(metadata, "LensModel"), focal_length.str()}) {
     camera += (camera.empty() || part.empty() ? "" : " ") + part;
   }
   return camera;

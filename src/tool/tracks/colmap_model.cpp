@@ -96,6 +96,9 @@ class TextFile {
     }
     rest_ = rest_.substr(0, rest_.find_last_not_of(kSpace) + 1);
     skip_space();
+    if (rest_.find('\r') != std::string_view::npos) {
+      stop("its lines end in CR alone; save it with LF or CRLF");
+    }
     return is_there;
   }
 

@@ -1,0 +1,109 @@
+"""onepass-isp reads COLMAP's models as COLMAP writes them and as people edit them."""
+
+import shutil
+
+import pytest
+from PIL import Image
+
+from assets.make_photo_set import places_on_grid
+from photo_tool import Beach, error_of, needs_tool, reader, run
+
+pytestmark = needs_tool
+
+NAMES = ["left/a.png", "left/b.PNG", "right/a.png", "right/é.png"]
+
+
+@pytest.fixture(scope="module")
+def beach(tmp_path_factory):
+    return Beach(tmp_path_factory.mktemp("beach"), places_on_grid(2, 2), names=NAMES)
+
+
+@pytest.fixture
+def fitted(beach, tmp_path):
+    def fit(model):
+        run("fit", beach.photos, "-o", tmp_path / "fit.json", "--colmap", model, "--force")
+        return (tmp_path / "fit.json").read_text("utf-8")
+
+    return fit
+
+
+@pytest.fixture
+def text_model(beach, tmp_path):
+    return shutil.copytree(beach.model, tmp_path / "model")
+
+
+def test_binary_models_of_every_lens_give_what_text_does(beach, fitted, tmp_path):
+    pycolmap = reader("pycolmap")
+    expected = fitted(beach.model)
+    assert all(name in expected for name in NAMES)
+    model = pycolmap.Reconstruction(beach.model)
+    lenses = [lens for lens in pycolmap.CameraModelId.__members__.values() if lens.value >= 0]
+    for camera_id, lens in enumerate(lenses, 2):
+        model.add_camera(pycolmap.Camera.create_from_model_id(camera_id, lens, 400, 64, 48))
+    for write in model.write_binary, model.write_text:
+        folder = tmp_path / write.__name__
+        folder.mkdir()
+        write(folder)
+        assert fitted(folder) == expected
+
+
+def test_the_scene_folder_stands_for_its_model(beach, fitted):
+    assert fitted(beach.model.parents[1]) == fitted(beach.model.parent) == fitted(beach.model)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda text: text.replace("\n", "\r\n"),
+        lambda text: "\ufeff" + text,
+        lambda text: text.rstrip(),
+        lambda text: text + "\n\n",
+        lambda text: text.replace("\n", "  \n"),
+        lambda text: text.replace("left/", "left\\"),
+    ],
+    ids=["CRLF", "BOM", "no last newline", "blank lines", "trailing spaces", "backslashes"],
+)
+def test_text_as_editors_save_it(beach, fitted, text_model, edit):
+    for file in text_model.iterdir():
+        file.write_bytes(edit(file.read_text("utf-8")).encode())
+    assert fitted(text_model) == fitted(beach.model)
+
+
+@pytest.mark.parametrize("share", [0.3, 0.97])
+@pytest.mark.parametrize(
+    "name", ["cameras.bin", "images.bin", "points3D.bin", "images.txt", "points3D.txt"]
+)
+def test_a_truncated_model_is_named(beach, text_model, tmp_path, name, share):
+    if name.endswith(".bin"):
+        reader("pycolmap").Reconstruction(beach.model).write_binary(text_model)
+    content = (text_model / name).read_bytes()
+    (text_model / name).write_bytes(content[: int(share * len(content))])
+    error = error_of("correct", beach.photos, "-o", tmp_path / "out", "--colmap", text_model)
+    assert name in error
+    assert "truncated" in error
+    assert not (tmp_path / "out").exists()
+
+
+def test_lines_that_end_in_cr_alone_are_refused(beach, text_model, tmp_path):
+    file = text_model / "images.txt"
+    file.write_bytes(file.read_bytes().replace(b"\n", b"\r"))
+    assert "CR alone" in error_of("fit", beach.photos, "-o", tmp_path / "a", "--colmap", text_model)
+
+
+def test_a_model_of_other_photos_is_refused(beach, tmp_path):
+    other = Beach(tmp_path, places_on_grid(2, 1))
+    error = error_of("fit", other.photos, "-o", tmp_path / "fit.json", "--colmap", beach.model)
+    assert error.startswith("no photo fits the COLMAP model, which has names such as left/a.png")
+    error = error_of("fit", other.photos, "-o", tmp_path / "fit.json", "--colmap", other.photos)
+    assert "is not a folder with a COLMAP model" in error
+
+
+def test_shrunken_photos_use_the_model_and_a_missing_one_is_named(beach, tmp_path):
+    for name in NAMES[:3]:
+        (tmp_path / "small" / name).parent.mkdir(parents=True, exist_ok=True)
+        with Image.open(beach.photos / name) as photo:
+            photo.reduce(2).save(tmp_path / "small" / name, exif=photo.getexif())
+    summary = run("fit", tmp_path / "small", "-o", tmp_path / "fit.json", "--colmap", beach.model)
+    assert "the COLMAP model names photos that are missing: right/é.png" in summary["warnings"]
+    disagreement = summary["fit"]["disagreement"]
+    assert disagreement["after"] < 0.1 * disagreement["before"]

@@ -1,0 +1,157 @@
+"""apply, undo and lut beside the Python package, which shares their calibration files."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from assets.make_photo_set import places_on_grid
+from onepass.isp import PPISP, PPISPConfig
+from photo_tool import Beach, error_of, needs_tool, pixels, reader, run, write_calibration
+from support import unsettled
+
+pytestmark = needs_tool
+
+NAMES = ["a.jpg", "more/b.jpg"]
+HEIGHT, WIDTH = 40, 150
+
+
+@pytest.fixture
+def trained(tmp_path):
+    module = unsettled(PPISP(2, 2, PPISPConfig(use_controller=False), device="cpu"))
+    module.set_exposures([-0.5, 0.4])
+    module.save_calibration(tmp_path / "trained.json", NAMES, frame_cameras=[0, 1])
+    return module.requires_grad_(False)
+
+
+def write_exr(path, values):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    reader("OpenEXR").File({}, {"RGB": values.numpy()}).write(str(path))
+
+
+def read_exr(path):
+    return reader("OpenEXR").File(str(path)).channels()["RGB"].pixels
+
+
+def read_words(path):
+    words = reader("imagecodecs").imread(path)
+    assert words.dtype == np.uint16
+    return words / 65535
+
+
+def mid_tones():
+    return 0.15 + 0.2 * torch.rand(HEIGHT, WIDTH, 3)
+
+
+def test_a_fit_starts_a_trainer_and_comes_back_unchanged(tmp_path):
+    beach = Beach(tmp_path, places_on_grid(2, 2))
+    run("fit", beach.photos, "-o", tmp_path / "fit.json", "--colmap", beach.model)
+    module = PPISP(1, 4, PPISPConfig(use_controller=False), device="cpu")
+    module.load_calibration(tmp_path / "fit.json", list(beach.places))
+    assert np.corrcoef(module.exposure_params.tolist(), list(beach.stops.values()))[0, 1] > 0.99
+    module.save_calibration(tmp_path / "saved.json", list(beach.places))
+    for name in "fit", "saved":
+        calibration = tmp_path / f"{name}.json"
+        run("correct", beach.photos, "-o", tmp_path / name, "--calibration", calibration)
+    assert np.array_equal(pixels(tmp_path / "fit/03.png"), pixels(tmp_path / "saved/03.png"))
+
+
+def test_apply_is_the_modules_forward_and_undo_its_inverse(trained, tmp_path):
+    light = mid_tones()
+    for name in "a.exr", "more/b.exr":
+        write_exr(tmp_path / "renders" / name, light)
+    calibration = "--calibration", tmp_path / "trained.json"
+    run("apply", tmp_path / "renders", "-o", tmp_path / "floats", *calibration)
+    run("apply", tmp_path / "renders", "-o", tmp_path / "words", *calibration, "--format", "png")
+    run("undo", tmp_path / "floats", "-o", tmp_path / "back", *calibration)
+    run("undo", tmp_path / "words", "-o", tmp_path / "back", *calibration, "--format", "tiff")
+    for index, stem in enumerate(["a", "more/b"]):
+        expected = trained(light, camera_idx=index, frame_idx=index).numpy()
+        assert np.abs(read_exr(tmp_path / f"floats/{stem}.exr") - expected).max() < 1e-5
+        assert np.abs(read_words(tmp_path / f"words/{stem}.png") - expected).max() < 2e-5
+        assert np.abs(read_exr(tmp_path / f"back/{stem}.exr") - light.numpy()).max() < 1e-4
+        assert np.abs(read_words(tmp_path / f"back/{stem}.tif") - light.numpy()).max() < 2e-4
+
+
+@pytest.mark.parametrize(
+    ("option", "name", "frame"), [("--frame", "more/b.jpg", 1), ("--camera", "camera_1", None)]
+)
+def test_one_look_serves_renders_of_any_name(trained, tmp_path, option, name, frame):
+    render = (255 * mid_tones()).byte()
+    Image.fromarray(render.numpy()).save(tmp_path / "novel.png")
+    command = "apply", tmp_path / "novel.png", "-o", tmp_path / "out"
+    command += "--calibration", tmp_path / "trained.json"
+    (skipped,) = run(*command, code=1)["skipped"]
+    assert "not in the calibration" in skipped["message"]
+    run(*command, option, name)
+    expected = 255 * trained(render / 255, camera_idx=1, frame_idx=frame).numpy()
+    assert np.abs(pixels(tmp_path / "out/novel.png") - expected).max() < 0.51
+
+
+def test_radiance_that_16_bits_cannot_hold_is_noticed(tmp_path):
+    Image.new("RGB", (4, 3), (200, 200, 200)).save(tmp_path / "a.png")
+    calibration = write_calibration(tmp_path / "c.json", {"a.png": {"exposure": -2}})
+    command = "undo", tmp_path / "a.png", "-o", tmp_path / "out", "--calibration", calibration
+    (notice,) = run(*command, "--format", "png")["notices"]
+    assert "clipped in 12 pixels" in notice["message"]
+    assert run(*command)["notices"] == []
+    assert read_exr(tmp_path / "out/a.exr") == pytest.approx(4 * (200 / 255) ** 2.2, rel=1e-3)
+
+
+@pytest.mark.parametrize("gamma", [1, 2.2])
+@pytest.mark.parametrize("frame", [0, 1])
+def test_opencolorio_gets_the_frames_look_from_the_table(trained, tmp_path, frame, gamma):
+    ocio = reader("PyOpenColorIO")
+    command = "lut", "--calibration", tmp_path / "trained.json", "-o", tmp_path / "look.cube"
+    run(*command, "--frame", NAMES[frame], "--gamma", gamma, "--resolution", f"{WIDTH}x{HEIGHT}")
+    light = 3.5 * mid_tones()
+    values = light.numpy() ** (1 / gamma) * read_words(tmp_path / "look.vignetting.png")
+    values = values.astype(np.float32)
+    ocio.ClearAllCaches()
+    table = ocio.FileTransform(str(tmp_path / "look.cube"), interpolation=ocio.INTERP_LINEAR)
+    ocio.Config.CreateRaw().getProcessor(table).getDefaultCPUProcessor().applyRGB(values)
+    expected = trained(light, camera_idx=frame, frame_idx=frame).numpy()
+    assert np.abs(values - expected).mean() < 0.1 / 255
+    assert np.abs(values - expected).max() < 2 / 255
+
+
+def test_a_name_stays_text_in_the_tables_title(tmp_path):
+    name = 'a"\nLUT_3D_SIZE 9.jpg'
+    calibration = write_calibration(tmp_path / "c.json", {name: {}})
+    options = "--frame", name, "--size", 2
+    summary = run("lut", "--calibration", calibration, "-o", tmp_path / "a.cube", *options)
+    assert "try a larger --size" in summary["warnings"][0]
+    title, _, size, *entries = (tmp_path / "a.cube").read_text().splitlines()
+    assert (title.count('"'), size, len(entries)) == (2, "LUT_3D_SIZE 2", 8)
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda text: text[: len(text) // 2], "cut short"),
+        (lambda text: "", "cut short"),
+        (lambda text: text.replace('"version": 1', '"version": 2'), "version"),
+        (lambda text: text.replace('"exposure": 0', '"exposure": 0, "exposure": 1'), "exposure"),
+        (lambda text: text.replace('"exposure": 0', '"exposure": 1e99'), "exposure"),
+        (lambda text: "[" * 10**6, "nested"),
+        (lambda text: text + " " * 2**26, "64 MiB"),
+    ],
+)
+def test_a_bad_calibration_is_refused_with_its_cause(tmp_path, damage, cause):
+    file = write_calibration(tmp_path / "c.json", {"a.png": {}})
+    file.write_text(damage(file.read_text()))
+    error = error_of("lut", "--calibration", file, "-o", tmp_path / "a.cube", "--camera", "only")
+    assert error.startswith(f"cannot read the calibration {file}: ")
+    assert cause in error.removeprefix(f"cannot read the calibration {file}: ")
+
+
+def test_a_calibration_as_editors_save_it(tmp_path):
+    file = write_calibration(tmp_path / "c.json", {"é.png": {"exposure": 1}})
+    command = "lut", "--calibration", file, "--frame", "é.png", "--size", 5, "-o"
+    run(*command, tmp_path / "clean.cube")
+    text = json.dumps(json.loads(file.read_text()), ensure_ascii=False, indent="\t")
+    file.write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
+    run(*command, tmp_path / "edited.cube")
+    assert (tmp_path / "edited.cube").read_text() == (tmp_path / "clean.cube").read_text()
