@@ -32,5 +32,5 @@ def correct_photos(folder: Path, picture: Path) -> tuple[float, float]:
     command = [TOOL, "correct", PHOTO_SET / "images", "--output", folder.absolute(), "--force"]
     subprocess.run(list(map(str, command)), check=True)
     (first, before), (second, after) = _mosaic(PHOTO_SET / "images"), _mosaic(folder)
-    Image.fromarray(np.hstack([first, second])).save(picture)
+    Image.fromarray(np.hstack([np.asarray(first), np.asarray(second)])).save(picture)
     return before, after

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <iomanip>
 #include <sstream>
+#include <utility>
 
 #include "onepass/isp/pixel_math.h"
 #include "tool/develop.h"
@@ -28,6 +29,16 @@ Colors lattice(const calibration::Look& look, int size, float first, float step,
   return photo_of(radiance, look);
 }
 
+// The grey at which the last channel clips, unless the colour is so strong that one hardly
+// responds.
+float radiance_of_white(calibration::Look look) {
+  constexpr float kGrey = 0.25F;
+  const float exposure = std::exchange(look.frame.exposure, 0);
+  look.camera.crf = calibration::linear_look().camera.crf;
+  const cv::Vec3f light = lattice(look, 1, kGrey, 0, 1)(0, 0);
+  return std::exp2(-exposure) * kGrey / std::max(kGrey / 4, std::ranges::min(light.val));
+}
+
 double largest_error(const Colors& entries, const Colors& centres) {
   const int cells = centres.cols;
   double largest = 0;
@@ -50,8 +61,8 @@ double largest_error(const Colors& entries, const Colors& centres) {
 Cube cube_of(calibration::Look look, const std::string& title, int size, float gamma) {
   constexpr size_t kLongestTitle = 200;  // readers need take no line over 250 bytes
   look.camera.vignetting = {};
-  // A dark frame reaches white only past 1.
-  const float top = std::pow(std::max(1.0F, std::exp2(-look.frame.exposure)), 1 / gamma);
+  const float white = radiance_of_white(look);
+  const float top = white > 1.001F ? std::pow(white, 1 / gamma) : 1;
   const float step = top / static_cast<float>(size - 1);
   const Colors entries = lattice(look, size, 0, step, gamma);
 
@@ -84,7 +95,7 @@ Photo vignetting_of(const calibration::Look& look, cv::Size size, float gamma) {
     });
   }
   Photo photo;
-  photo.pixels = image;
+  photo.pixels = std::move(image);
   return photo;
 }
 

@@ -21,7 +21,9 @@ It reads JPEG, PNG, TIFF, WebP and EXR files of up to 268 megapixels.
 Exit codes: 0 done; 1 failed; 2 bad arguments; 3 done, but some photos were skipped.)";
 
 // An unset shell variable must not pass for an option left out, or for the current folder.
-std::string refuse_empty(const std::string& value) { return value.empty() ? "it is empty" : ""; }
+std::string refuse_empty(const std::string& value) {
+  return value.empty() ? "it is empty" : std::string();
+}
 
 cv::Size parse_resolution(const std::string& text) {
   std::istringstream stream(text);

@@ -18,6 +18,10 @@ constexpr const char* kClearLine = "\r\x1b[K";
 
 bool is_terminal() { return isatty(STDERR_FILENO) != 0; }
 
+void print(const std::string& line) {
+  std::cerr << (is_terminal() ? kClearLine : "") + without_controls(line) + "\n";
+}
+
 Json to_json(const std::multimap<std::string, std::string>& messages) {
   Json list = Json::array();
   for (const auto& [photo, message] : messages) {
@@ -41,10 +45,6 @@ Json to_json(const FitSummary& fit) {
 }
 
 }  // namespace
-
-void Report::print(const std::string& line) {
-  std::cerr << (is_terminal() ? kClearLine : "") + without_controls(line) + "\n";
-}
 
 void Report::show_progress() {
   shown_ = std::chrono::steady_clock::now();

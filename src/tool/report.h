@@ -39,7 +39,6 @@ class Report {
   ExitCode finish(bool as_json);
 
  private:
-  void print(const std::string& line);
   void show_progress();
   void print_json() const;
   void print_text() const;

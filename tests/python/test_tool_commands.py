@@ -105,16 +105,30 @@ def test_radiance_that_16_bits_cannot_hold_is_noticed(tmp_path):
 def test_opencolorio_gets_the_frames_look_from_the_table(trained, tmp_path, frame, gamma):
     ocio = reader("PyOpenColorIO")
     command = "lut", "--calibration", tmp_path / "trained.json", "-o", tmp_path / "look.cube"
-    run(*command, "--frame", NAMES[frame], "--gamma", gamma, "--resolution", f"{WIDTH}x{HEIGHT}")
-    light = 3.5 * mid_tones()
+    options = "--frame", NAMES[frame], "--gamma", gamma, "--resolution", f"{WIDTH}x{HEIGHT}"
+    reported = run(*command, *options)["lut_error"]
+    light = [3.5, 2.8][
+        frame
+    ] * mid_tones()  # past 1 for the dark frame, and past white for the other
     values = light.numpy() ** (1 / gamma) * read_words(tmp_path / "look.vignetting.png")
     values = values.astype(np.float32)
     ocio.ClearAllCaches()
     table = ocio.FileTransform(str(tmp_path / "look.cube"), interpolation=ocio.INTERP_LINEAR)
     ocio.Config.CreateRaw().getProcessor(table).getDefaultCPUProcessor().applyRGB(values)
     expected = trained(light, camera_idx=frame, frame_idx=frame).numpy()
-    assert np.abs(values - expected).mean() < 0.1 / 255
-    assert np.abs(values - expected).max() < 2 / 255
+    errors = np.abs(values - expected)
+    assert errors.mean() < 0.1 / 255
+    assert errors[expected < 0.95].max() < 2 / 255  # no table follows the corner at white
+    assert errors.max() < reported < 4 / 255
+
+
+def test_the_table_reaches_white_in_every_channel(tmp_path):
+    file = write_calibration(
+        tmp_path / "c.json", {"a": {"exposure": -1, "color": [0] * 6 + [4, 0]}}
+    )
+    run("lut", "--calibration", file, "-o", tmp_path / "a.cube", "--frame", "a", "--size", 3)
+    last = (tmp_path / "a.cube").read_text().splitlines()[-1]
+    assert list(map(float, last.split())) == pytest.approx([1, 1, 1], abs=1e-3)
 
 
 def test_a_name_stays_text_in_the_tables_title(tmp_path):

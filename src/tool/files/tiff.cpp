@@ -231,7 +231,7 @@ void read_metadata(const Tiff& tiff, Origin& origin, Notices& notices) {
 
 Settings settings_of(const Tiff& tiff) {
   Settings settings;
-  const uint16_t compression = tiff.field(TIFFTAG_COMPRESSION);
+  const int compression = tiff.field(TIFFTAG_COMPRESSION);
   for (const int lossless : {COMPRESSION_NONE, COMPRESSION_LZW, COMPRESSION_PACKBITS,
                              COMPRESSION_LZMA, COMPRESSION_ZSTD}) {
     if (compression == lossless) {

@@ -1,5 +1,6 @@
 #include "onepass/calibration/fit/unknowns.h"
 
+#include <array>
 #include <cmath>
 #include <limits>
 
@@ -8,15 +9,17 @@
 namespace onepass::calibration {
 namespace {
 
+using Values = std::array<double, kBlockSize>;
+
 constexpr double kExifStops = 0.05;  // how far EXIF is usually out
 constexpr double kUnknownStops = 4;  // how far a photo without it may be from the others
 // Cameras differ more in white balance, which is the last pair, than in their primaries.
-const BlockVector kPhotoSpread{1, 1, 1, 1, 1, 1, 10, 10, kUnknownStops};
-const BlockVector kCameraSpread{0.01, 0.01, 1, 0.5, 0.5, 0.5, 0.7, 0.3, 0.7};
+constexpr Values kPhotoSpread{1, 1, 1, 1, 1, 1, 10, 10, kUnknownStops};
+constexpr Values kCameraSpread{0.01, 0.01, 1, 0.5, 0.5, 0.5, 0.7, 0.3, 0.7};
 // Vignetting is clamped at 1 and has no slope there, so it must always fall a little. A flatter
 // shoulder would make the last few levels below white stand for most of the light.
 constexpr double kAny = std::numeric_limits<double>::infinity();
-const BlockVector kCameraCeiling{kAny, kAny, -0.005, kAny, kAny, kAny, 3, kAny, kAny};
+constexpr Values kCameraCeiling{kAny, kAny, -0.005, kAny, kAny, kAny, 3, kAny, kAny};
 
 }  // namespace
 
@@ -50,7 +53,7 @@ Priors::Priors(const PhotoSet& set)
     recorded += photo.stops ? 1 : 0;
   }
   for (int64_t photo = 0; photo < photos_; ++photo) {
-    weight_.col(photo) = kPhotoSpread.array().square().inverse();
+    weight_.col(photo) = BlockVector(kPhotoSpread.data()).array().square().inverse();
     if (const auto stops = set.photos[photo].stops) {
       centre_(kExposure, photo) = *stops - total_stops / recorded;
       weight_(kExposure, photo) = 1 / (kExifStops * kExifStops);
@@ -58,7 +61,7 @@ Priors::Priors(const PhotoSet& set)
   }
   for (int64_t camera = 0; camera < std::ssize(set.cameras); ++camera) {
     const int64_t block = block_of_camera(set, camera);
-    weight_.col(block) = kCameraSpread.array().square().inverse();
+    weight_.col(block) = BlockVector(kCameraSpread.data()).array().square().inverse();
     const auto response = plain_response(set.cameras[camera].is_linear ? 1 : 1 / kUsualGamma);
     std::ranges::copy(response, &centre_(kResponse, block));
   }
