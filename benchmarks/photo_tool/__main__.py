@@ -52,16 +52,17 @@ def main() -> None:
             print(f"| {name} | {spread(views, Path(output)):.4f} | {seconds:.1f} |", flush=True)
 
     print(
-        "\n| 24 megapixels | onepass-isp | Decoding and encoding | Ratio |\n" + "| --- " * 4 + "|"
+        "\n| 24 megapixels | Decoding and encoding | With a fit | With a trainer's |\n"
+        + "| --- " * 4
+        + "|"
     )
     with tempfile.TemporaryDirectory() as work:
         calibration = Path(work, "calibration.json")
         _run_tool("fit", photos, "--colmap", model, "-o", calibration)
         for content in speed.CONTENTS:
-            ours, floor = speed.measure(content, photos, calibration, Path(work))
-            print(
-                f"| {content} | {1e3 * ours:.0f} ms | {1e3 * floor:.0f} ms | {ours / floor:.2f} |"
-            )
+            floor, *ours = speed.measure(content, photos, calibration, Path(work))
+            ratios = " | ".join(f"{seconds / floor:.2f}" for seconds in ours)
+            print(f"| {content} | {1e3 * floor:.0f} ms | {ratios} |", flush=True)
 
 
 if __name__ == "__main__":

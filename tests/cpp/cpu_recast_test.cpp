@@ -1,3 +1,5 @@
+#include <numeric>
+
 #include "cpu_kernels.h"
 #include "onepass/calibration/look.h"
 #include "onepass/isp/recast.h"
@@ -82,6 +84,34 @@ TEST_P(CpuKernels, RecastRoundsWholeNumbersAsFloatsWouldAndKeepsWhite) {
     ASSERT_NEAR(bytes[index], 255 * expected, 0.65) << index;
     ASSERT_NEAR(words[index], 65535 * expected, expected < 0.01 ? 16 : 1) << index;
   }
+}
+
+TEST_P(CpuKernels, RecastOfBytesWithOneVignettingGivesWhatTheOtherCameraTakes) {
+  Look source = source_look();
+  source.camera.vignetting.fill(source.camera.vignetting[0]);
+  const Buffer light(DType::kFloat32, kValues, 0.05F, 0.4F);
+  const std::vector<float> photo = photo_of(context(), light, source);
+  std::vector<uint8_t> bytes(kValues);
+  std::ranges::transform(photo, bytes.begin(),
+                         [](float value) { return std::lround(255 * value); });
+  isp::recast(context(), {source.tables(), target_look().tables(), true},
+              isp::Raster<uint8_t>{bytes.data(), kWidth, kHeight});
+  const std::vector<float> expected = photo_of(context(), light, target_look());
+  for (int64_t index = 0; index < kValues; ++index) {
+    ASSERT_NEAR(bytes[index], 255 * expected[index], 1.5) << index;  // it is rounded twice
+  }
+}
+
+TEST_P(CpuKernels, RecastToTheSameLookKeepsEveryByte) {
+  Look look = source_look();
+  look.camera.vignetting = {};
+  look.frame.color = {};
+  std::vector<uint8_t> bytes(kValues);
+  std::iota(bytes.begin(), bytes.end(), 0);
+  const std::vector<uint8_t> expected = bytes;
+  isp::recast(context(), {look.tables(), look.tables(), true},
+              isp::Raster<uint8_t>{bytes.data(), kWidth, kHeight});
+  EXPECT_EQ(bytes, expected);
 }
 
 }  // namespace

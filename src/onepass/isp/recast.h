@@ -33,6 +33,13 @@ struct ByteResponses {
 
   Rgb<std::array<float, 256>> linear;
   Rgb<std::array<uint8_t, kEntries>> bytes;
+
+  // The same, small enough for AVX-512's registers. A code is an entry with two more bits.
+  static constexpr int kCodeDroppedBits = kDroppedBits - 2;
+  Rgb<std::array<uint16_t, 256>> linear_codes;
+  // A search tree over entries, which here start at kFirstEntry. One above node n's goes on to node
+  // 2n + 1, and ends at 256 + its byte.
+  Rgb<std::array<uint16_t, 256>> tree;
 };
 
 template <CpuIsa kIsa, typename T>

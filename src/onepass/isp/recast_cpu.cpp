@@ -1,4 +1,5 @@
 // Tabulates the responses for bytes, and spreads a photo's rows over threads.
+#include <algorithm>
 #include <bit>
 #include <cmath>
 #include <type_traits>
@@ -27,6 +28,24 @@ void tabulate(const RecastConstants& constants, ByteResponses& responses) {
   }
 }
 
+void condense(ByteResponses& responses) {
+  constexpr uint32_t kHalf = 1U << (ByteResponses::kCodeDroppedBits - 1);
+  for (int c = 0; c < 3; ++c) {
+    std::ranges::transform(responses.linear[c], responses.linear_codes[c].begin(), [](float light) {
+      const uint32_t above = std::bit_cast<uint32_t>(std::fmax(light, ByteResponses::kDarkest)) -
+                             std::bit_cast<uint32_t>(ByteResponses::kDarkest);
+      return (above + kHalf) >> ByteResponses::kCodeDroppedBits;
+    });
+    const auto& bytes = responses.bytes[c];
+    responses.tree[c][0] = 0;
+    for (uint32_t node = 1; node < 256; ++node) {
+      const uint32_t least_byte_above = ((2 * node + 1) << (8 - std::bit_width(node))) - 256;
+      const auto below = std::ranges::lower_bound(bytes, least_byte_above) - bytes.begin();
+      responses.tree[c][node] = ByteResponses::kFirstEntry + below - 1;
+    }
+  }
+}
+
 }  // namespace
 
 template <typename T>
@@ -35,6 +54,7 @@ void recast(const CpuContext& context, const RecastConstants& constants, const R
   if constexpr (std::is_same_v<T, uint8_t>) {
     responses = context.scratch.array<ByteResponses>(1);
     tabulate(constants, *responses);
+    condense(*responses);
   }
   const auto loop = with_isa(context.isa, [](auto isa) { return RecastLoops<isa, T>::row; });
   context.threads.for_each(photo.height, kPixelsPerThread / (photo.width + 1) + 1,

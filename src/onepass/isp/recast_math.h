@@ -64,7 +64,7 @@ ONEPASS_INLINE V share_of_light(const ChannelConstants& channel, const Position<
 // What happens between the two responses.
 template <typename V>
 ONEPASS_INLINE Rgb<V> relit(const RecastConstants& constants, const Rgb<V>& linear,
-                            const Position<V>& position) {
+                            const Position<V>& position, bool may_be_white = true) {
   const float gain = constants.remix.gain;
   const V red = share_of_light(constants.source[0], position);
   Rgb<V> light;
@@ -76,6 +76,9 @@ ONEPASS_INLINE Rgb<V> relit(const RecastConstants& constants, const Rgb<V>& line
     light = recoloured(constants.unmix, linear, gain, red * green * blue);
     light = {light[0] * (green * blue), light[1] * (red * blue), light[2] * (red * green)};
     light = recoloured(constants.mix, light, 1.0F, V(1.0F));
+  }
+  if (!may_be_white) {
+    return light;
   }
   V whiteness = 1.0F;
   ONEPASS_UNROLL
