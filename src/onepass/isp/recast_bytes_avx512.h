@@ -97,9 +97,9 @@ ONEPASS_INLINE void descend(const ByteResponses& responses, const Words (&entrie
   ONEPASS_UNROLL
   for (int c = 0; c < 3; ++c) {
     const Words bound = look_up<kCount>(&responses.tree[c][kFirst], nodes[c]);
-    const Words excess = _mm512_subs_epu16(entries[c], bound);
-    const Words is_above = _mm512_min_epu16(excess, _mm512_set1_epi16(1));
-    nodes[c] = _mm512_add_epi16(_mm512_add_epi16(nodes[c], nodes[c]), is_above);
+    const Words left = _mm512_add_epi16(nodes[c], nodes[c]);
+    const __mmask32 is_above = _mm512_cmpgt_epu16_mask(entries[c], bound);
+    nodes[c] = _mm512_mask_add_epi16(left, is_above, left, _mm512_set1_epi16(1));
   }
 }
 

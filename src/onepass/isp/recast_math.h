@@ -42,17 +42,14 @@ struct RecastConstants {
   }
 };
 
-// The colour stage without its 1e-5, which the two directions would nearly cancel. It multiplies
-// by gain / share too, since division is the slowest step here.
+// The colour stage's scale, without its 1e-5, which the two directions would nearly cancel. It is
+// times gain / share too, since division is the slowest step here.
 template <typename V>
-ONEPASS_INLINE Rgb<V> recoloured(const FrameConstants& frame, const Rgb<V>& pixel, float gain,
-                                 const V& share) {
-  const Rgb<V> mixed = mixed_by(frame, pixel);
+ONEPASS_INLINE V scale_of(const Rgb<V>& pixel, const Rgb<V>& mixed, float gain, const V& share) {
   const V before = pixel[0] + pixel[1] + pixel[2];
   const V after = mixed[0] + mixed[1] + mixed[2];
   const auto has_ratio = V(0.0F) < before * after;
-  return times(mixed,
-               select(has_ratio, gain * before, gain) / select(has_ratio, share * after, share));
+  return select(has_ratio, gain * before, gain) / select(has_ratio, share * after, share);
 }
 
 template <typename V>
@@ -69,13 +66,17 @@ ONEPASS_INLINE Rgb<V> relit(const RecastConstants& constants, const Rgb<V>& line
   const V red = share_of_light(constants.source[0], position);
   Rgb<V> light;
   if (constants.has_one_falloff) {
-    light = recoloured(constants.remix, linear, gain, red);
+    light = mixed_by(constants.remix, linear);
+    light = times(light, scale_of(linear, light, gain, red));
   } else {
     const V green = share_of_light(constants.source[1], position);
     const V blue = share_of_light(constants.source[2], position);
-    light = recoloured(constants.unmix, linear, gain, red * green * blue);
-    light = {light[0] * (green * blue), light[1] * (red * blue), light[2] * (red * green)};
-    light = recoloured(constants.mix, light, 1.0F, V(1.0F));
+    const Rgb<V> dim = mixed_by(constants.unmix, linear);
+    const V scale = scale_of(linear, dim, gain, red * green * blue);
+    // The scale goes on last, so that nothing waits for its division.
+    const Rgb<V> even{dim[0] * (green * blue), dim[1] * (red * blue), dim[2] * (red * green)};
+    light = mixed_by(constants.mix, even);
+    light = times(light, scale * scale_of(even, light, 1.0F, V(1.0F)));
   }
   if (!may_be_white) {
     return light;
