@@ -34,7 +34,8 @@ struct ByteResponses {
   Rgb<std::array<float, 256>> linear;
   Rgb<std::array<uint8_t, kEntries>> bytes;
 
-  // The same, small enough for AVX-512's registers. A code is an entry with two more bits.
+  // The same, small enough for AVX-512's registers. A code is the entry of a value plus kDarkest,
+  // with two more bits.
   static constexpr int kCodeDroppedBits = kDroppedBits - 2;
   Rgb<std::array<uint16_t, 256>> linear_codes;
   // A search tree over entries, which here start at kFirstEntry. One above node n's goes on to node

@@ -15,7 +15,9 @@ using Order = std::array<uint16_t, kPixels>;
 // From the `kCount` entries of `table`, by the low bits of each index.
 template <int kCount>
 ONEPASS_INLINE Words look_up(const uint16_t* table, Words index) {
-  if constexpr (kCount == 32) {
+  if constexpr (kCount == 1) {
+    return _mm512_set1_epi16(static_cast<int16_t>(*table));
+  } else if constexpr (kCount == 32) {
     return _mm512_permutexvar_epi16(index, _mm512_loadu_si512(table));
   } else if constexpr (kCount == 64) {
     return _mm512_permutex2var_epi16(_mm512_loadu_si512(table), index,
@@ -50,20 +52,22 @@ ONEPASS_INLINE Words reordered(const Words (&words)[3]) {
                                        kFromThird, order, words[2]);
 }
 
-constexpr int to_planes(int word) { return 3 * (word % kPixels) + word / kPixels; }
+// A plane of words has four pixels from each half in turn, as packing and unpacking order them.
+constexpr int to_planes(int word) {
+  const int lane = word % kPixels;
+  return 3 * (lane % 8 / 4 * 16 + lane / 8 * 4 + lane % 4) + word / kPixels;
+}
 
-// From planes in the order of entries_of: four pixels from each half in turn.
 constexpr int to_pixels(int word) {
   const int pixel = word / 3;
   return kPixels * (word % 3) + pixel % 16 / 4 * 8 + pixel / 16 * 4 + pixel % 4;
 }
 
-ONEPASS_INLINE void store_light(__m256i codes, float* light) {
-  const __m512i wide = _mm512_cvtepu16_epi32(codes);
-  const __m512i bits = _mm512_slli_epi32(wide, ByteResponses::kCodeDroppedBits);
-  const __m512i darkest = _mm512_castps_si512(_mm512_set1_ps(ByteResponses::kDarkest));
-  _mm512_storeu_si512(light,
-                      _mm512_maskz_add_epi32(_mm512_test_epi32_mask(wide, wide), bits, darkest));
+ONEPASS_INLINE void store_light(__m512i codes, float* light) {
+  const __m512 darkest = _mm512_set1_ps(ByteResponses::kDarkest);
+  const __m512i above = _mm512_slli_epi32(codes, ByteResponses::kCodeDroppedBits);
+  const __m512i bits = _mm512_add_epi32(above, _mm512_castps_si512(darkest));
+  _mm512_storeu_ps(light, _mm512_sub_ps(_mm512_castsi512_ps(bits), darkest));
 }
 
 ONEPASS_INLINE void decode(const ByteResponses& responses, const uint8_t* pixels,
@@ -77,8 +81,8 @@ ONEPASS_INLINE void decode(const ByteResponses& responses, const uint8_t* pixels
   ONEPASS_UNROLL
   for (int c = 0; c < 3; ++c) {
     const Words codes = look_up<256>(responses.linear_codes[c].data(), bytes[c]);
-    store_light(_mm512_castsi512_si256(codes), planes[c]);
-    store_light(_mm512_extracti64x4_epi64(codes, 1), planes[c] + kPixels / 2);
+    store_light(_mm512_unpacklo_epi16(codes, Words{}), planes[c]);
+    store_light(_mm512_unpackhi_epi16(codes, Words{}), planes[c] + kPixels / 2);
   }
 }
 
@@ -108,8 +112,9 @@ ONEPASS_INLINE void encode(const ByteResponses& responses, const Rgb<const float
   const Words entries[3]{entries_of(planes[0]), entries_of(planes[1]), entries_of(planes[2])};
   const Words root = _mm512_set1_epi16(1);
   Words nodes[3]{root, root, root};
+  descend<1, 1>(responses, entries, nodes);
   ONEPASS_UNROLL
-  for (int level = 0; level < 5; ++level) {
+  for (int level = 1; level < 5; ++level) {
     descend<0, 32>(responses, entries, nodes);
   }
   descend<32, 32>(responses, entries, nodes);

@@ -32,7 +32,7 @@ void condense(ByteResponses& responses) {
   constexpr uint32_t kHalf = 1U << (ByteResponses::kCodeDroppedBits - 1);
   for (int c = 0; c < 3; ++c) {
     std::ranges::transform(responses.linear[c], responses.linear_codes[c].begin(), [](float light) {
-      const uint32_t above = std::bit_cast<uint32_t>(std::fmax(light, ByteResponses::kDarkest)) -
+      const uint32_t above = std::bit_cast<uint32_t>(light + ByteResponses::kDarkest) -
                              std::bit_cast<uint32_t>(ByteResponses::kDarkest);
       return (above + kHalf) >> ByteResponses::kCodeDroppedBits;
     });

@@ -34,7 +34,7 @@ ONEPASS_INLINE void for_each_value(const Body& body) {
   }
 }
 
-// Written so that NaN, from absurd parameters, becomes black.
+// Written so that NaN, from absurd parameters, cannot leave a table.
 template <typename Values>
 ONEPASS_INLINE Values bounded(const Values& value) {
   return select(ByteResponses::kDarkest < value, at_most(value, 1.0F), ByteResponses::kDarkest);
@@ -108,6 +108,7 @@ ONEPASS_INLINE void recast_block(const RecastConstants& constants,
       block[c][pixel] = std::is_same_v<T, float> ? value : value / kWhite16;
     });
   }
+  // White needs all three channels, so one can rule it out.
   const bool may_be_white = !kIsBytes || exceeds(block[1], constants.white_start[1]);
   for (int pixel = 0; pixel < kBlockPixels; pixel += V::kCount) {
     const auto position =
