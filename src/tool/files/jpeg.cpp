@@ -78,16 +78,16 @@ void on_message(j_common_ptr codec, int level) {
 }
 
 template <typename Struct>
-struct Session : Struct {
-  explicit Session(Notices& notices) : Struct{} {
+struct Coder : Struct {
+  explicit Coder(Notices& notices) : Struct{} {
     this->err = jpeg_std_error(&errors);
     this->client_data = &notices;
     errors.error_exit = fail;
     errors.emit_message = on_message;
   }
-  Session(const Session&) = delete;
-  Session& operator=(const Session&) = delete;
-  ~Session() { jpeg_destroy(reinterpret_cast<j_common_ptr>(static_cast<Struct*>(this))); }
+  Coder(const Coder&) = delete;
+  Coder& operator=(const Coder&) = delete;
+  ~Coder() { jpeg_destroy(reinterpret_cast<j_common_ptr>(static_cast<Struct*>(this))); }
 
   jpeg_error_mgr errors{};
 };
@@ -226,7 +226,7 @@ void write_segments(jpeg_compress_struct& jpeg, const Output& output, Notices& n
 }  // namespace
 
 cv::Mat read_jpeg(std::string_view file, Extent extent, Origin& origin, Notices& notices) {
-  Session<jpeg_decompress_struct> jpeg(notices);
+  Coder<jpeg_decompress_struct> jpeg(notices);
   jpeg_create_decompress(&jpeg);
   jpeg_mem_src(&jpeg, bytes_of(file), file.size());
   jpeg_save_markers(&jpeg, JPEG_COM, 0xffff);
@@ -279,7 +279,7 @@ Bytes write_jpeg(const Output& output, Notices& notices) {
   const auto& settings = output.settings<Settings>();
   Destination destination;
   destination.bytes.reserve(samples.total());  // pages that are never written cost nothing
-  Session<jpeg_compress_struct> jpeg(notices);
+  Coder<jpeg_compress_struct> jpeg(notices);
   jpeg_create_compress(&jpeg);
   jpeg.dest = &destination;
   jpeg.image_width = samples.cols;

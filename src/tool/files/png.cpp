@@ -41,8 +41,8 @@ bool describes_colour(std::string_view name) {
 
 void ignore(png_structp /*png*/, const char* /*message*/) {}
 
-struct Session {
-  explicit Session(bool writes)
+struct Coder {
+  explicit Coder(bool writes)
       : writes(writes),
         png((writes ? png_create_write_struct : png_create_read_struct)(PNG_LIBPNG_VER_STRING,
                                                                         nullptr, fail, ignore)),
@@ -52,9 +52,9 @@ struct Session {
     }
     png_set_user_limits(png, kMaxPixels, kMaxPixels);
   }
-  Session(const Session&) = delete;
-  Session& operator=(const Session&) = delete;
-  ~Session() {
+  Coder(const Coder&) = delete;
+  Coder& operator=(const Coder&) = delete;
+  ~Coder() {
     writes ? png_destroy_write_struct(&png, &info) : png_destroy_read_struct(&png, &info, nullptr);
   }
 
@@ -205,8 +205,8 @@ cv::Mat read_png(std::string_view file, Extent extent, Origin& origin, Notices& 
   if (extent == Extent::kHeader) {
     return {};
   }
-  const Session session(false);
-  png_structp png = session.png;
+  const Coder coder(false);
+  png_structp png = coder.png;
   png_set_read_fn(png, &file, [](png_structp reader, png_bytep data, size_t size) {
     auto& rest = *static_cast<std::string_view*>(png_get_io_ptr(reader));
     if (rest.copy(reinterpret_cast<char*>(data), size) != size) {
@@ -215,14 +215,14 @@ cv::Mat read_png(std::string_view file, Extent extent, Origin& origin, Notices& 
     rest.remove_prefix(size);
   });
   png_set_keep_unknown_chunks(png, PNG_HANDLE_CHUNK_NEVER, nullptr, -1);  // all ancillary but tRNS
-  png_read_info(png, session.info);
-  const int bits = png_get_bit_depth(png, session.info);
-  if (png_get_color_type(png, session.info) == PNG_COLOR_TYPE_PALETTE) {
+  png_read_info(png, coder.info);
+  const int bits = png_get_bit_depth(png, coder.info);
+  if (png_get_color_type(png, coder.info) == PNG_COLOR_TYPE_PALETTE) {
     notices.emplace_back("its palette became RGB");
   } else if (bits < 8) {
     notices.push_back(std::to_string(bits) + "-bit grey became 8-bit");
   }
-  if (png_get_valid(png, session.info, PNG_INFO_tRNS) != 0) {
+  if (png_get_valid(png, coder.info, PNG_INFO_tRNS) != 0) {
     notices.emplace_back("its transparent colours became an alpha channel");
   }
   png_set_expand(png);
@@ -230,9 +230,9 @@ cv::Mat read_png(std::string_view file, Extent extent, Origin& origin, Notices& 
     png_set_swap(png);
   }
   png_set_interlace_handling(png);
-  png_read_update_info(png, session.info);
+  png_read_update_info(png, coder.info);
   cv::Mat samples(origin.size,
-                  CV_MAKETYPE(bits == 16 ? CV_16U : CV_8U, png_get_channels(png, session.info)));
+                  CV_MAKETYPE(bits == 16 ? CV_16U : CV_8U, png_get_channels(png, coder.info)));
   png_read_image(png, rows_of(samples).data());
   png_read_end(png, nullptr);
   return samples;
@@ -244,21 +244,21 @@ Bytes write_png(const Output& output, Notices& notices) {
   const cv::Mat& samples = output.samples;
   const int bits = samples.depth() == CV_16U ? 16 : 8;
   Bytes file;
-  const Session session(true);
-  png_structp png = session.png;
+  const Coder coder(true);
+  png_structp png = coder.png;
   const auto append = [](png_structp writer, png_bytep data, size_t size) {
     auto& bytes = *static_cast<Bytes*>(png_get_io_ptr(writer));
     bytes.insert(bytes.end(), data, data + size);
   };
   png_set_write_fn(png, &file, append, [](png_structp) {});
-  png_set_IHDR(png, session.info, samples.cols, samples.rows, bits,
+  png_set_IHDR(png, coder.info, samples.cols, samples.rows, bits,
                kTypeByChannels.at(samples.channels() - 1),
                output.settings<Settings>().is_interlaced ? PNG_INTERLACE_ADAM7 : PNG_INTERLACE_NONE,
                PNG_COMPRESSION_TYPE_DEFAULT, PNG_FILTER_TYPE_DEFAULT);
   // A photo's noise leaves few repeats, so searching for them costs much and saves little.
   png_set_filter(png, PNG_FILTER_TYPE_BASE, PNG_FILTER_PAETH);
   png_set_compression_strategy(png, Z_RLE);
-  png_write_info(png, session.info);
+  png_write_info(png, coder.info);
   write_chunks(png, output, bits, notices);
   if constexpr (std::endian::native == std::endian::little) {
     png_set_swap(png);

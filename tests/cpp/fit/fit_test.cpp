@@ -2,6 +2,7 @@
 
 #include <sys/resource.h>
 
+#include <atomic>
 #include <chrono>
 #include <numeric>
 
@@ -14,6 +15,21 @@ namespace {
 
 class OneThread final : public ThreadPool {
   void run(int64_t count, int64_t /*grain*/, const Range& range) override { range(0, count); }
+};
+
+// Each takes the next part when it is free, as the tool's threads do: the system's rows differ in
+// length.
+class TwoWorkers final : public ThreadPool {
+  void run(int64_t count, int64_t grain, const Range& range) override {
+    std::atomic<int64_t> next = 0;
+    const auto work = [&] {
+      for (int64_t first = next.fetch_add(grain); first < count; first = next.fetch_add(grain)) {
+        range(first, std::min(first + grain, count));
+      }
+    };
+    const std::jthread other(work);
+    work();
+  }
 };
 
 struct Recipe {
@@ -112,7 +128,7 @@ class World {
 };
 
 Fit solved(const World& world) {
-  TwoThreads threads;
+  TwoWorkers threads;
   return fit(world.set, threads);
 }
 

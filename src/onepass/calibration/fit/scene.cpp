@@ -73,6 +73,15 @@ EliminatedPoint eliminated(const PhotoSet& set, const Predictor& predictor, cons
   return result;
 }
 
+template <typename Item>
+void prefetch(std::span<const Item> items) {
+  constexpr size_t kCacheLine = 64;
+  const auto bytes = std::as_bytes(items);
+  for (size_t offset = 0; offset < bytes.size(); offset += kCacheLine) {
+    __builtin_prefetch(&bytes[offset]);
+  }
+}
+
 // Finds or adds the entries of one row.
 class RowBuilder {
  public:
@@ -209,7 +218,13 @@ BlockSystem Scene::reduced_system(const Loss& loss) const {
   threads_->for_each(blocks, 1, [&](int64_t turn) {
     const int64_t block = blocks - 1 - turn;  // the longest rows first
     RowBuilder row(system, block);
-    for (const int64_t point : points_of[block]) {
+    for (const int64_t& point : points_of[block]) {
+      // A row's points lie all over memory.
+      if (&point != &points_of[block].back()) {
+        const int64_t next = *std::next(&point);
+        prefetch(std::span<const Link>(points[next].links));
+        prefetch(tracks[next]);
+      }
       const auto& [links, gradient] = points[point];
       const Coupling& own = std::ranges::find(links, block, &Link::block)->coupling;
       system.right_side.col(block) += own * gradient;
