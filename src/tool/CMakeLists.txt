@@ -21,6 +21,7 @@ add_executable(onepass-isp
   inputs.cpp
   lut.cpp
   main.cpp
+  name_index.cpp
   names.cpp
   outputs.cpp
   report.cpp

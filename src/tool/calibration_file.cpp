@@ -108,9 +108,7 @@ calibration::Calibration read(const std::filesystem::path& file) {
   if (!stream) {
     stop(std::generic_category().message(errno));
   }
-  TreeBuilder builder;
-  Json::sax_parse(stream, &builder);
-  calibration::Calibration calibration = calibration::read_document(builder.root);
+  calibration::Calibration calibration = calibration::read_document(parse_document(stream));
   if (!calibration.names_images) {
     stop("PPISP's export names no images; load it into onepass.isp.PPISP and save_calibration");
   }
@@ -121,6 +119,12 @@ calibration::Calibration read(const std::filesystem::path& file) {
 }
 
 }  // namespace
+
+Value parse_document(std::istream& json) {
+  TreeBuilder builder;
+  Json::sax_parse(json, &builder);
+  return std::move(builder.root);
+}
 
 calibration::Calibration read_calibration(const std::filesystem::path& file) {
   try {

@@ -2,11 +2,15 @@
 #pragma once
 
 #include <filesystem>
+#include <istream>
 #include <string>
 
 #include "onepass/calibration/calibration.h"
+#include "onepass/calibration/document.h"
 
 namespace onepass::tool {
+
+calibration::Value parse_document(std::istream& json);
 
 calibration::Calibration read_calibration(const std::filesystem::path& file);
 

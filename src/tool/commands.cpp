@@ -9,6 +9,7 @@
 #include "tool/files/bytes.h"
 #include "tool/fitting.h"
 #include "tool/lut.h"
+#include "tool/name_index.h"
 #include "tool/names.h"
 #include "tool/outputs.h"
 

@@ -1,6 +1,5 @@
 // onepass-isp's command line. docs/photo-tool.md is its manual.
 #include <CLI/CLI.hpp>
-#include <map>
 #include <opencv2/core/utility.hpp>
 
 #include "tool/commands.h"

@@ -3,7 +3,6 @@
 #include <webp/encode.h>
 #include <webp/mux.h>
 
-#include <algorithm>
 #include <stdexcept>
 
 #include "tool/files/codec.h"

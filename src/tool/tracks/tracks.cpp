@@ -5,6 +5,7 @@
 #include <unordered_map>
 
 #include "tool/error.h"
+#include "tool/name_index.h"
 #include "tool/names.h"
 #include "tool/tracks/colmap_model.h"
 #include "tool/tracks/features.h"
