@@ -9,7 +9,6 @@
 
 #include <optional>
 #include <string>
-#include <string_view>
 #include <tuple>
 #include <type_traits>
 #include <vector>
@@ -84,7 +83,7 @@ void bind_direct_call(py::module_& module) {
   bind_with_camera<Tensor, bool>(module, "isp_apply");
   bind_with_camera<
       std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor>, List,
-      Optional, In, Optional, double, std::string_view, at::ArrayRef<double>, bool>(
+      Optional, In, Optional, double, c10::string_view, at::ArrayRef<double>, bool>(
       module, "isp_camera_loss");
 }
 

@@ -16,7 +16,8 @@
 #include <vector>
 
 #include "onepass/torch/checks.h"
-#include "onepass/torch/optimizer_ops.h"
+#include "onepass/torch/multi_tensor/optimizer_ops.h"
+#include "onepass/torch/multi_tensor/tensor_list.h"
 #include "onepass/torch/ownership.h"
 
 namespace onepass {
@@ -161,6 +162,9 @@ class Batches {
         batch.tensors.params.push_back(std::move(member.parameter));
       }
     }
+    if (batches_.size() > 1) {
+      check_together(rounds_at_random);
+    }
   }
 
   // Each batch's group and device.
@@ -201,6 +205,21 @@ class Batches {
   }
 
  private:
+  // The operator checks one batch, and only once those before it have been applied.
+  void check_together(bool rounds_at_random) const {
+    std::vector<Tensor> parameters;
+    for (const Batch& batch : batches_) {
+      if (&batch != &batches_.front()) {
+        ops::check_adam(batch.tensors, rounds_at_random);
+      }
+      if (!batch.tensors.params[0].storage().device().is_meta()) {  // as a fake tensor's is too
+        parameters.insert(parameters.end(), batch.tensors.params.begin(),
+                          batch.tensors.params.end());
+      }
+    }
+    ops::check_no_overlap("optim", "params", parameters);
+  }
+
   Batch& batch_for(py::handle group, at::Device device, bool has_masters, bool is_sharded) {
     for (auto batch = batches_.rbegin(); batch != batches_.rend() && batch->group.is(group);
          ++batch) {

@@ -3,13 +3,17 @@ include("${CMAKE_CURRENT_LIST_DIR}/cuda_architectures.cmake")
 
 find_program(ONEPASS_NVCC nvcc HINTS ENV CUDA_HOME PATHS /usr/local/cuda PATH_SUFFIXES bin)
 
+string(REGEX MATCH "^[0-9]+" torch_cuda_major "${TORCH_CUDA_VERSION}")
+string(STRIP "CUDA ${torch_cuda_major}" wanted_toolkit)
+
 set(ONEPASS_WITH_CUDA OFF)
 if(NOT ONEPASS_CUDA)
   set(ONEPASS_CPU_ONLY_REASON "ONEPASS_CUDA is off")
-elseif(NOT TORCH_CUDA_VERSION)
+elseif(ONEPASS_TORCH AND NOT TORCH_CUDA_VERSION)
   set(ONEPASS_CPU_ONLY_REASON "torch ${TORCH_VERSION} has no CUDA")
 elseif(NOT ONEPASS_NVCC AND NOT CMAKE_CUDA_COMPILER)
-  set(ONEPASS_CPU_ONLY_REASON "nvcc was not found")
+  string(CONCAT ONEPASS_CPU_ONLY_REASON "nvcc was not found. Install a ${wanted_toolkit} toolkit, "
+    "and put its nvcc on PATH or its folder in CUDA_HOME")
 else()
   set(ONEPASS_WITH_CUDA ON)
 endif()
@@ -33,14 +37,24 @@ endif()
 if(NOT CMAKE_CUDA_COMPILER)
   set(CMAKE_CUDA_COMPILER "${ONEPASS_NVCC}")
 endif()
+
+# Before CMake tries the compiler, which an old toolkit fails in ways that hide the cause.
+execute_process(COMMAND "${CMAKE_CUDA_COMPILER}" --version
+  OUTPUT_VARIABLE nvcc_banner COMMAND_ERROR_IS_FATAL ANY)
+string(REGEX MATCH "release (([0-9]+)\\.[0-9]+)" _ "${nvcc_banner}")
+set(NVCC_VERSION "${CMAKE_MATCH_1}")
+set(nvcc_major "${CMAKE_MATCH_2}")
+if(nvcc_major LESS 12 OR (ONEPASS_TORCH AND torch_cuda_major LESS 12))
+  message(FATAL_ERROR "The kernels need CUDA 12 or newer, in nvcc and in torch; "
+    "${CMAKE_CUDA_COMPILER} is version ${NVCC_VERSION}. Point CUDA_HOME at such a toolkit and install "
+    "a torch for it, or set ONEPASS_CUDA=OFF to build for the CPU alone.")
+elseif(ONEPASS_TORCH AND NOT nvcc_major EQUAL torch_cuda_major)
+  message(FATAL_ERROR "${CMAKE_CUDA_COMPILER} is version ${NVCC_VERSION}, but torch uses CUDA "
+    "${TORCH_CUDA_VERSION}. Point CUDA_HOME at a ${wanted_toolkit} toolkit, install a torch "
+    "for CUDA ${nvcc_major}, or set ONEPASS_CUDA=OFF to build for the CPU alone.")
+endif()
+
 set(CMAKE_CUDA_RUNTIME_LIBRARY Shared)  # the copy that torch has loaded
 enable_language(CUDA)
-find_package(CUDAToolkit 12 REQUIRED)
-
-string(REGEX MATCH "^[0-9]+" torch_cuda_major "${TORCH_CUDA_VERSION}")
-if(NOT CUDAToolkit_VERSION_MAJOR EQUAL torch_cuda_major)
-  message(FATAL_ERROR "nvcc is version ${CUDAToolkit_VERSION}, but torch uses CUDA "
-    "${TORCH_CUDA_VERSION}. Point CUDA_HOME at a CUDA ${torch_cuda_major} toolkit, install a torch "
-    "for CUDA ${CUDAToolkit_VERSION_MAJOR}, or set ONEPASS_CUDA=OFF to build for the CPU alone.")
-endif()
+find_package(CUDAToolkit REQUIRED)
 message(NOTICE "onepass: building the CUDA kernels for ${CMAKE_CUDA_ARCHITECTURES}")

@@ -7,11 +7,16 @@ function(onepass_ask_python result)
 endfunction()
 
 onepass_ask_python(torch_facts "${CMAKE_CURRENT_LIST_DIR}/describe_torch.py")
+if(torch_facts STREQUAL "null")
+  message(FATAL_ERROR "${Python_EXECUTABLE} has no torch. Install one there, or name a Python that "
+    "has it with -DPython_EXECUTABLE=path.")
+endif()
 string(JSON TORCH_ROOT GET "${torch_facts}" root)
 string(JSON TORCH_VERSION GET "${torch_facts}" version)
 string(JSON TORCH_CUDA_VERSION GET "${torch_facts}" cuda)
 string(JSON TORCH_CXX11_ABI GET "${torch_facts}" cxx11_abi)
 string(JSON TORCH_VISIBLE_GPUS GET "${torch_facts}" gpus)
+set(TORCH_ABI_DEFINITION _GLIBCXX_USE_CXX11_ABI=${TORCH_CXX11_ABI})
 
 add_library(torch::cpu INTERFACE IMPORTED)
 target_include_directories(torch::cpu INTERFACE

@@ -85,22 +85,21 @@ inline cudaLaunchConfig_t configure(int64_t blocks, BlockShape block,
 template <typename... Params>
 bool can_run_cluster(void (*kernel)(Params...), BlockShape block) {
   thread_local std::map<std::tuple<int, decltype(kernel), int, int, int>, bool> known;
-  const auto [entry, is_new] = known.try_emplace(
-      {current_device(), kernel, block.threads, block.shared_bytes, block.cluster_blocks});
-  if (!is_new) {
+  const std::tuple key{current_device(), kernel, block.threads, block.shared_bytes,
+                       block.cluster_blocks};
+  if (const auto entry = known.find(key); entry != known.end()) {
     return entry->second;
   }
+  int largest = 0;
   cudaFuncAttributes attributes{};
   check(cudaFuncGetAttributes(&attributes, kernel), "querying a kernel");
   if (attributes.ptxVersion >= 90 && device_attribute(cudaDevAttrClusterLaunch) != 0) {
     allow_large_shared_memory(kernel);
     cudaLaunchAttribute cluster{};
     const cudaLaunchConfig_t config = configure(block.cluster_blocks, block, cluster);
-    int largest = 0;
     check(cudaOccupancyMaxPotentialClusterSize(&largest, kernel, &config), "sizing a cluster");
-    entry->second = largest >= block.cluster_blocks;
   }
-  return entry->second;
+  return known[key] = largest >= block.cluster_blocks;
 }
 
 // How many blocks of this kernel the device runs at once.

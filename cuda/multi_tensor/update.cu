@@ -12,9 +12,9 @@ namespace {
 
 using cuda::Floats;
 
-// Small blocks overlap one's loads with another's stores. With too few chunks to fill the GPU,
-// latency is what counts, and large ones make fewer trips to memory.
-constexpr int kThreads = 256;
+// Several blocks on a multiprocessor overlap one's loads with another's stores. With too few chunks
+// to fill the GPU, latency is what counts, and the largest blocks make fewer trips to memory.
+constexpr int kThreads = 512;
 constexpr int kMostThreads = 1024;
 
 __device__ int block_threads() { return static_cast<int>(blockDim.x); }

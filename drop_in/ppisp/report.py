@@ -10,6 +10,8 @@ from onepass._files import PathLike, write_json_atomically
 from onepass.isp._calibration import to_calibration
 from onepass.isp._layout import file_labels
 
+__all__ = ["export_ppisp_report"]
+
 
 def _frame_cameras(module: isp.PPISP, frames_per_camera: Sequence[int]) -> list[int]:
     if len(frames_per_camera) != module.num_cameras or sum(frames_per_camera) != module.num_frames:

@@ -1,8 +1,8 @@
 """Fused C++/CUDA kernels for PyTorch."""
 
-from importlib.metadata import version
+from importlib.metadata import version as _version
 
 from onepass import integrations, isp, losses, memory, multi_tensor, optim
 
 __all__ = ["integrations", "isp", "losses", "memory", "multi_tensor", "optim"]
-__version__ = version("onepass")
+__version__ = _version("onepass")

@@ -10,7 +10,10 @@ import torch
 
 from onepass import _build_info as build
 
-_REBUILD = "pip install --no-build-isolation --no-deps --force-reinstall ."
+REBUILD_ADVICE = (
+    "To rebuild, run this in onepass's source, or with its URL in place of the dot:\n"
+    "  pip install --force-reinstall --no-deps --no-cache-dir ."
+)
 
 
 def _binary_series(version: str) -> str:
@@ -36,12 +39,11 @@ def require_matching_torch() -> None:
     if mismatch := _mismatch():
         raise ImportError(
             f"onepass was built for {mismatch[0]}, but this environment has {mismatch[1]}. "
-            f"Loading it could crash or leak memory. To rebuild, run this in onepass's source:\n"
-            f"  {_REBUILD}"
+            f"Loading it could crash or leak memory. {REBUILD_ADVICE}"
         )
     if build.CPU_ONLY_REASON and torch.cuda.device_count() > 0:
         warnings.warn(
             f"This machine has a GPU, but onepass was built for the CPU alone, because "
-            f"{build.CPU_ONLY_REASON}. To rebuild, run this in onepass's source: {_REBUILD}",
+            f"{build.CPU_ONLY_REASON}. {REBUILD_ADVICE}",
             stacklevel=2,
         )

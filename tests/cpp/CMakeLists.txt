@@ -8,17 +8,20 @@ add_executable(kernel_tests EXCLUDE_FROM_ALL
 target_link_libraries(kernel_tests
   PRIVATE onepass_calibration onepass_kernels GTest::gtest_main Threads::Threads)
 
-add_executable(libtorch_tests EXCLUDE_FROM_ALL libtorch_test.cpp)
-target_link_libraries(libtorch_tests PRIVATE onepass_torch GTest::gtest_main)
-
 add_custom_target(onepass_cpp_tests
   COMMAND "${CMAKE_CTEST_COMMAND}" --output-on-failure
-  DEPENDS kernel_tests libtorch_tests
+  DEPENDS kernel_tests
   USES_TERMINAL)
 
 include(GoogleTest)
 gtest_discover_tests(kernel_tests DISCOVERY_MODE PRE_TEST)
-gtest_discover_tests(libtorch_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60)
+
+if(ONEPASS_TORCH)
+  add_executable(libtorch_tests EXCLUDE_FROM_ALL libtorch_test.cpp)
+  target_link_libraries(libtorch_tests PRIVATE onepass_torch torch::cpu GTest::gtest_main)
+  add_dependencies(onepass_cpp_tests libtorch_tests)
+  gtest_discover_tests(libtorch_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60)
+endif()
 
 add_test(NAME CudaArchitectures
   COMMAND "${CMAKE_COMMAND}" -P "${CMAKE_CURRENT_SOURCE_DIR}/cuda_architectures_test.cmake")

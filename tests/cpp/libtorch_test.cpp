@@ -65,7 +65,7 @@ TEST(Libtorch, TheCameraLossHasGradients) {
                       {.camera = {.frame_idx = 0}, .photometric = {0, {.padding = "same"}}});
   result.loss.backward();
   EXPECT_TRUE(result.image.allclose(at::full({1}, 0.5)));
-  EXPECT_FLOAT_EQ(result.terms[2].item<float>(), 0.95F);
+  EXPECT_FLOAT_EQ(result.regularization.item<float>(), 0.95F);
   EXPECT_NEAR(result.loss.item<float>(), 1.45, 1e-5);
   EXPECT_NEAR(exposure.grad().item<float>(), 1 + 0.5 * std::log(2), 1e-5);
 }
@@ -79,8 +79,8 @@ TEST(Libtorch, TheControllerHasGradients) {
     parameters.push_back(at::full(shape, 1.0 / isp::layer::inputs(index)).requires_grad_());
     parameters.push_back(at::zeros({shape[0]}).requires_grad_());
   }
-  const Prediction prediction =
-      isp_controller(at::full({9, 9, 3}, 0.5), parameters, {.prior = at::full({1}, 0.5)});
+  const ControllerPrediction prediction =
+      isp_controller(at::full({9, 9, 3}, 0.5), parameters, {.exposure_prior = at::full({1}, 0.5)});
   prediction.exposure.sum().backward();
   EXPECT_NEAR(prediction.exposure.item<float>(), 0.5, 1e-6);
   EXPECT_NEAR(parameters[1].grad().sum().item<float>(), 1600.0 / 1601, 1e-6);
@@ -115,7 +115,7 @@ TEST(Libtorch, LogprobsComeFromLogitsOrAHead) {
   const LogprobOptions options{.temperature = 2, .return_entropy = true};
   for (const TokenLogprobs& result :
        {token_logprobs(head.t(), target, options),
-        linear_token_logprobs(at::full({1, 1}, 1.0), head, target, options)}) {
+        linear_token_logprobs(at::full({1, 1}, 1.0), head, target, {.logprob = options})}) {
     EXPECT_NEAR(result.logprobs.item<float>(), std::log(0.75), 1e-6);
     EXPECT_NEAR(result.entropy.item<float>(), -0.75 * std::log(0.75) - 0.25 * std::log(0.25), 1e-6);
   }

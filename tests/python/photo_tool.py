@@ -13,8 +13,9 @@ from PIL import Image
 
 from assets import make_photo_set
 from assets.camera_changes import expose
-from examples.demo.correct_photos import TOOL
+from examples.demo import correct_photos
 
+TOOL = Path(os.environ.get("ONEPASS_TOOL", correct_photos.TOOL))
 needs_tool = pytest.mark.skipif(not TOOL.exists(), reason="needs `make tool`")
 
 FAILED, BAD_ARGUMENTS, SOME_SKIPPED = 1, 2, 3

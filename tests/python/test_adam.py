@@ -276,6 +276,23 @@ def test_a_step_in_a_compiled_function(device):
     assert_identical(snapshot(pair[0]), snapshot(run(pair[1], range(3))))
 
 
+@pytest.mark.parametrize("fault", ["shared memory", "state of another dtype"])
+def test_a_fault_in_a_later_group_changes_no_earlier_one(fault, device):
+    first, second = torch.ones(2, 8, device=device).unbind()
+    first.grad, second.grad = torch.ones_like(first), torch.ones_like(second)
+    optimizer = optim.AdamW([{"params": [first]}, {"params": [second]}])
+    optimizer.step()
+    before = first.clone()
+    if fault == "shared memory":
+        second.data = first.data
+    else:
+        optimizer.state[second]["exp_avg_sq"] = torch.ones_like(second, dtype=torch.float16)
+    with pytest.raises((ValueError, TypeError), match=r"share memory|exp_avg_sqs"):
+        optimizer.step()
+    assert torch.equal(first, before)
+    assert optimizer.state[first]["step"] == 1
+
+
 def test_a_step_leaks_nothing(storage, device):
     dtype, options = storage
     optimizer = optim.AdamW(make_weights(device, dtype), max_grad_norm=1, **options)

@@ -32,7 +32,7 @@ print("loaded:", "libonepass" in open("/proc/self/maps").read())
 def test_a_build_for_another_torch_is_never_loaded(changes, complaint):
     output = import_as_if_built_with(**changes)
     assert complaint in output
-    assert "pip install --no-build-isolation" in output
+    assert "pip install --force-reinstall" in output
     assert output.endswith("loaded: False\n")
 
 

@@ -4,6 +4,8 @@ import copy
 import inspect
 import io
 import pickle
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -377,3 +379,27 @@ def test_a_model_without_a_causal_head_is_refused(kind, family):
         patch(model)
     with pytest.raises(TypeError, match="Linear has no causal language-model head"):
         patch(nn.Linear(3, 3))
+
+
+def test_overlapping_forwards_of_two_threads_leave_the_model_as_it_was():
+    stock, patched = (model.eval() for model in stock_and_patched())
+    first_is_in, second_is_in, first_is_done = (threading.Event() for _ in range(3))
+
+    def let_the_first_leave_first(*_):
+        if first_is_in.is_set():
+            second_is_in.set()
+            assert first_is_done.wait(60)
+        else:
+            first_is_in.set()
+            assert second_is_in.wait(60)
+
+    hook = patched.model.register_forward_pre_hook(let_the_first_leave_first)
+    with hook, ThreadPoolExecutor(2) as pool:
+        first = pool.submit(plain_loss, patched)
+        first.add_done_callback(lambda _: first_is_done.set())
+        assert first_is_in.wait(60)
+        second = pool.submit(plain_loss, patched)
+    for future in first, second:
+        assert_near(future.result(), plain_loss(stock), 2e-5)
+    assert "forward" not in vars(patched.lm_head)
+    assert is_fused(patched)

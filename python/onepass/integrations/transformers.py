@@ -4,8 +4,9 @@
 # ruff: noqa: ANN401
 
 import inspect
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from types import MethodType
 from typing import Any, TypeVar
@@ -22,6 +23,7 @@ _Model = TypeVar("_Model", bound=nn.Module)
 _Forward = Callable[..., Any]
 _STATE = "_onepass_patch"
 _depths: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
+_deferring_heads: dict[int, Deferral] = {}
 
 
 @dataclass(frozen=True)
@@ -124,10 +126,14 @@ def _wrapper(of_class: _Forward, of_instance: _Forward | None, depth: int) -> _F
 @contextmanager
 def _deferring(head: nn.Module, max_workspace_bytes: int | None) -> Iterator[None]:
     deferral = Deferral(head, max_workspace_bytes)
-    replaced, stock = vars(head).get("forward"), head.forward
+    # One forward at a time borrows the head. Those of other threads take the stock path meanwhile.
+    if _deferring_heads.setdefault(id(head), deferral) is not deferral:
+        yield
+        return
+    replaced, stock, thread = vars(head).get("forward"), head.forward, threading.get_ident()
 
     def forward(*args: Any, **kwargs: Any) -> Any:
-        with deferral:
+        with deferral if threading.get_ident() == thread else nullcontext():
             return stock(*args, **kwargs)
 
     head.forward = forward
@@ -135,4 +141,5 @@ def _deferring(head: nn.Module, max_workspace_bytes: int | None) -> Iterator[Non
         yield
     finally:
         _set_forward(head, replaced)
+        del _deferring_heads[id(head)]
     deferral.finish()

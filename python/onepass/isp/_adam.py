@@ -9,7 +9,7 @@ from onepass import optim
 
 
 class Adam(optim.Adam):
-    is_idle: Callable[[], bool] | None = None
+    _is_idle: Callable[[], bool] | None = None
     """While this holds, steps do nothing."""
 
     # Even with the zeros that `zero_grad` or DDP may leave on them.
@@ -27,5 +27,5 @@ class Adam(optim.Adam):
         return saved
 
     def _update(self) -> None:
-        if not (self.is_idle and self.is_idle()):
+        if not (self._is_idle and self._is_idle()):
             super()._update()

@@ -4,11 +4,12 @@ import warnings
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args, overload
+from typing import Any, Literal, TypeVar, get_args, overload
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer, lr_scheduler
+from typing_extensions import Unpack
 
 from onepass._files import PathLike
 from onepass._native import _C, call_directly, ops
@@ -21,9 +22,6 @@ from onepass.isp._distributed import attach, is_distributed
 from onepass.isp._photometric import LossDetails, LossOptions, Padding
 from onepass.isp._prediction import controller_weights, predicted_frames
 from onepass.isp._schedule import DeviceSchedule, host_schedule
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 Stage = Literal["exposure", "vignetting", "color", "crf"]
 _STAGES = get_args(Stage)
@@ -167,7 +165,7 @@ class PPISP(nn.Module):
         target: Tensor,
         *,
         return_details: Literal[False] = False,
-        **options: "Unpack[LossOptions]",
+        **options: Unpack[LossOptions],
     ) -> Tensor: ...
 
     @overload
@@ -177,7 +175,7 @@ class PPISP(nn.Module):
         target: Tensor,
         *,
         return_details: Literal[True],
-        **options: "Unpack[LossOptions]",
+        **options: Unpack[LossOptions],
     ) -> tuple[Tensor, LossDetails]: ...
 
     def loss(
@@ -238,7 +236,7 @@ class PPISP(nn.Module):
             adam = Adam(
                 weights, config.controller_lr, config.controller_betas, config.controller_eps
             )
-            adam.is_idle = partial(_has_idle_controllers, weakref.ref(self))
+            adam._is_idle = partial(_has_idle_controllers, weakref.ref(self))
             optimizers.append(adam)
         return optimizers
 

@@ -3,7 +3,9 @@ from typing import Literal, NamedTuple, overload
 
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
+from onepass.losses._keywords import LinearLossOptions
 from onepass.losses._module import LossModule
 from onepass.losses._operators import Settings, loss_of_head
 from onepass.losses._shards import Group
@@ -29,7 +31,7 @@ def linear_cross_entropy(
     target: Tensor,
     *,
     return_stats: Literal[False] = False,
-    **options: object,
+    **options: Unpack[LinearLossOptions],
 ) -> Tensor: ...
 @overload
 def linear_cross_entropy(
@@ -38,9 +40,9 @@ def linear_cross_entropy(
     target: Tensor,
     *,
     return_stats: Literal[True],
-    **options: object,
+    **options: Unpack[LinearLossOptions],
 ) -> tuple[Tensor, LossStats]: ...
-def linear_cross_entropy(  # type: ignore[misc]  # the overloads abridge its options
+def linear_cross_entropy(
     input: Tensor,
     linear_weight: Tensor,
     target: Tensor,

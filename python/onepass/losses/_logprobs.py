@@ -2,20 +2,30 @@ from collections.abc import Sequence
 from typing import Literal, overload
 
 from torch import Tensor
+from typing_extensions import Unpack
 
+from onepass.losses._keywords import LinearLogprobOptions, LogprobOptions
 from onepass.losses._operators import Settings, loss_of_head, loss_of_logits
 from onepass.losses._shards import Group
 
 
 @overload
 def token_logprobs(
-    input: Tensor, target: Tensor, *, return_entropy: Literal[False] = False, **options: object
+    input: Tensor,
+    target: Tensor,
+    *,
+    return_entropy: Literal[False] = False,
+    **options: Unpack[LogprobOptions],
 ) -> Tensor: ...
 @overload
 def token_logprobs(
-    input: Tensor, target: Tensor, *, return_entropy: Literal[True], **options: object
+    input: Tensor,
+    target: Tensor,
+    *,
+    return_entropy: Literal[True],
+    **options: Unpack[LogprobOptions],
 ) -> tuple[Tensor, Tensor]: ...
-def token_logprobs(  # type: ignore[misc]  # the overloads abridge its options
+def token_logprobs(
     input: Tensor,
     target: Tensor,
     *,
@@ -52,7 +62,7 @@ def linear_token_logprobs(
     target: Tensor,
     *,
     return_entropy: Literal[False] = False,
-    **options: object,
+    **options: Unpack[LinearLogprobOptions],
 ) -> Tensor: ...
 @overload
 def linear_token_logprobs(
@@ -61,9 +71,9 @@ def linear_token_logprobs(
     target: Tensor,
     *,
     return_entropy: Literal[True],
-    **options: object,
+    **options: Unpack[LinearLogprobOptions],
 ) -> tuple[Tensor, Tensor]: ...
-def linear_token_logprobs(  # type: ignore[misc]  # the overloads abridge its options
+def linear_token_logprobs(
     input: Tensor,
     linear_weight: Tensor,
     target: Tensor,

@@ -1,5 +1,6 @@
 """torch's Adam and AdamW, with their arguments and state, in one pass over the model."""
 
+import inspect
 from collections.abc import Callable
 from itertools import chain
 from typing import Any
@@ -22,6 +23,9 @@ from onepass.optim._norm import combined, mesh_norms
 _Closure = Callable[[], float] | None
 _Group = dict[str, Any]
 _OWN_OPTIONS = "max_grad_norm", "skip_nonfinite", "stochastic_rounding", "seed", "master_weights"
+# The oldest torches have no such setting: their AdamW is a class apart.
+_DECOUPLED = "decoupled_weight_decay"
+_TORCH_DECOUPLES = _DECOUPLED in inspect.signature(torch.optim.Adam).parameters
 
 
 def is_captured(device: torch.device) -> bool:
@@ -97,8 +101,9 @@ class Adam(torch.optim.Adam):
             capturable=capturable,
             differentiable=differentiable,
             fused=fused,
-            decoupled_weight_decay=decoupled_weight_decay,
+            **({_DECOUPLED: decoupled_weight_decay} if _TORCH_DECOUPLES else {}),
         )
+        self.defaults[_DECOUPLED] = decoupled_weight_decay
 
     def __getstate__(self) -> dict[str, Any]:
         own = "max_grad_norm", "_skip_nonfinite", "_rounding_seed", "_master_weights"
@@ -232,7 +237,7 @@ class Adam(torch.optim.Adam):
             float(second_beta),
             float(group["eps"]),
             float(group["weight_decay"]),
-            group["decoupled_weight_decay"],
+            group.get(_DECOUPLED, self.defaults[_DECOUPLED]),
             group["maximize"],
         )
 

@@ -22,12 +22,14 @@ def complete(state: dict[str, Any], parameter: Tensor, amsgrad: bool, keeps_mast
     has_master = _has_master(parameter, keeps_masters)
     dtype = torch.float32 if has_master else parameter.dtype
     device = local_part(parameter).device
-    state["step"] = torch.as_tensor(state.get("step", 0)).to(device, torch.float32, copy=True)
+    # Stored only once all of it exists, in case memory runs out.
+    new = {"step": torch.as_tensor(state.get("step", 0)).to(device, torch.float32, copy=True)}
     for key in _AMSGRAD_MOMENTS if amsgrad else _MOMENTS:
         known = state.get(key)
-        state[key] = torch.zeros_like(parameter, dtype=dtype) if known is None else known.to(dtype)
+        new[key] = torch.zeros_like(parameter, dtype=dtype) if known is None else known.to(dtype)
     if has_master:
-        state[_MASTER] = state.get(_MASTER, parameter.detach()).to(dtype)
+        new[_MASTER] = state.get(_MASTER, parameter.detach()).to(dtype)
+    state.update(new)
 
 
 def restore(

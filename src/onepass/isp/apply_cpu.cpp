@@ -1,6 +1,5 @@
 // Spreads the camera model over threads, and gathers the parameters' gradients.
 #include <algorithm>
-#include <array>
 #include <map>
 
 #include "onepass/isp/apply.h"

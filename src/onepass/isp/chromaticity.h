@@ -1,4 +1,4 @@
-// How a frame's colour values become offsets of four chromaticities.
+// How a frame's colour values become offsets of four chromaticities: blue, red, green and neutral.
 #pragma once
 
 #include <array>
@@ -6,8 +6,6 @@
 #include "onepass/core/macros.h"
 
 namespace onepass::isp {
-
-inline constexpr int kColorPoints = 4;  // blue, red, green, neutral
 
 // The symmetric matrix [[p, q], [q, r]].
 struct OffsetMatrix {

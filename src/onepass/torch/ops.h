@@ -16,7 +16,7 @@ namespace onepass::ops {
 // One row for every image (-1 skips the stages), or a tensor with a row for each.
 using RowIndex = std::variant<int64_t, at::Tensor>;
 
-struct ApplyOptions {
+struct CameraOptions {
   RowIndex camera_idx = int64_t{-1};
   RowIndex frame_idx = int64_t{-1};
   std::optional<at::Tensor> pixel_coords = std::nullopt;
@@ -25,11 +25,11 @@ struct ApplyOptions {
 
 at::Tensor isp_apply(const at::Tensor& rgb, const at::Tensor& exposure,
                      const at::Tensor& vignetting, const at::Tensor& color, const at::Tensor& crf,
-                     const ApplyOptions& options = {});
+                     const CameraOptions& options = {});
 
 at::Tensor isp_invert(const at::Tensor& rgb, const at::Tensor& exposure,
                       const at::Tensor& vignetting, const at::Tensor& color, const at::Tensor& crf,
-                      const ApplyOptions& options = {});
+                      const CameraOptions& options = {});
 
 struct RegularizerOptions {
   double exposure_mean = 1;
@@ -47,17 +47,17 @@ at::Tensor isp_regularizer(const at::Tensor& exposure, const at::Tensor& vignett
 
 struct ControllerOptions {
   RowIndex camera_idx = int64_t{0};
-  std::optional<at::Tensor> prior = std::nullopt;
+  std::optional<at::Tensor> exposure_prior = std::nullopt;
 };
 
-struct Prediction {
+struct ControllerPrediction {
   at::Tensor exposure;  // [images]
   at::Tensor color;     // [images, 8]
 };
 
 // `parameters` holds sixteen tensors for each camera, in the order of a controller's state dict.
-Prediction isp_controller(const at::Tensor& rgb, at::TensorList parameters,
-                          const ControllerOptions& options = {});
+ControllerPrediction isp_controller(const at::Tensor& rgb, at::TensorList parameters,
+                                    const ControllerOptions& options = {});
 
 struct SsimOptions {
   std::optional<at::Tensor> mask = std::nullopt;
@@ -76,20 +76,19 @@ at::Tensor isp_photometric_loss(const at::Tensor& pred, const at::Tensor& target
                                 const PhotometricOptions& options = {});
 
 struct CameraLossOptions {
-  ApplyOptions camera = {};
+  CameraOptions camera = {};
   PhotometricOptions photometric = {};
   RegularizerOptions regularizer = {};
   // To predict exposure and colour: the parameters of the one camera's controller, or of every
   // camera's if camera_idx is a tensor.
   // NOLINTNEXTLINE(readability-redundant-member-init): or GCC warns callers who omit it
   std::vector<at::Tensor> controllers = {};
-  std::optional<at::Tensor> prior = std::nullopt;
+  std::optional<at::Tensor> exposure_prior = std::nullopt;
 };
 
 struct CameraLoss {
   at::Tensor loss;
-  at::Tensor terms;  // L1, SSIM and the regulariser; like the image, with no gradient
-  at::Tensor image;
+  at::Tensor image, l1, ssim, regularization;  // with no gradients
 };
 
 // PPISP.loss.
@@ -98,7 +97,7 @@ CameraLoss isp_camera_loss(const at::Tensor& rgb, const at::Tensor& target,
                            const at::Tensor& color, const at::Tensor& crf,
                            const CameraLossOptions& options = {});
 
-struct LossOptions {
+struct TokenLossOptions {
   std::optional<at::Tensor> weight = std::nullopt;
   int64_t ignore_index = -100;
   std::string reduction = "mean";
@@ -109,7 +108,7 @@ struct LossOptions {
 };
 
 struct CrossEntropyOptions {
-  LossOptions loss = {};
+  TokenLossOptions loss = {};
   bool inplace_backward = false;
 };
 
@@ -123,7 +122,7 @@ struct HeadOptions {
 };
 
 struct LinearCrossEntropyOptions {
-  LossOptions loss = {};
+  TokenLossOptions loss = {};
   HeadOptions head = {};
   std::optional<at::Tensor> token_weight = std::nullopt;
   std::optional<std::variant<double, at::Tensor>> normalizer = std::nullopt;
@@ -155,18 +154,27 @@ struct TokenLogprobs {
 TokenLogprobs token_logprobs(const at::Tensor& input, const at::Tensor& target,
                              const LogprobOptions& options = {});
 
+struct LinearLogprobOptions {
+  LogprobOptions logprob = {};
+  HeadOptions head = {};
+};
+
 TokenLogprobs linear_token_logprobs(const at::Tensor& input, const at::Tensor& linear_weight,
-                                    const at::Tensor& target, const LogprobOptions& options = {},
-                                    const HeadOptions& head = {});
+                                    const at::Tensor& target,
+                                    const LinearLogprobOptions& options = {});
+
+struct MultiTensorOptions {
+  std::optional<at::Tensor> found_inf = std::nullopt;
+};
 
 struct Norms {
   at::Tensor total;
   at::Tensor per_tensor;
 };
 
-Norms l2_norm(at::TensorList tensors, const std::optional<at::Tensor>& found_inf = std::nullopt);
+Norms l2_norm(at::TensorList tensors, const MultiTensorOptions& options = {});
 
 void scale_(at::TensorList tensors, const std::variant<double, at::Tensor>& factor,
-            const std::optional<at::Tensor>& found_inf = std::nullopt);
+            const MultiTensorOptions& options = {});
 
 }  // namespace onepass::ops

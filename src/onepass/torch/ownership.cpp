@@ -128,8 +128,7 @@ Call::Call(at::Device device) : device_(device) {
                     "onepass: the tensors are on ", device, ", expected the CPU or a CUDA GPU");
   if (device.is_cuda()) {
     TORCH_CHECK(has_cuda_kernels(), "onepass: the tensors are on ", device,
-                ", but this onepass was built for the CPU alone. Put nvcc on PATH and run "
-                "`pip install --no-build-isolation --no-deps --force-reinstall .` in its source.");
+                ", but this onepass was built for the CPU alone. `python -m onepass` says why.");
     device_guard_.reset_device(device);
   }
 }

@@ -1,4 +1,4 @@
-// The ownership layer: the only place where a tensor becomes a raw view or memory is allocated.
+// The ownership layer: the only place where a tensor becomes a raw view or a kernel gets memory.
 //
 // An operator's kernel makes one Call on its stack. Results and scratch come from torch's
 // allocator, and the Call keeps nothing once it is gone, so operators cannot leak and CUDA graphs

@@ -4,8 +4,6 @@
 // values and four raw response values, which the three channels share. Photos come first.
 #pragma once
 
-#include <vector>
-
 #include "onepass/calibration/calibration.h"
 #include "onepass/calibration/fit/block_system.h"
 #include "onepass/calibration/fit/observations.h"

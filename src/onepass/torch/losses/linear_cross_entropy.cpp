@@ -336,13 +336,13 @@ LinearLoss linear_cross_entropy(const Tensor& input, const Tensor& linear_weight
 }
 
 TokenLogprobs linear_token_logprobs(const Tensor& input, const Tensor& linear_weight,
-                                    const Tensor& target, const LogprobOptions& options,
-                                    const HeadOptions& head) {
+                                    const Tensor& target, const LinearLogprobOptions& options) {
+  const auto& [logprob, head] = options;
   const OptionalTensor none;
   const variable_list out =
-      LossSettings::of(options).pass_to(kPublic, input, linear_weight, head.linear_bias, target,
+      LossSettings::of(logprob).pass_to(kPublic, input, linear_weight, head.linear_bias, target,
                                         none, none, none, head.shift, head.max_workspace_bytes);
-  return {out[0], options.return_entropy ? out[1] : Tensor()};
+  return {out[0], logprob.return_entropy ? out[1] : Tensor()};
 }
 
 }  // namespace onepass::ops

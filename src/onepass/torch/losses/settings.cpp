@@ -46,7 +46,7 @@ losses::CrossEntropyOptions check_options(const char* op, const LossSettings& se
 
 }  // namespace
 
-LossSettings LossSettings::of(const LossOptions& options) {
+LossSettings LossSettings::of(const TokenLossOptions& options) {
   return {.ignore_index = options.ignore_index,
           .reduction = options.reduction,
           .label_smoothing = options.label_smoothing,

@@ -42,7 +42,7 @@ struct LossSettings {
   int64_t first_class = 0;
   int64_t classes = 0;
 
-  static LossSettings of(const LossOptions& options);
+  static LossSettings of(const TokenLossOptions& options);
   static LossSettings of(const LogprobOptions& options);
   static LossSettings from(const c10::IValue& saved);  // of as_tuple()
 

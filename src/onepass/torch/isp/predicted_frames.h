@@ -9,8 +9,8 @@
 
 #include "onepass/isp/apply.h"
 #include "onepass/torch/checks.h"
-#include "onepass/torch/isp_arguments.h"
-#include "onepass/torch/isp_controller.h"
+#include "onepass/torch/isp/arguments.h"
+#include "onepass/torch/isp/controller.h"
 #include "onepass/torch/ownership.h"
 #include "onepass/torch/registration.h"
 

@@ -1,8 +1,8 @@
 // The norm that gradients are clipped by: checks and dispatch.
 #include "onepass/multi_tensor/kernels.h"
-#include "onepass/torch/optimizer_ops.h"
+#include "onepass/torch/multi_tensor/optimizer_ops.h"
+#include "onepass/torch/multi_tensor/tensor_list.h"
 #include "onepass/torch/registration.h"
-#include "onepass/torch/tensor_list.h"
 
 namespace onepass::ops {
 namespace {

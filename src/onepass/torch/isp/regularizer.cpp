@@ -1,11 +1,11 @@
 // The camera model's regulariser: checks, dispatch and autograd.
+#include "onepass/isp/regularizer.h"
+
 #include <array>
 #include <tuple>
-#include <vector>
 
-#include "onepass/isp/regularizer.h"
 #include "onepass/torch/checks.h"
-#include "onepass/torch/isp_arguments.h"
+#include "onepass/torch/isp/arguments.h"
 #include "onepass/torch/ops.h"
 #include "onepass/torch/ownership.h"
 #include "onepass/torch/registration.h"

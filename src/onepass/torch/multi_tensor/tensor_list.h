@@ -4,7 +4,6 @@
 #include <ATen/core/Tensor.h>
 #include <c10/core/GradMode.h>
 
-#include <algorithm>
 #include <optional>
 #include <vector>
 

@@ -30,6 +30,9 @@ struct AdamOptions {
   std::optional<at::Tensor> grad_scale, found_inf;  // a GradScaler's
 };
 
+// Raises for tensors that adam_ would refuse, other than for overlapping.
+void check_adam(const AdamTensors& tensors, bool rounds_at_random);
+
 void adam_(const AdamTensors& tensors, const AdamOptions& options);
 
 }  // namespace onepass::ops

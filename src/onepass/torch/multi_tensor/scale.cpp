@@ -4,12 +4,11 @@
 
 #include <algorithm>
 #include <cstddef>
-#include <vector>
 
 #include "onepass/multi_tensor/kernels.h"
+#include "onepass/torch/multi_tensor/tensor_list.h"
 #include "onepass/torch/ops.h"
 #include "onepass/torch/registration.h"
-#include "onepass/torch/tensor_list.h"
 
 namespace onepass::ops {
 namespace {
@@ -157,9 +156,9 @@ TORCH_LIBRARY_FRAGMENT(onepass, library) {
 }
 
 void scale_(at::TensorList tensors, const std::variant<double, Tensor>& factor,
-            const OptionalTensor& found_inf) {
+            const MultiTensorOptions& options) {
   const auto [constant, tensor] = number_or_tensor(factor, 1.0);
-  kScale(tensors, constant, tensor, found_inf);
+  kScale(tensors, constant, tensor, options.found_inf);
 }
 
 }  // namespace onepass::ops

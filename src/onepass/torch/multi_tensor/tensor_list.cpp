@@ -1,4 +1,4 @@
-#include "onepass/torch/tensor_list.h"
+#include "onepass/torch/multi_tensor/tensor_list.h"
 
 #include <ATen/MemoryOverlap.h>
 

@@ -4,9 +4,9 @@
 #include <vector>
 
 #include "onepass/multi_tensor/kernels.h"
+#include "onepass/torch/multi_tensor/tensor_list.h"
 #include "onepass/torch/ops.h"
 #include "onepass/torch/registration.h"
-#include "onepass/torch/tensor_list.h"
 
 namespace onepass::ops {
 namespace {
@@ -108,8 +108,8 @@ TORCH_LIBRARY_FRAGMENT(onepass, library) {
   kBackward.define_without_gradient(library);
 }
 
-Norms l2_norm(at::TensorList tensors, const OptionalTensor& found_inf) {
-  auto [total, per_tensor] = kForward(tensors, found_inf);
+Norms l2_norm(at::TensorList tensors, const MultiTensorOptions& options) {
+  auto [total, per_tensor] = kForward(tensors, options.found_inf);
   return {std::move(total), std::move(per_tensor)};
 }
 

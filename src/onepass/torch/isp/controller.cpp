@@ -1,12 +1,12 @@
 // The camera model's controller: checks, dispatch and autograd.
-#include "onepass/torch/isp_controller.h"
+#include "onepass/torch/isp/controller.h"
 
 #include <tuple>
 #include <vector>
 
 #include "onepass/isp/controller.h"
 #include "onepass/torch/checks.h"
-#include "onepass/torch/isp_arguments.h"
+#include "onepass/torch/isp/arguments.h"
 #include "onepass/torch/ops.h"
 #include "onepass/torch/ownership.h"
 #include "onepass/torch/registration.h"
@@ -272,11 +272,11 @@ void append_controller_gradients(const Tensor& all_gradients, int64_t parameters
   }
 }
 
-Prediction isp_controller(const Tensor& rgb, at::TensorList parameters,
-                          const ControllerOptions& options) {
+ControllerPrediction isp_controller(const Tensor& rgb, at::TensorList parameters,
+                                    const ControllerOptions& options) {
   const auto [camera_idx, camera_indices] = number_or_tensor(options.camera_idx, int64_t{-1});
   auto [exposure, color, activations] =
-      kForward(rgb, options.prior, parameters, camera_indices, camera_idx);
+      kForward(rgb, options.exposure_prior, parameters, camera_indices, camera_idx);
   return {std::move(exposure), std::move(color)};
 }
 

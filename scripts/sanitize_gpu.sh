@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Runs the GPU tests of the kernels under one of compute-sanitizer's tools, after `make build`.
-# Usage: sanitize.sh memcheck|racecheck|initcheck|synccheck [pytest arguments]
+# Usage: sanitize_gpu.sh memcheck|racecheck|initcheck|synccheck [pytest arguments]
 set -euo pipefail
 cd "$(dirname "$0")/.."
 tool=$1

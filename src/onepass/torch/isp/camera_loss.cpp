@@ -6,16 +6,15 @@
 #include <torch/csrc/autograd/functions/utils.h>
 
 #include <array>
-#include <string_view>
 #include <tuple>
 #include <vector>
 
 #include "onepass/isp/apply.h"
 #include "onepass/isp/photometric.h"
 #include "onepass/torch/checks.h"
-#include "onepass/torch/isp_arguments.h"
-#include "onepass/torch/isp_controller.h"
-#include "onepass/torch/isp_predicted_frames.h"
+#include "onepass/torch/isp/arguments.h"
+#include "onepass/torch/isp/controller.h"
+#include "onepass/torch/isp/predicted_frames.h"
 #include "onepass/torch/ops.h"
 #include "onepass/torch/ownership.h"
 #include "onepass/torch/registration.h"
@@ -62,7 +61,7 @@ Results forward_kernel(const Tensor& rgb, const Tensor& exposure, const Tensor& 
                        SymInt camera_idx, SymInt frame_idx, c10::SymIntArrayRef resolution,
                        at::TensorList controllers, const OptionalTensor& prior,
                        const Tensor& target, const OptionalTensor& mask, double ssim_weight,
-                       std::string_view padding, at::ArrayRef<double> weights, bool with_gradient) {
+                       c10::string_view padding, at::ArrayRef<double> weights, bool with_gradient) {
   const CameraArguments camera(kName, rgb, exposure, vignetting, color, crf, pixel_coords,
                                camera_indices, frame_indices, camera_idx, frame_idx, resolution,
                                true);
@@ -277,7 +276,7 @@ Results autograd_kernel(const Tensor& rgb, const Tensor& exposure, const Tensor&
                         SymInt camera_idx, SymInt frame_idx, c10::SymIntArrayRef resolution,
                         at::TensorList controllers, const OptionalTensor& prior,
                         const Tensor& target, const OptionalTensor& mask, double ssim_weight,
-                        std::string_view padding, at::ArrayRef<double> weights,
+                        c10::string_view padding, at::ArrayRef<double> weights,
                         bool with_gradient) {
   Argument(kName, "target", target).needs_no_gradient();
   if (pixel_coords.has_value()) {
@@ -318,9 +317,10 @@ CameraLoss isp_camera_loss(const Tensor& rgb, const Tensor& target, const Tensor
   const Results results = kForward(
       rgb, exposure, vignetting, color, crf, options.camera.pixel_coords, where.camera_indices,
       where.frame_indices, where.camera_idx, where.frame_idx, where.resolution, options.controllers,
-      options.prior, target, photometric.ssim.mask, photometric.ssim_weight,
+      options.exposure_prior, target, photometric.ssim.mask, photometric.ssim_weight,
       photometric.ssim.padding, as_weights(options.regularizer), false);
-  return {std::get<0>(results), std::get<1>(results), std::get<2>(results)};
+  const Tensor& terms = std::get<1>(results);
+  return {std::get<0>(results), std::get<2>(results), terms[0], terms[1], terms[2]};
 }
 
 }  // namespace onepass::ops

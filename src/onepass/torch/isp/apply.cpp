@@ -1,11 +1,12 @@
 // isp.apply and isp.invert: checks, dispatch and autograd.
+#include "onepass/isp/apply.h"
+
 #include <array>
 #include <tuple>
 #include <vector>
 
-#include "onepass/isp/apply.h"
 #include "onepass/torch/checks.h"
-#include "onepass/torch/isp_arguments.h"
+#include "onepass/torch/isp/arguments.h"
 #include "onepass/torch/ops.h"
 #include "onepass/torch/ownership.h"
 #include "onepass/torch/registration.h"
@@ -162,7 +163,7 @@ Tensor autograd_kernel(const Tensor& rgb, const Tensor& exposure, const Tensor& 
 }
 
 template <Direction kDirection>
-Tensor call(const Tensor& rgb, const CameraTables& tables, const ApplyOptions& options) {
+Tensor call(const Tensor& rgb, const CameraTables& tables, const CameraOptions& options) {
   const Placement where(options);
   return kForward<kDirection>(rgb, tables.exposure, tables.vignetting, tables.color, tables.crf,
                               options.pixel_coords, where.camera_indices, where.frame_indices,
@@ -179,12 +180,12 @@ TORCH_LIBRARY_FRAGMENT(onepass, library) {
 }
 
 Tensor isp_apply(const Tensor& rgb, const Tensor& exposure, const Tensor& vignetting,
-                 const Tensor& color, const Tensor& crf, const ApplyOptions& options) {
+                 const Tensor& color, const Tensor& crf, const CameraOptions& options) {
   return call<Direction::kApply>(rgb, {exposure, vignetting, color, crf}, options);
 }
 
 Tensor isp_invert(const Tensor& rgb, const Tensor& exposure, const Tensor& vignetting,
-                  const Tensor& color, const Tensor& crf, const ApplyOptions& options) {
+                  const Tensor& color, const Tensor& crf, const CameraOptions& options) {
   return call<Direction::kInvert>(rgb, {exposure, vignetting, color, crf}, options);
 }
 

@@ -1,11 +1,11 @@
 // isp.photometric_loss and isp.ssim: checks, dispatch and autograd.
+#include "onepass/isp/photometric.h"
+
 #include <optional>
-#include <string_view>
 #include <tuple>
 
-#include "onepass/isp/photometric.h"
 #include "onepass/torch/checks.h"
-#include "onepass/torch/isp_arguments.h"
+#include "onepass/torch/isp/arguments.h"
 #include "onepass/torch/ops.h"
 #include "onepass/torch/ownership.h"
 #include "onepass/torch/registration.h"
@@ -25,7 +25,7 @@ const char* name_of(SsimWeight ssim_weight) {
 // The result, and its gradient or an empty tensor.
 std::tuple<Tensor, Tensor> forward_kernel(const Tensor& pred, const Tensor& target,
                                           const OptionalTensor& mask, SsimWeight ssim_weight,
-                                          std::string_view padding, bool with_gradient) {
+                                          c10::string_view padding, bool with_gradient) {
   const char* op = name_of(ssim_weight);
   const TargetArguments args{op, target, mask, parse_padding(op, padding)};
   const isp::PhotometricWeights weights = ssim_weight.has_value()
@@ -87,7 +87,7 @@ struct Photometric : torch::autograd::Function<Photometric> {
 
 std::tuple<Tensor, Tensor> autograd_kernel(const Tensor& pred, const Tensor& target,
                                            const OptionalTensor& mask, SsimWeight ssim_weight,
-                                           std::string_view padding, bool with_gradient) {
+                                           c10::string_view padding, bool with_gradient) {
   Argument(name_of(ssim_weight), "target", target).needs_no_gradient();
   with_gradient = with_gradient || (pred.requires_grad() && c10::GradMode::is_enabled());
   const auto run = [&] {

@@ -1,4 +1,4 @@
-#include "onepass/torch/isp_arguments.h"
+#include "onepass/torch/isp/arguments.h"
 
 #include <ATen/ExpandUtils.h>
 
@@ -90,7 +90,7 @@ isp::RowChoice IndexArgument::read(Call& call, int64_t rows, const Tensor& rgb) 
                                           : isp::RowChoice{rows, indices[0]};
 }
 
-Placement::Placement(const ApplyOptions& options) {
+Placement::Placement(const CameraOptions& options) {
   std::tie(camera_idx, camera_indices) = number_or_tensor(options.camera_idx, int64_t{-1});
   std::tie(frame_idx, frame_indices) = number_or_tensor(options.frame_idx, int64_t{-1});
   if (options.resolution.has_value()) {
@@ -217,7 +217,7 @@ isp::PhotometricInputs TargetArguments::read(Call& call, const Tensor& image,
           weights};
 }
 
-bool parse_padding(const char* op, std::string_view padding) {
+bool parse_padding(const char* op, c10::string_view padding) {
   TORCH_CHECK_VALUE(padding == "same" || padding == "valid", "onepass.", op, ": padding is \"",
                     padding, "\", expected \"same\" or \"valid\"");
   return padding == "same";

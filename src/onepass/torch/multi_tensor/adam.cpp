@@ -5,9 +5,9 @@
 #include <vector>
 
 #include "onepass/multi_tensor/update.h"
-#include "onepass/torch/optimizer_ops.h"
+#include "onepass/torch/multi_tensor/optimizer_ops.h"
+#include "onepass/torch/multi_tensor/tensor_list.h"
 #include "onepass/torch/registration.h"
-#include "onepass/torch/tensor_list.h"
 
 namespace onepass::ops {
 namespace {
@@ -49,6 +49,34 @@ void check_params(TensorList params, TensorList steps, Storage storage) {
         .is_on(params[0].device(), "params[0]")
         .is_single();
   }
+}
+
+Storage storage_of(TensorList master_weights, bool rounds_at_random) {
+  if (!master_weights.empty()) {
+    return Storage::kMaster;
+  }
+  return rounds_at_random ? Storage::kStochastic : Storage::kNearest;
+}
+
+using States = c10::SmallVector<TensorList, multi_tensor::kMostStates>;
+
+// Checks every list, and returns those of the state that are in use.
+States checked_states(TensorList params, TensorList grads, TensorList steps, TensorList exp_avgs,
+                      TensorList exp_avg_sqs, TensorList max_exp_avg_sqs, TensorList master_weights,
+                      Storage storage) {
+  check_params(params, steps, storage);
+  check_like(params, "grads", grads, false);
+  States states;
+  for (const auto& [name, tensors] : {std::pair{"exp_avgs", exp_avgs},
+                                      {"exp_avg_sqs", exp_avg_sqs},
+                                      {"max_exp_avg_sqs", max_exp_avg_sqs},
+                                      {"master_weights", master_weights}}) {
+    if (states.size() < 2 || !tensors.empty()) {
+      check_like(params, name, tensors, storage == Storage::kMaster);
+      states.push_back(tensors);
+    }
+  }
+  return states;
 }
 
 void check_options(const AdamOptions& options, at::Device device) {
@@ -113,21 +141,9 @@ void kernel(TensorList params, TensorList grads, TensorList steps, TensorList ex
             TensorList exp_avg_sqs, TensorList max_exp_avg_sqs, TensorList master_weights,
             Options... pack) {
   const AdamOptions options{pack...};
-  const bool has_masters = !master_weights.empty();
-  const Storage rounding = options.rounding_seed ? Storage::kStochastic : Storage::kNearest;
-  const Storage storage = has_masters ? Storage::kMaster : rounding;
-  check_params(params, steps, storage);
-  check_like(params, "grads", grads, false);
-  c10::SmallVector<TensorList, multi_tensor::kMostStates> states;
-  for (const auto& [name, tensors] : {std::pair{"exp_avgs", exp_avgs},
-                                      {"exp_avg_sqs", exp_avg_sqs},
-                                      {"max_exp_avg_sqs", max_exp_avg_sqs},
-                                      {"master_weights", master_weights}}) {
-    if (states.size() < 2 || !tensors.empty()) {
-      check_like(params, name, tensors, has_masters);
-      states.push_back(tensors);
-    }
-  }
+  const Storage storage = storage_of(master_weights, options.rounding_seed.has_value());
+  const States states = checked_states(params, grads, steps, exp_avgs, exp_avg_sqs, max_exp_avg_sqs,
+                                       master_weights, storage);
   if (params.empty()) {
     return;
   }
@@ -187,6 +203,12 @@ void autograd_kernel(TensorList params, TensorList grads, TensorList steps, Tens
 
 TORCH_LIBRARY_FRAGMENT(onepass, library) {
   kAdam.define(library, autograd_kernel<ONEPASS_ADAM_OPTIONS>);
+}
+
+void check_adam(const AdamTensors& tensors, bool rounds_at_random) {
+  checked_states(tensors.params, tensors.grads, tensors.steps, tensors.exp_avgs,
+                 tensors.exp_avg_sqs, tensors.max_exp_avg_sqs, tensors.master_weights,
+                 storage_of(tensors.master_weights, rounds_at_random));
 }
 
 void adam_(const AdamTensors& tensors, const AdamOptions& options) {

@@ -5,7 +5,6 @@
 
 #include <array>
 #include <optional>
-#include <string_view>
 
 #include "onepass/isp/apply.h"
 #include "onepass/isp/photometric.h"
@@ -41,13 +40,13 @@ struct IndexArgument {
   "Tensor? pixel_coords, Tensor? camera_indices, Tensor? frame_indices, SymInt camera_idx, " \
   "SymInt frame_idx, SymInt[] resolution"
 
-// ApplyOptions as that schema takes them.
+// CameraOptions as that schema takes them.
 struct Placement {
   std::optional<at::Tensor> camera_indices, frame_indices;
   int64_t camera_idx = -1, frame_idx = -1;
   c10::SymDimVector resolution;
 
-  explicit Placement(const ApplyOptions& options);
+  explicit Placement(const CameraOptions& options);
 };
 
 // Those of isp.apply.
@@ -104,7 +103,7 @@ struct TargetArguments {
 };
 
 // Whether `padding` is "same".
-bool parse_padding(const char* op, std::string_view padding);
+bool parse_padding(const char* op, c10::string_view padding);
 
 isp::PhotometricWeights weights_of_loss(const char* op, double ssim_weight);
 

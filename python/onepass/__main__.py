@@ -1,0 +1,68 @@
+"""Prints how onepass was built and what it can run on, and checks its operators on each device."""
+
+import argparse
+import sys
+from pathlib import Path
+
+import torch
+
+import onepass
+from onepass import _build_info as build
+from onepass._compatibility import REBUILD_ADVICE
+from onepass._native import _C
+from onepass._self_check import CHECKS
+
+__all__: list[str] = []
+
+
+def _print_build() -> None:
+    print(f"onepass {onepass.__version__}, in {Path(_C.__file__).parent}")
+    print(f"Built for torch {build.TORCH_VERSION}, running on {torch.__version__}")
+    if build.CPU_ONLY_REASON:
+        print(f"No CUDA kernels, because {build.CPU_ONLY_REASON}. {REBUILD_ADVICE}")
+    else:
+        architectures = build.CUDA_ARCHITECTURES.replace(";", ", ")
+        print(f"CUDA kernels by nvcc {build.NVCC_VERSION}, for {architectures}")
+
+
+def _describe(device: torch.device) -> str:
+    if device.type == "cpu":
+        return f"{torch.get_num_threads()} threads, {_C.cpu_isa()}"
+    gpu = torch.cuda.get_device_properties(device)
+    return f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {gpu.total_memory / 2**30:.0f} GiB"
+
+
+def _passes(device: torch.device) -> bool:
+    print(f"\n{device}: {_describe(device)}")
+    passes = True
+    for name, check in CHECKS.items():
+        torch.manual_seed(0)
+        try:
+            with device:
+                check()
+        except (AssertionError, RuntimeError) as error:
+            print(f"  FAILED  {name}: {error}")
+            passes = False
+        else:
+            print(f"  ok      {name}")
+    return passes
+
+
+def _main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m onepass", description=__doc__)
+    parser.add_argument(
+        "--cmake-prefix-path",
+        action="store_true",
+        help="only print the CMAKE_PREFIX_PATH for find_package(onepass)",
+    )
+    if parser.parse_args().cmake_prefix_path:
+        print(Path(_C.__file__).parent, Path(torch.__file__).parent, sep=";")
+        return
+    _print_build()
+    gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    results = [_passes(device) for device in (torch.device("cpu"), *gpus)]
+    sys.exit(0 if all(results) else 1)
+
+
+if __name__ == "__main__":
+    _main()

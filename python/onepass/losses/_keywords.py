@@ -1,0 +1,40 @@
+"""The keywords of the losses that have overloads, for type checkers."""
+
+from collections.abc import Sequence
+from typing import TypedDict
+
+from torch import Tensor
+
+from onepass.losses._shards import Group
+
+
+class _Logits(TypedDict, total=False):
+    ignore_index: int
+    softcap: float | None
+    logit_scale: float
+    process_group: Group
+    shard_sizes: Sequence[int] | None
+
+
+class _Head(_Logits, total=False):
+    linear_bias: Tensor | None
+    shift: int
+    max_workspace_bytes: int | None
+
+
+class LinearLossOptions(_Head, total=False):
+    weight: Tensor | None
+    token_weight: Tensor | None
+    reduction: str
+    normalizer: float | Tensor | None
+    label_smoothing: float
+    z_loss: float
+
+
+class LogprobOptions(_Logits, total=False):
+    temperature: float
+    inplace_backward: bool
+
+
+class LinearLogprobOptions(_Head, total=False):
+    temperature: float

@@ -1,0 +1,48 @@
+#!/usr/bin/env bash
+# Builds the CPU code with AddressSanitizer and UBSan, and runs its tests, after `make build tool`.
+# Usage: sanitize_cpu.sh operators|tool [pytest arguments]
+set -euo pipefail
+cd "$(dirname "$0")/.."
+export PIP_DISABLE_PIP_VERSION_CHECK=1 PATH="$PWD/.venv/bin:$PATH"
+part=${1-}
+folder=$PWD/build/sanitized-$part
+flags="-O1 -g1 -fno-omit-frame-pointer -D_GLIBCXX_ASSERTIONS -fno-sanitize-recover=all"
+flags+=" -fsanitize=address,undefined,float-cast-overflow"
+
+check_tool() {
+  cmake -S . -B "$folder" -G Ninja -DONEPASS_TESTS=ON -DCMAKE_BUILD_TYPE=None \
+    -DCMAKE_CXX_FLAGS="$flags"
+  cmake --build "$folder" --parallel "$(nproc)" --target onepass-isp fit_tests
+  # The test that is left out only measures time and memory.
+  "$folder/tests/cpp/fit/fit_tests" --gtest_filter='-*Thousand*'
+  # A finding must not look like one of the tool's own exit codes.
+  ASAN_OPTIONS=exitcode=99 UBSAN_OPTIONS=exitcode=99 ONEPASS_TOOL=$folder/onepass-isp \
+    python -m pytest tests/python/test_tool_*.py "$@"
+}
+
+check_operators() {
+  # An environment that sees .venv's packages, but has an onepass of its own.
+  local python=$folder/environment/bin/python site='import site; print(site.getsitepackages()[0])'
+  python -m venv "$folder/environment"
+  python -c 'import sys; print(*sys.path[1:], sep="\n")' >"$("$python" -c "$site")/outer.pth"
+  ONEPASS_CUDA=OFF "$python" -m pip install --no-build-isolation --no-deps --ignore-installed . \
+    -Cbuild-dir="$folder/build" -Ccmake.build-type=None -Cinstall.strip=false \
+    -Ccmake.define.ONEPASS_TESTS=ON -Ccmake.define.CMAKE_CXX_FLAGS="$flags"
+  cmake --build "$folder/build" --target kernel_tests
+  "$folder/build/tests/cpp/kernel_tests" --gtest_brief=1
+
+  # Python and torch keep memory until they exit, and the tests left out read glibc's own heap or
+  # run a compiler. libstdc++ must be loaded early for the sanitizer to see exceptions.
+  LD_PRELOAD="$(g++ -print-file-name=libasan.so) $(g++ -print-file-name=libstdc++.so)" \
+    ASAN_OPTIONS=detect_leaks=0 "$python" -m pytest --capture=sys -m "not huge and not gpu" \
+    -k "not (compile or test_8_ or leak)" \
+    tests/python/test_{adam*,calibration,clip_grad_norm,concurrency,contract,cross_entropy}.py \
+    tests/python/test_{isp_{apply,controller,invert,module,training_step},linear_cross_entropy}.py \
+    tests/python/test_{megatron_lists,multi_tensor,photometric_loss,properties*,token_logprobs}.py "$@"
+}
+
+if [[ ! $part =~ ^(operators|tool)$ ]]; then
+  echo "Usage: $0 operators|tool [pytest arguments]" >&2
+  exit 2
+fi
+"check_$part" "${@:2}"
