@@ -1,0 +1,180 @@
+"""Draws onepass's speed-up over the fastest peer, from the JSON of `python -m benchmarks`."""
+
+import argparse
+import json
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+from matplotlib.figure import Figure
+from matplotlib.transforms import blended_transform_factory
+
+# The harness's names are repeated here, so that drawing needs neither torch nor a build.
+OURS = "onepass"
+FLOOR = "bare products"
+
+
+@dataclass(frozen=True)
+class Work:
+    case: str
+    title: str
+    size: str
+    beside_peer: str = ""
+    """What does the part of the work that the peer does not."""
+
+
+WORKS = (
+    Work("camera 3840x2160 float32 RGB", "Camera model", "3840 x 2160, with backward"),
+    Work("novel view 1920x1080", "Novel view", "1920 x 1080, through the controller"),
+    Work("photometric loss 1920x1080", "L1 + SSIM", "1920 x 1080, with backward"),
+    Work(
+        "post-render step 1920x1080",
+        "Splatting step",
+        "1920 x 1080, all after the render",
+        beside_peer="fused-ssim",
+    ),
+    Work("cross-entropy 8192x128256 bfloat16", "Cross-entropy", "8,192 x 128,256, with backward"),
+    Work("linear loss 8192x4096x128256", "Head and loss", "8,192 x 4,096 x 128,256, with backward"),
+    Work("linear loss 16384x896x151936", "Head and loss", "16,384 x 896 x 151,936, with backward"),
+    Work("norm 146 tensors 1,236M bfloat16", "L2 norm", "Llama-3.2-1B in bfloat16"),
+    Work(
+        "clip + AdamW 146 tensors 1,236M bfloat16", "Clipping and AdamW", "Llama-3.2-1B in bfloat16"
+    ),
+)
+
+_TIMES = "\N{MULTIPLICATION SIGN}"
+_INK, _FAINT_INK, _FASTER, _SLOWER = "#1f2328", "#59636e", "#2f6fb3", "#9aa4af"
+# In inches: the picture's width, a row's height, the margins, and where each column starts.
+_WIDTH, _ROW, _TOP, _BOTTOM = 9.6, 0.46, 0.5, 0.5
+_WORK_X, _BARS_X, _BARS_END_X, _OURS_X, _PEER_X = 0.2, 2.9, 6.7, 6.9, 7.8
+_STYLE: dict[Any, Any] = {
+    "font.sans-serif": ["DejaVu Sans", "Helvetica", "Arial"],
+    "svg.fonttype": "none",
+    "svg.hashsalt": OURS,
+    "text.color": _INK,
+    "text.parse_math": False,
+}
+
+
+@dataclass(frozen=True)
+class Bar:
+    work: Work
+    seconds: float
+    peer: str
+    peer_seconds: float
+    is_wall_time: bool
+
+    @property
+    def speed_up(self) -> float:
+        return self.peer_seconds / self.seconds
+
+
+def bars_of(record: dict[str, Any]) -> list[Bar]:
+    """One for each work that has a time for both onepass and a peer."""
+    times: dict[str, dict[str, float]] = {}
+    by_wall_time = set()
+    for row in record["measurements"]:
+        times.setdefault(row["case"], {})[row["contender"]] = row["timing"]["seconds"]
+        if row["timing"]["launches"] is None:  # on a CPU
+            by_wall_time.add(row["case"])
+    for row in record["linear_loss"]:
+        times.setdefault(row["case"], {})[row["contender"]] = row["wall_seconds"]
+        by_wall_time.add(row["case"])
+
+    bars = []
+    for work in WORKS:
+        own = times.get(work.case, {})
+        peers = [name for name in own if name != FLOOR and not name.startswith(OURS)]
+        if OURS in own and peers:
+            peer = min(peers, key=own.__getitem__)
+            name = f"{peer} and {work.beside_peer}" if work.beside_peer else peer
+            bars.append(Bar(work, own[OURS], name, own[peer], work.case in by_wall_time))
+    return bars
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 1e-3:
+        return f"{seconds * 1e6:.0f} µs"
+    return f"{seconds * 1e3:,.{2 if seconds < 1e-2 else 1}f} ms"
+
+
+def _clock(bars: list[Bar]) -> str:
+    walls = dict.fromkeys(bar.work.title.lower() for bar in bars if bar.is_wall_time)
+    if all(bar.is_wall_time for bar in bars):
+        return "Wall time"
+    return f"GPU time, but wall time for the {', '.join(walls)}" if walls else "GPU time"
+
+
+def _figure(bars: list[Bar], machine: str) -> Figure:
+    height = _TOP + _ROW * len(bars) + _BOTTOM
+    figure = Figure(figsize=(_WIDTH, height), facecolor="white")
+    extent = (_BARS_END_X - _BARS_X) / _WIDTH, _ROW * len(bars) / height
+    axes = figure.add_axes((_BARS_X / _WIDTH, _BOTTOM / height, *extent))
+    axes.set_axis_off()
+    axes.set_ylim(len(bars) - 0.5, -0.5)
+    longest = max(1, *(bar.speed_up for bar in bars))
+    axes.set_xlim(0, 1.2 * longest)  # with room for its label
+    axes.axvline(1, color=_INK, linewidth=0.7, linestyle=(0, (2, 2)))
+    inches_and_rows = blended_transform_factory(figure.dpi_scale_trans, axes.transData)
+
+    def write(x: float, row: float, text: str, *, is_faint: bool = False) -> None:
+        size, color = (8.5, _FAINT_INK) if is_faint else (10, _INK)
+        axes.text(x, row, text, size=size, color=color, va="baseline", transform=inches_and_rows)
+
+    write(_BARS_X, -0.8, "Speed-up over the fastest peer")
+    write(_OURS_X, -0.8, OURS)
+    write(_PEER_X, -0.8, "Fastest peer")
+    for row, bar in enumerate(bars):
+        axes.barh(row, bar.speed_up, 0.6, color=_FASTER if bar.speed_up >= 1 else _SLOWER)
+        label = f"{bar.speed_up:.{2 if bar.speed_up < 2 else 1}f}{_TIMES}"
+        axes.text(max(bar.speed_up, 1) + 0.015 * longest, row + 0.1, label, size=10, weight="bold")
+        write(_WORK_X, row - 0.04, bar.work.title)
+        write(_WORK_X, row + 0.3, bar.work.size.replace(" x ", f" {_TIMES} "), is_faint=True)
+        write(_OURS_X, row - 0.04, _duration(bar.seconds))
+        write(_PEER_X, row - 0.04, _duration(bar.peer_seconds))
+        write(_PEER_X, row + 0.3, bar.peer, is_faint=True)
+    caption = f"{machine}. {_clock(bars)}. The dashes mark equal speed."
+    write(_WORK_X, len(bars) + 0.2, caption, is_faint=True)
+    return figure
+
+
+def draw(bars: list[Bar], machine: str, path: Path) -> None:
+    """The same bars give the same bytes, whatever the date or the user's matplotlibrc."""
+    with matplotlib.rc_context():
+        matplotlib.rcdefaults()
+        matplotlib.rcParams.update(_STYLE)
+        metadata = {"Date": None, "Creator": None} if path.suffix == ".svg" else None
+        _figure(bars, machine).savefig(path, dpi=150, metadata=metadata)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.chart", description=__doc__)
+    parser.add_argument("record", type=Path, help="such as output/benchmarks-cuda.json")
+    parser.add_argument("chart", type=Path, help="an .svg or .png file to write")
+    args = parser.parse_args(arguments)
+    if args.chart.suffix not in (".svg", ".png"):
+        parser.error(f"{args.chart} must end in .svg or .png")
+
+    try:
+        record = json.loads(args.record.read_bytes())
+        bars, machine = bars_of(record), f"{record['hardware']}, torch {record['torch']}"
+    except OSError as error:
+        sys.exit(f"Cannot read {args.record}: {error.strerror}")
+    except (KeyError, TypeError, ValueError) as error:
+        sys.exit(f"{args.record} is not the JSON of python -m benchmarks: {error!r}")
+    drawn = {bar.work for bar in bars}
+    missing = "".join(f"\n  {work.case}" for work in WORKS if work not in drawn)
+    if not bars:
+        sys.exit(f"{args.record} times none of these for both onepass and a peer:{missing}")
+    if missing:
+        print(f"Left out, with no time for onepass or for a peer:{missing}", file=sys.stderr)
+    try:
+        draw(bars, machine, args.chart)
+    except OSError as error:
+        sys.exit(f"Cannot write {args.chart}: {error.strerror}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,249 @@
+"""The examples' training loops hold no more memory at their end than after their warm-up.
+
+They take 10,000 steps on a GPU. The CPU's few steps find only large leaks.
+"""
+
+import gc
+import importlib.util
+import multiprocessing
+import statistics
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from itertools import pairwise
+from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import MagicMock
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from scipy.spatial.transform import Rotation
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from benchmarks import plain_torch
+from onepass._native import _C
+
+TINY_SCENE = Path(__file__).parents[2] / "assets" / "tiny_scene"
+INTERVALS = 5
+# malloc's caches move a reading by this much. And a loop may list its losses, at 8 bytes a step and
+# some spare room, while the least that a lost block costs is 32.
+HOST_NOISE_BYTES, HOST_BYTES_PER_STEP = 2**13, 12
+
+
+class Watch:
+    """Reads the memory in use several times in each phase, of which the first third is warm-up.
+
+    Unlike `leak_check`, it can follow a loop that it does not drive, through a run of fixed length.
+    """
+
+    def __init__(self, *ends):
+        self.step, self.phases = 0, []
+        for start, end in pairwise([0, *ends]):
+            interval = 2 * (end - start) // 3 // INTERVALS
+            self.phases.append(range(end - INTERVALS * interval, end + 1, interval))
+        self.rows = {step: row for row, step in enumerate(s for own in self.phases for s in own)}
+        self.readings = np.zeros((len(self.rows), 4), np.int64)
+
+    def after_step(self, *_):
+        self.step += 1
+        if self.step == self.phases[0][0] - 1:
+            # What exists by now is left out of the searches below, which would take seconds.
+            gc.collect()
+            gc.freeze()
+        if self.step in self.rows:
+            gc.collect()
+            tensors = sum(issubclass(type(own), torch.Tensor) for own in gc.get_objects())
+            requested = reserved = 0
+            if torch.cuda.is_initialized():
+                torch.cuda.synchronize()  # work in a queue holds host memory
+                stats = torch.cuda.memory_stats()
+                requested = stats.get("requested_bytes.all.current", 0)
+                reserved = stats.get("reserved_bytes.all.current", 0)
+            host = _C.host_bytes_in_use()
+            self.readings[self.rows[self.step]] = tensors, requested, reserved, host
+
+    def assert_no_growth(self):
+        assert self.step >= self.phases[-1][-1]
+        for steps in self.phases:
+            rows = self.readings[[self.rows[step] for step in steps]]
+            tensors, requested, reserved, host = rows.T.tolist()
+            assert tensors[-1] <= tensors[0], f"live tensors at {steps}: {tensors}"
+            assert requested[-1] <= requested[0], f"GPU bytes at {steps}: {requested}"
+            # A cache may grow once or twice.
+            assert usual_growth(reserved) <= 0, f"reserved GPU bytes at {steps}: {reserved}"
+            allowed = HOST_NOISE_BYTES + HOST_BYTES_PER_STEP * steps.step
+            assert usual_growth(host) <= allowed, f"host bytes at {steps}: {host}"
+
+
+def usual_growth(readings):
+    return statistics.median(after - before for before, after in pairwise(readings))
+
+
+@contextmanager
+def watching(*ends):
+    watch = Watch(*ends)
+    try:
+        yield watch.after_step
+    finally:
+        gc.unfreeze()
+    watch.assert_no_growth()
+
+
+@pytest.fixture(
+    params=["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.long])], name="run"
+)
+def run_on_each_device(request):
+    def run(loop, cpu_steps):
+        if request.param == "cpu":
+            loop("cpu", cpu_steps)
+            return
+        # In its own process: once the profiler has run, CUPTI may leak on every kernel launch.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            pool.submit(loop, "cuda", 10_000).result()
+
+    return run
+
+
+def round_splats(means, quats, scales, opacities, colors, poses, matrices, width, height, **_):
+    """Stands in for `gsplat.rasterization`: a weighted mean of round Gaussians, in few kernels."""
+    points = torch.nn.functional.linear(means, poses[0, :3, :3], poses[0, :3, 3]) @ matrices[0].T
+    centres, depths = points.split([2, 1], dim=1)
+    pixels = torch.arange(0.5, width + 0.5, device=means.device)
+    sizes = 1 + 20 * scales[:, :1] + quats[:, :1].square()
+    offsets = (pixels - (centres / depths.clamp(min=0.1))[..., None]) / sizes[..., None]
+    across, down = (-offsets.square()).exp().unbind(1)
+    light = torch.nn.functional.pad(colors.sum(1).sigmoid(), (0, 1), value=1) * opacities[:, None]
+    color, weight = torch.einsum("nh,nw,nc->hwc", down[:, :height], across, light).split(3, dim=-1)
+    return (color / (weight + 0.01))[None], None, {}
+
+
+class NoDensifying:
+    """Stands in for `gsplat.DefaultStrategy`."""
+
+    def __init__(self, **_):
+        self.initialize_state = self.step_pre_backward = self.step_post_backward = lambda *_: None
+
+
+def read_tiny_scene(device):
+    """Without pycolmap. It leaves out the second camera's slight distortion, and the priors."""
+    from examples.splatting.scene import Scene, View
+
+    def table(name):
+        lines = (TINY_SCENE / "sparse" / "0" / f"{name}.txt").read_text().splitlines()
+        return [line.split()[1:] for line in lines if line]
+
+    lenses, views = [], []
+    for _, *numbers in table("cameras"):
+        width, height, focal, x, y, distortion = map(float, numbers)
+        size = int(width), int(height)
+        matrix = torch.tensor([[focal, 0, x], [0, focal, y], [0, 0, 1]], device=device)
+        coords = plain_torch.pixel_centres(*size[::-1], matrix) if distortion else None
+        lenses.append(SimpleNamespace(size=size, matrix=matrix, pixel_coords=coords))
+    for frame, (*numbers, camera_id, name) in enumerate(table("images")):
+        w, x, y, z, *shift = map(float, numbers)
+        pose, camera = np.eye(4, dtype=np.float32), int(camera_id) - 1
+        pose[:3, :3], pose[:3, 3] = Rotation.from_quat([x, y, z, w]).as_matrix(), shift
+        with Image.open(TINY_SCENE / "images" / name) as image:
+            photo, pose = (torch.tensor(np.array(own), device=device) for own in (image, pose))
+        views.append(View(name, photo, pose, lenses[camera], camera, frame, pose.new_zeros(1)))
+    points = torch.tensor(np.array(table("points3D"), np.float32), device=device)
+    return Scene(views, [], ["1", "2"], points[:, :3], points[:, 3:6] / 255, 2.5, "")
+
+
+def splatting(device, steps):
+    """The trainer is always the real one. Only packages that are missing have stand-ins."""
+    stand_ins = {
+        "gsplat": SimpleNamespace(DefaultStrategy=NoDensifying, rasterization=round_splats),
+        "pycolmap": MagicMock(),
+    }
+    missing = [name for name in stand_ins if not importlib.util.find_spec(name)]
+    with pytest.MonkeyPatch.context() as patch:
+        for name in missing:
+            patch.setitem(sys.modules, name, stand_ins[name])
+        from examples.splatting.scene import read_scene
+        from examples.splatting.settings import Settings
+        from examples.splatting.trainer import Trainer
+
+    settings = Settings(steps=steps, downscale=3 if device == "cpu" else 1, device=device)
+    scene = read_tiny_scene(device) if "pycolmap" in missing else read_scene(TINY_SCENE, settings)
+    trainer = Trainer(scene, settings)
+    trainer.strategy.refine_start_iter = steps  # more Gaussians would be growth, and no leak
+    # The controllers get their optimiser's state once they start to train.
+    handover = int(trainer.correction.camera.config.controller_activation_ratio * steps)
+    with watching(handover, steps) as after_step:
+        for step in range(steps):
+            assert trainer.correction.is_distilling == (step >= handover)
+            loss = trainer.train_step()
+            after_step()
+    assert loss.isfinite()
+
+
+def finetuning(device, steps):
+    from examples.finetune.data import IGNORED, Examples
+    from examples.finetune.ranks import Ranks
+    from examples.finetune.settings import Settings
+    from examples.finetune.trainer import Trainer
+    from language_models import VOCABULARY, make_model
+
+    model = make_model("llama", device, num_hidden_layers=1, initializer_range=0.1)
+    examples = Examples(length=32)
+    # Few lengths: torch's attention keeps a plan for each that it meets.
+    for length in [16, 24, 32] * 4:
+        tokens = torch.randint(3, VOCABULARY, (length,)).tolist()
+        examples.add(tokens, [IGNORED] * 5 + tokens[5:])
+    settings = Settings(steps=steps, batch=2, length=32, lr=1e-3)
+    trainer = Trainer(model, examples, settings, Ranks(torch.device(device)), is_stock=False)
+    with watching(steps) as after_step:
+        for _ in range(steps):
+            trainer.step()
+            after_step()
+    assert sum(trainer.losses[-6:]) < sum(trainer.losses[:6])
+
+
+def recovering_a_camera(device, steps):
+    from examples.demo.recover_camera import Camera, fit, hidden_camera, load_photo, psnr
+
+    photo, camera = load_photo(None)[::4, ::4].to(device), Camera().to(device)
+    target = hidden_camera().to(device)(photo).detach()
+    with watching(steps) as after_step, register_optimizer_step_post_hook(after_step):
+        fit(camera, photo, target, steps)
+    assert psnr(camera(photo), target) > psnr(photo, target)
+
+
+def training_on_text(device, steps):
+    from examples.demo.train_on_text import train_on_text
+
+    with watching(steps) as after_step, register_optimizer_step_post_hook(after_step):
+        losses = train_on_text(torch.device(device), steps)
+    assert losses[-1] < losses[0]
+
+
+def test_splatting(run):
+    run(splatting, cpu_steps=75)
+
+
+def test_finetuning(run):
+    pytest.importorskip("transformers", reason="needs `make finetune-environment`")
+    run(finetuning, cpu_steps=45)
+
+
+@pytest.mark.parametrize("loop", [recovering_a_camera, training_on_text])
+def test_the_demo(loop, run):
+    run(loop, cpu_steps=45)
+
+
+@pytest.mark.parametrize("leak", ["live tensors", "host bytes"])
+def test_the_watch_finds_a_leak(leak):
+    kept = []
+
+    def loop():
+        with watching(45) as after_step:
+            for _ in range(45):
+                is_tensor = leak == "live tensors"
+                kept.append(torch.ones(1) if is_tensor else bytes(4096))
+                after_step()
+
+    with pytest.raises(AssertionError, match=leak):
+        loop()
