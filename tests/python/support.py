@@ -79,7 +79,7 @@ def radiance(*shape, device, dtype=torch.float32):
 
 
 def misaligned(tensor):
-    return tensor.new_empty(tensor.numel() + 1)[1:].view(tensor.shape).copy_(tensor)
+    return tensor.new_full([tensor.numel() + 1], 99)[1:].view(tensor.shape).copy_(tensor)
 
 
 def reversed_dims(tensor):

@@ -3,6 +3,7 @@
 import math
 from functools import partial
 
+import pytest
 import torch
 
 from benchmarks import plain_torch
@@ -22,8 +23,8 @@ SEGMENT_EDGES = 4096, 8192, 16_384, 32_768
 
 
 def draw_sizes(draw, most_classes, most_tokens, least_rank=0):
-    """The targets' shape, and the number of classes."""
-    classes = draw.size(draw.random.choice([300, most_classes]), 64, *SEGMENT_EDGES, least=1)
+    """The targets' shape, and the number of classes. A lone class has a test of its own."""
+    classes = draw.size(draw.random.choice([300, most_classes]), 64, *SEGMENT_EDGES, least=2)
     rank = max(draw.random.choice([0, 1, 1, 2, 2, 2, 3]), least_rank)
     return draw.shape(rank, min(400_000 // classes, most_tokens), 256, 768), classes
 
@@ -83,15 +84,34 @@ def test_token_logprobs(draw):
     assert all(result.dtype == F32 for result in results)
 
 
+@pytest.mark.parametrize("softcap", [None, 30.0])
+def test_a_lone_class_has_no_loss_and_no_gradient(softcap, device):
+    """But for rounding, which no relative tolerance can allow beside an exact 0."""
+    hidden = torch.randn(300, 8, device=device, requires_grad=True)
+    head = torch.randn(1, 8, device=device) / 3
+    target = torch.zeros(300, dtype=torch.int64, device=device)
+    for result in (
+        losses.cross_entropy(hidden @ head.T, target, softcap=softcap, reduction="none"),
+        losses.token_logprobs(hidden @ head.T, target, softcap=softcap),
+        losses.linear_cross_entropy(hidden, head, target, softcap=softcap, reduction="none"),
+        losses.linear_token_logprobs(hidden, head, target, softcap=softcap),
+    ):
+        assert result.abs().max() < 2e-5
+        assert torch.autograd.grad(result.sum(), hidden)[0].abs().max() < 2e-5
+
+
 def draw_head(draw):
     """The tensors, the options that the reference shares, and a workspace for any strategy."""
     shift = draw.options(shift=[1, 1, 2, 5])
     shape, classes = draw_sizes(draw, 20_000, 2000, least_rank=len(shift))
+    shift = {name: min(distance, shape[-1]) for name, distance in shift.items()}
     target, options = draw_target(draw, shape, classes)
     width, dtype = draw.size(draw.random.choice([24, 130]), least=1), draw.random.choice(DTYPES)
+    head = torch.randn(classes, width) / math.sqrt(width)
     tensors = {
         "input": draw.leaf("input", torch.randn(*shape, width), dtype),
-        "linear_weight": draw.leaf("head", torch.randn(classes, width) / math.sqrt(width), dtype),
+        # Not broadcast: with all classes alike, the input's gradient would be rounding alone.
+        "linear_weight": draw.leaf("head", head, dtype, is_written=True),
         "target": target,
     }
     if draw.chance(0.5):
