@@ -39,8 +39,10 @@ class LogitTransform {
   ONEPASS_INLINE Result<V> operator()(V logit) const {
     if constexpr (kCapped) {
       // tanh x = 1 - 2 / (1 + e^2x). The GPU's own tanh has 11 bits: 0.015 under a cap of 30.
-      const V share = fast_reciprocal(1.0F + fast_exp2(at_most(logit * rate_, 100.0F)));
-      return {cap_ - 2 * cap_ * share, 4.0F * (share - share * share)};
+      const V growth = fast_exp2(at_most(logit * rate_, 100.0F));
+      const V share = fast_reciprocal(1.0F + growth);
+      // growth * share is 1 - share, without its cancellation near the lower cap.
+      return {cap_ - 2 * cap_ * share, growth * share * (4.0F * share)};
     } else {
       return {logit * scale_, 1.0F};
     }
