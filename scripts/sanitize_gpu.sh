@@ -12,6 +12,7 @@ shift
 # With torch's cache off, each tensor is its own allocation and an overrun cannot hide in a
 # neighbour. Graph capture needs that cache, and the other tests left out add time but no kernel.
 PYTORCH_NO_CUDA_MEMORY_CACHING=1 exec compute-sanitizer --tool "$tool" --error-exitcode 1 \
-  --kernel-name kns=onepass .venv/bin/python -m pytest -q -m "gpu and not huge" \
-  -k "not (graph or captured or compile or test_2_ or test_6_ or test_8_ or copied or copies or workspace_stays or grid_dimension or waits or gsplat or ranks or feature_map or leaks or an_example or schedule or splatting)${only-}" \
-  --ignore tests/python/test_known_failures.py --ignore tests/python/test_memory.py "$@"
+  --kernel-name kns=onepass .venv/bin/python -m pytest -q -m "gpu and not huge and not long" \
+  -k "not (graph or captured or compile or test_2_ or test_6_ or test_8_ or copied or copies or workspace_stays or grid_dimension or waits or gsplat or ranks or feature_map or leaks or an_example or schedule or splatting or thousand_steps)${only-}" \
+  --ignore=tests/python/test_{known_failures,memory,out_of_memory,package,demo_and_benchmarks}.py \
+  --ignore=tests/python/test_{finetune_example,transformers_patch,transformers_trainers}.py "$@"
