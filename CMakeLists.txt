@@ -19,7 +19,6 @@ endif()
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
-set(CMAKE_CUDA_STANDARD 20)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_COMPILE_WARNING_AS_ERROR ${ONEPASS_WERROR})
@@ -110,7 +109,9 @@ if(ONEPASS_WITH_CUDA)
     cuda/multi_tensor/kernels.cu
     cuda/multi_tensor/update.cu)
   target_include_directories(onepass_kernels PRIVATE cuda)
-  target_compile_options(onepass_kernels PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
+  # Debian 12's CMake does not know nvcc's flag for C++20, and would silently leave it out.
+  target_compile_options(onepass_kernels PRIVATE
+    "$<$<COMPILE_LANGUAGE:CUDA>:-std=c++20;--expt-relaxed-constexpr>")
   target_compile_definitions(onepass_kernels INTERFACE ONEPASS_WITH_CUDA)
   target_link_libraries(onepass_kernels PRIVATE CUDA::cudart CUDA::cublasLt)
 endif()
