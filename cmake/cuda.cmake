@@ -44,8 +44,8 @@ execute_process(COMMAND "${CMAKE_CUDA_COMPILER}" --version
 string(REGEX MATCH "release (([0-9]+)\\.[0-9]+)" _ "${nvcc_banner}")
 set(NVCC_VERSION "${CMAKE_MATCH_1}")
 set(nvcc_major "${CMAKE_MATCH_2}")
-if(nvcc_major LESS 12 OR (ONEPASS_TORCH AND torch_cuda_major LESS 12))
-  message(FATAL_ERROR "The kernels need CUDA 12 or newer, in nvcc and in torch; "
+if(NVCC_VERSION VERSION_LESS 12.1 OR (ONEPASS_TORCH AND torch_cuda_major LESS 12))
+  message(FATAL_ERROR "The kernels need CUDA 12.1 or newer, in nvcc and in torch; "
     "${CMAKE_CUDA_COMPILER} is version ${NVCC_VERSION}. Point CUDA_HOME at such a toolkit and install "
     "a torch for it, or set ONEPASS_CUDA=OFF to build for the CPU alone.")
 elseif(ONEPASS_TORCH AND NOT nvcc_major EQUAL torch_cuda_major)

@@ -126,7 +126,7 @@ int64_t resident_blocks(void (*kernel)(Params...), BlockShape block) {
 template <typename... Params, typename... Args>
 void launch(const CudaContext& context, void (*kernel)(Params...), int64_t blocks, BlockShape block,
             const Args&... args) {
-  static_assert((sizeof(Params) + ... + 0) <= 4096, "not every GPU takes more parameters");
+  static_assert((sizeof(Params) + ... + 0) <= 32764, "no GPU takes more parameters");
   if (blocks == 0) {
     return;
   }

@@ -141,6 +141,7 @@ __global__ void __launch_bounds__(kMostThreads)
 
 __global__ void count_steps(const __grid_constant__ TensorTable<1> steps,
                             GradientControl gradients) {
+  static_assert(TensorTable<1>::kCapacity <= kMostThreads);
   if (!gradients.is_skipped()) {
     ++*static_cast<float*>(steps.data[0][cuda::thread_index()]);
   }

@@ -9,7 +9,7 @@ namespace onepass::multi_tensor {
 namespace {
 
 TEST(TensorTable, ChunksCoverLongListsOfEmptyAndHugeTensors) {
-  std::vector<FlatView<void>> tensors(500);
+  std::vector<FlatView<void>> tensors(1500);
   for (size_t index = 0; index < tensors.size(); ++index) {
     tensors[index].size = static_cast<int64_t>(index % 3) * (kChunkElements + 1);
   }
@@ -32,7 +32,7 @@ TEST(TensorTable, ChunksCoverLongListsOfEmptyAndHugeTensors) {
       },
       tensors);
 
-  EXPECT_EQ(tables, ceil_div(500, TensorTable<1>::kCapacity));
+  EXPECT_EQ(tables, ceil_div(1500, TensorTable<1>::kCapacity));
   EXPECT_EQ(chunks, count_chunks(tensors));
   for (size_t index = 0; index < tensors.size(); ++index) {
     EXPECT_EQ(covered[index], tensors[index].size);

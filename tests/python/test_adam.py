@@ -102,7 +102,7 @@ def test_more_tensors_than_a_launch_takes_in_mixed_dtypes(device):
     weights = [
         weight
         for dtype in (torch.float32, torch.bfloat16)
-        for weight in make_weights(device, dtype, [(0,), (5,), (130,)] * 100 + [(40_000,)])
+        for weight in make_weights(device, dtype, [(0,), (5,), (130,)] * 105 + [(40_000,)])
     ]
     apart = copy.deepcopy(weights)
     optimizer = run(optim.AdamW(weights, 0.1), range(2))

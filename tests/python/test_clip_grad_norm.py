@@ -85,7 +85,7 @@ def test_a_weight_that_is_listed_twice_is_refused(device):
 @pytest.mark.gpu
 @pytest.mark.parametrize("norm_type", [2, math.inf])
 def test_a_graph_clips_each_replay(norm_type):
-    weights = with_gradients(*torch.ones(400, 9, device="cuda"))
+    weights = with_gradients(*torch.ones(900, 9, device="cuda"))
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         norm = clip_grad_norm_(weights, 1, norm_type)
@@ -93,7 +93,7 @@ def test_a_graph_clips_each_replay(norm_type):
         for weight in weights:
             weight.grad.fill_(value)
         graph.replay()
-        length = 60 if norm_type == 2 else 1
+        length = 90 if norm_type == 2 else 1
         assert (norm.item(), weights[-1].grad[0].item()) == pytest.approx(
             (length * value, 1 / length)
         )

@@ -122,7 +122,7 @@ def test_channels_first_is_refused():
 
 
 def test_adam_tracks_torch_and_they_swap_state(device):
-    ours = PPISP(5, 1100, device=device)  # several chunks, and more tensors than one launch takes
+    ours = PPISP(5, 1100, device=device)  # several chunks
     theirs = copy.deepcopy(ours)
     optimizers = ours.create_optimizers()
     groups = theirs.parameters(recurse=False), theirs.controllers.parameters()

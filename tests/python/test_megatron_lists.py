@@ -48,7 +48,7 @@ def test_clipping_scales_a_list_into_itself(is_tensor, flag, device, dtype):
 
 @pytest.mark.parametrize("target_type", DTYPES, ids=str)
 def test_main_weights_are_copied_into_the_model(target_type, flag, device, dtype):
-    sources = [torch.randn(size).to(device, dtype) for size in [0, 6, 300] * 70 + [40_002]]
+    sources = [torch.randn(size).to(device, dtype) for size in [0, 6, 300] * 150 + [40_002]]
     targets = [torch.zeros(2, len(source) // 2).to(device, target_type) for source in sources]
     multi_tensor_applier(
         multi_tensor_scale, flag, [sources, list(map(torch.nn.Parameter, targets))], 1.0

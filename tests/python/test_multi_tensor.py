@@ -21,7 +21,7 @@ def test_mixed_dtypes(device):
     assert l2_norm([three, four]) == 5
 
 
-@pytest.mark.parametrize("count", [1, 10, 128, 129, 182, 183, 1000])
+@pytest.mark.parametrize("count", [1, 10, 433, 434, 619, 620, 1300])
 def test_norms_and_their_gradients_for_any_length(count, device):
     tensors = [tensor.requires_grad_() for tensor in mixed_list(count, device)]
     total, each = l2_norm(tensors, per_tensor=True)
@@ -35,7 +35,7 @@ def test_norms_and_their_gradients_for_any_length(count, device):
         torch.testing.assert_close(ours, theirs)
 
 
-@pytest.mark.parametrize("count", [1, 10, 182, 183, 1000])
+@pytest.mark.parametrize("count", [1, 10, 619, 620, 1300])
 def test_scaling_is_exact_for_any_length(count, device):
     tensors = mixed_list(count, device)
     expected = [(tensor.float() * 0.3).to(tensor.dtype) for tensor in tensors]

@@ -13,7 +13,7 @@ CHUNK = 8192
 
 
 def draw_list(draw, least=0, dtypes=DTYPES, **options):
-    """A few tensors around the size of a chunk, or more small ones than one launch takes."""
+    """A few tensors around the size of a chunk, or many small ones."""
     is_long = draw.chance(0.08)
     count = draw.random.randint(40, 260) if is_long else draw.size(7, least=least)
     dtypes = dtypes if draw.chance(0.5) else [draw.random.choice(dtypes)]
