@@ -13,6 +13,8 @@
 #include <type_traits>
 #include <vector>
 
+#include "onepass/torch/schema_string.h"
+
 namespace onepass {
 namespace {
 
@@ -83,7 +85,7 @@ void bind_direct_call(py::module_& module) {
   bind_with_camera<Tensor, bool>(module, "isp_apply");
   bind_with_camera<
       std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor>, List,
-      Optional, In, Optional, double, c10::string_view, at::ArrayRef<double>, bool>(
+      Optional, In, Optional, double, ops::SchemaString, at::ArrayRef<double>, bool>(
       module, "isp_camera_loss");
 }
 

@@ -217,7 +217,7 @@ isp::PhotometricInputs TargetArguments::read(Call& call, const Tensor& image,
           weights};
 }
 
-bool parse_padding(const char* op, c10::string_view padding) {
+bool parse_padding(const char* op, SchemaString padding) {
   TORCH_CHECK_VALUE(padding == "same" || padding == "valid", "onepass.", op, ": padding is \"",
                     padding, "\", expected \"same\" or \"valid\"");
   return padding == "same";

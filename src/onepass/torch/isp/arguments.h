@@ -11,6 +11,7 @@
 #include "onepass/isp/regularizer.h"
 #include "onepass/torch/ops.h"
 #include "onepass/torch/ownership.h"
+#include "onepass/torch/schema_string.h"
 
 namespace onepass::ops {
 
@@ -103,7 +104,7 @@ struct TargetArguments {
 };
 
 // Whether `padding` is "same".
-bool parse_padding(const char* op, c10::string_view padding);
+bool parse_padding(const char* op, SchemaString padding);
 
 isp::PhotometricWeights weights_of_loss(const char* op, double ssim_weight);
 

@@ -61,7 +61,7 @@ Results forward_kernel(const Tensor& rgb, const Tensor& exposure, const Tensor& 
                        SymInt camera_idx, SymInt frame_idx, c10::SymIntArrayRef resolution,
                        at::TensorList controllers, const OptionalTensor& prior,
                        const Tensor& target, const OptionalTensor& mask, double ssim_weight,
-                       c10::string_view padding, at::ArrayRef<double> weights, bool with_gradient) {
+                       SchemaString padding, at::ArrayRef<double> weights, bool with_gradient) {
   const CameraArguments camera(kName, rgb, exposure, vignetting, color, crf, pixel_coords,
                                camera_indices, frame_indices, camera_idx, frame_idx, resolution,
                                true);
@@ -276,8 +276,7 @@ Results autograd_kernel(const Tensor& rgb, const Tensor& exposure, const Tensor&
                         SymInt camera_idx, SymInt frame_idx, c10::SymIntArrayRef resolution,
                         at::TensorList controllers, const OptionalTensor& prior,
                         const Tensor& target, const OptionalTensor& mask, double ssim_weight,
-                        c10::string_view padding, at::ArrayRef<double> weights,
-                        bool with_gradient) {
+                        SchemaString padding, at::ArrayRef<double> weights, bool with_gradient) {
   Argument(kName, "target", target).needs_no_gradient();
   if (pixel_coords.has_value()) {
     Argument(kName, "pixel_coords", *pixel_coords).needs_no_gradient();

@@ -25,7 +25,7 @@ const char* name_of(SsimWeight ssim_weight) {
 // The result, and its gradient or an empty tensor.
 std::tuple<Tensor, Tensor> forward_kernel(const Tensor& pred, const Tensor& target,
                                           const OptionalTensor& mask, SsimWeight ssim_weight,
-                                          c10::string_view padding, bool with_gradient) {
+                                          SchemaString padding, bool with_gradient) {
   const char* op = name_of(ssim_weight);
   const TargetArguments args{op, target, mask, parse_padding(op, padding)};
   const isp::PhotometricWeights weights = ssim_weight.has_value()
@@ -87,7 +87,7 @@ struct Photometric : torch::autograd::Function<Photometric> {
 
 std::tuple<Tensor, Tensor> autograd_kernel(const Tensor& pred, const Tensor& target,
                                            const OptionalTensor& mask, SsimWeight ssim_weight,
-                                           c10::string_view padding, bool with_gradient) {
+                                           SchemaString padding, bool with_gradient) {
   Argument(name_of(ssim_weight), "target", target).needs_no_gradient();
   with_gradient = with_gradient || (pred.requires_grad() && c10::GradMode::is_enabled());
   const auto run = [&] {

@@ -10,6 +10,15 @@ namespace {
 
 constexpr int64_t kNoteWords = sizeof(losses::ShardNote) / sizeof(int64_t);
 
+// torch has renamed this collective.
+void gather(auto& group, at::Tensor& from_all, at::Tensor& own) {
+  if constexpr (requires { group.all_gather_single(from_all, own); }) {
+    group.all_gather_single(from_all, own)->wait();
+  } else {
+    group._allgather_base(from_all, own)->wait();
+  }
+}
+
 }  // namespace
 
 ShardExchange::ShardExchange(const Call& call, const LossSettings& settings,
@@ -38,7 +47,7 @@ bool ShardExchange::exchange(Call& call, const losses::Labels& labels, int64_t o
   const Result gathered = call.result({ranks_ * (labels.tokens + 1), kNoteWords}, at::kLong);
   at::Tensor from_all = gathered.tensor();
   at::Tensor own = message_.tensor();
-  c10d::resolve_process_group(settings_.group)->_allgather_base(from_all, own)->wait();
+  gather(*c10d::resolve_process_group(settings_.group), from_all, own);
 
   const auto* messages = gathered.data<losses::RowSummary>();
   call.run([&](const auto& context) {
