@@ -12,6 +12,7 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 #include <stdexcept>
 
 #include "tool/files/codec.h"
@@ -160,9 +161,14 @@ cv::Mat read_part(std::string_view file, Extent extent, Origin& origin, Notices&
 }
 
 // Scan lines and a lossless compression, which keeps alpha and further channels exact.
-Imf::Header header_like(Imf::Header header) {
-  for (const char* name : {"tiles", "type", "chunkCount"}) {
-    header.erase(name);
+Imf::Header header_like(const Imf::Header& source) {
+  // Attributes are copied one by one, because Header::erase leaks them in OpenEXR 3.1.
+  const std::set<std::string_view> outdated{"tiles", "type", "chunkCount", "processingSoftware"};
+  Imf::Header header;
+  for (auto attribute = source.begin(); attribute != source.end(); ++attribute) {
+    if (!outdated.contains(attribute.name())) {
+      header.insert(attribute.name(), attribute.attribute());
+    }
   }
   if (header.lineOrder() == Imf::RANDOM_Y) {
     header.lineOrder() = Imf::INCREASING_Y;
@@ -192,7 +198,6 @@ Bytes write_exr(const Output& output, Notices& notices) {
   Imf::Header header = output.origin != nullptr ? header_like(settings.header)
                                                 : Imf::Header(samples.cols, samples.rows);
   CV_Assert(output.origin == nullptr || output.origin->size == samples.size());
-  header.erase("processingSoftware");
   header.insert("processingSoftware",
                 Imf::StringAttribute(software_name(output.encoding.operation)));
   Planes planes = settings.other_channels;
