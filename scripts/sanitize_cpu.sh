@@ -31,10 +31,13 @@ check_operators() {
   cmake --build "$folder/build" --target kernel_tests
   "$folder/build/tests/cpp/kernel_tests" --gtest_brief=1
 
-  # Python and torch keep memory until they exit, and the tests left out read glibc's own heap or
-  # run a compiler. libstdc++ must be loaded early for the sanitizer to see exceptions.
+  # Python and torch keep memory until they exit. New memory holds NaNs, which spoil any result
+  # that depends on it.
+  local options=detect_leaks=0:malloc_fill_byte=255:max_malloc_fill_size=$((1 << 30))
+  # libstdc++ must be loaded early for the sanitizer to see exceptions. The tests left out read
+  # glibc's own heap or run a compiler.
   LD_PRELOAD="$(g++ -print-file-name=libasan.so) $(g++ -print-file-name=libstdc++.so)" \
-    ASAN_OPTIONS=detect_leaks=0 "$python" -m pytest --capture=sys -m "not huge and not gpu" \
+    ASAN_OPTIONS=$options "$python" -m pytest --capture=sys -m "not huge and not gpu" \
     -k "not (compile or test_8_ or leak)" \
     tests/python/test_{adam*,calibration,clip_grad_norm,concurrency,contract,cross_entropy}.py \
     tests/python/test_{isp_{apply,controller,invert,module,training_step},linear_cross_entropy}.py \
