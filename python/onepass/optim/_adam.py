@@ -252,7 +252,8 @@ class Adam(torch.optim.Adam):
         return state
 
 
-class AdamW(Adam, torch.optim.AdamW):
+# Where torch's AdamW is a class apart, the last base keeps it out of the super() calls of its Adam.
+class AdamW(Adam, torch.optim.AdamW, torch.optim.Adam):
     """`torch.optim.AdamW`, with the further options of `onepass.optim.Adam`."""
 
     def __init__(
