@@ -141,6 +141,18 @@ def test_half_precision_is_rounded_after_the_scale(device):
     assert_near(grad, 2**16 * with_gradient(photometric_loss, pred.float(), target)[1])
 
 
+def test_subnormal_halves_are_read_where_the_cpu_flushes_subnormal_floats():
+    pred = (5e-5 * torch.rand(11, 11, 3)).half()
+    expected = photometric_loss(pred.float(), torch.zeros(11, 11, 3), ssim_weight=0)
+    if not torch.set_flush_denormal(True):
+        pytest.skip("this CPU cannot flush subnormals")
+    try:
+        actual = photometric_loss(pred, torch.zeros(11, 11, 3), ssim_weight=0)
+    finally:
+        torch.set_flush_denormal(False)
+    assert actual == expected > 0
+
+
 def test_no_grad_gives_the_same_bits_and_keeps_no_gradient(device):
     pred, target = pair(140, 230, device=device)
     with torch.no_grad():

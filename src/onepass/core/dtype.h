@@ -49,8 +49,9 @@ ONEPASS_INLINE float to_float(Float16 value) {
 #else
   const uint32_t sign = (value.bits & 0x8000U) << 16;
   const uint32_t magnitude = (value.bits & 0x7FFFU) << 13;
-  // The product moves the exponent's bias from 15 to 127 and normalises subnormals.
-  const auto finite = std::bit_cast<uint32_t>(std::bit_cast<float>(magnitude) * 0x1p112F);
+  // A subnormal half goes by way of an integer, since the process may flush subnormal floats to 0.
+  const auto tiny = std::bit_cast<uint32_t>(static_cast<float>(value.bits & 0x3FF) * 0x1p-24F);
+  const uint32_t finite = magnitude < 0x00800000U ? tiny : magnitude + ((127U - 15U) << 23);
   return std::bit_cast<float>(sign | (magnitude >= 0x0F800000U ? magnitude | 0x7F800000U : finite));
 #endif
 }
