@@ -64,7 +64,8 @@ def test_a_thousand_steps_are_as_near_float64_as_torchs(device):
 def test_torchs_options(name, options, device):
     pair = [getattr(of, name)(make_weights(device), 0.05, **options) for of in (optim, torch.optim)]
     assert_tracks(*(run(optimizer, range(6)) for optimizer in pair))
-    assert pair[0].defaults == pair[1].defaults
+    # torch 2.5 has no such setting, but tells the two apart by class.
+    assert pair[0].defaults == {"decoupled_weight_decay": name == "AdamW"} | pair[1].defaults
     assert isinstance(pair[0], type(pair[1]))
 
 
