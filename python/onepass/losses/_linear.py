@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
+from onepass.losses._dtensor import replicated_like, whole
 from onepass.losses._keywords import LinearLossOptions
 from onepass.losses._module import LossModule
 from onepass.losses._operators import Settings, loss_of_head
@@ -102,7 +103,11 @@ def linear_cross_entropy(
         process_group,
         shard_sizes,
     )
-    return (loss, LossStats(*counts.unbind(), *details.unbind())) if return_stats else loss
+    if not return_stats:
+        return loss
+    # Older torches cannot unbind a DTensor.
+    stats = *whole(counts).unbind(), *whole(details).unbind()
+    return loss, LossStats(*replicated_like(input, stats))
 
 
 class LinearCrossEntropyLoss(LossModule):
