@@ -190,7 +190,7 @@ def check_adam(draw, make):
             assert torch.equal(weight.grad.cpu(), gradients[weight])
             assert_accurate(
                 {f"{key} of {names[weight]}": tensor for key, tensor in after.items()},
-                partial(adam_step, group, steps[weight], factor),
+                partial(adam_step, optimizer.defaults | group, steps[weight], factor),
                 [value, gradients[weight], *moments],
                 tolerance,
             )
