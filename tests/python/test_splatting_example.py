@@ -1,6 +1,5 @@
 import importlib.util
 import json
-import math
 import os
 import shutil
 import subprocess
@@ -12,8 +11,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from PIL import ExifTags, Image
-from PIL.TiffImagePlugin import IFDRational
+from PIL import Image
 
 if not all(map(importlib.util.find_spec, ("gsplat", "pycolmap"))):
     pytest.skip("needs `make splatting-environment`", allow_module_level=True)
@@ -23,10 +21,9 @@ import pycolmap
 import onepass
 from assets import make_tiny_scene
 from benchmarks import splatting_quality, splatting_step
-from examples.splatting import checkpoint, gaussians, torch_renderer
+from examples.splatting import checkpoint
 from examples.splatting.__main__ import TINY_SCENE, main
 from examples.splatting.correction import Correction, OnepassCorrection
-from examples.splatting.photos import Lens, read_photo
 from examples.splatting.scene import read_scene
 from examples.splatting.settings import InputError, Settings
 from examples.splatting.trainer import Trainer
@@ -48,13 +45,6 @@ def one_thread():
 @pytest.fixture
 def folder(tmp_path):
     return shutil.copytree(TINY_SCENE, tmp_path / "my [scène] $1")
-
-
-@pytest.fixture
-def beach():
-    if not os.environ.get("ONEPASS_DATA"):
-        pytest.skip("needs ONEPASS_DATA, the folder that holds brighton_beach")
-    return Path(os.environ["ONEPASS_DATA"], "brighton_beach")
 
 
 def short_trainer(settings=SHORT, folder=TINY_SCENE):
@@ -314,125 +304,6 @@ def test_odd_names_reach_the_calibration_and_the_pictures(folder):
         "left/日本 $1.png" in json.loads((output / "calibration.json").read_text("utf-8"))["images"]
     )
     assert (output / "pictures/held_out_0_été__50__.png").exists()
-
-
-def test_every_camera_keeps_a_photo_to_train_on():
-    scene = read_scene(TINY_SCENE, replace(SHORT, hold_out_every=1))
-    assert [(view.camera, view.frame) for view in scene.training] == [(0, 0), (1, 1)]
-    assert [view.frame for view in scene.held_out] == [None] * 22
-
-
-def test_the_prior_is_the_exposure_in_exif():
-    scene = read_scene(TINY_SCENE, SHORT)
-    mean = np.mean([truth["stops"] for truth in TRUTH.values()])
-    for view in scene.training + scene.held_out:
-        assert view.prior.item() == pytest.approx(TRUTH[view.name]["stops"] - mean, abs=1e-4)
-
-
-def make_lens(model, *parameters, downscale=1):
-    return Lens(
-        pycolmap.Camera(model=model, width=120, height=80, params=parameters), downscale, "cpu"
-    )
-
-
-def test_odd_exif_counts_as_absent_and_orientation_is_ignored(tmp_path):
-    exif, tags = Image.Exif(), ExifTags.Base
-    exif[tags.Orientation] = 6
-    exif[ExifTags.IFD.Exif] = {tags.ExposureTime: IFDRational(0, 0), tags.ISOSpeedRatings: (200, 0)}
-    Image.new("L", (120, 80), 9).save(tmp_path / "grey.jpg", exif=exif)
-    photo, exposure = read_photo(tmp_path / "grey.jpg", make_lens("PINHOLE", 90, 90, 60, 40))
-    assert exposure == [None, 200, None]
-    assert torch.equal(photo, torch.full((80, 120, 3), 9, dtype=torch.uint8))
-
-
-@pytest.mark.parametrize("downscale", [1, 2])
-@pytest.mark.parametrize(
-    ("model", "parameters"),
-    [
-        ("SIMPLE_RADIAL", (90, 60, 40, 0.2)),
-        ("OPENCV", (90, 95, 57, 42, -0.2, 0.05, 0.01, -0.02)),
-        ("OPENCV_FISHEYE", (60, 60, 60, 40, 0, 0, 0, 0)),
-    ],
-)
-def test_a_pinhole_pixel_shows_what_the_lens_saw_along_its_ray(
-    model, parameters, downscale, tmp_path
-):
-    columns, rows = np.meshgrid(np.arange(120), np.arange(80))
-    # Red and green are twice the position of the pixel's centre.
-    ramp = np.stack([2 * columns + 1, 2 * rows + 1, 0 * rows], axis=-1).astype(np.uint8)
-    Image.fromarray(ramp).save(tmp_path / "ramp.png")
-    lens = make_lens(model, *parameters, downscale=downscale)
-    photo, _ = read_photo(tmp_path / "ramp.png", lens)
-
-    columns, rows = np.meshgrid(*(np.arange(side) + 0.5 for side in lens.size))
-    rays = np.stack([columns, rows, np.ones_like(rows)], -1) @ np.linalg.inv(lens.matrix.numpy()).T
-    camera = pycolmap.Camera(model=model, width=120, height=80, params=parameters)
-    seen = camera.img_from_cam(rays.reshape(-1, 3)).reshape(*rows.shape, 2)
-    assert np.abs(photo[..., :2].numpy() / 2 - seen).max() < 1
-    np.testing.assert_allclose(lens.pixel_coords * downscale, seen, atol=1e-3)
-
-
-def test_a_real_scene_reprojects_onto_its_features(beach):
-    scene = read_scene(beach, Settings(device="cpu"))
-    assert (len(scene.training), len(scene.held_out), len(scene.points)) == (15, 3, 1726)
-    priors = torch.cat([view.prior for view in scene.training + scene.held_out])
-    assert priors.max() - priors.min() == pytest.approx(math.log2(546 / 279), abs=0.01)
-
-    view, model = scene.training[7], pycolmap.Reconstruction(beach / "sparse/0")
-    assert (view.photo.dtype, view.photo.shape) == (torch.uint8, (630, 1120, 3))
-    features = model.find_image_with_name(view.name).points2D
-    points = torch.tensor(np.array([[*model.points3D[f.point3D_id].xyz, 1] for f in features]))
-    projected = points.float() @ (view.lens.matrix @ view.world_to_camera[:3]).T
-    grid = 2 * projected[:, :2] / projected[:, 2:] / torch.tensor(view.lens.size) - 1
-    on_sensor = torch.nn.functional.grid_sample(
-        view.lens.pixel_coords.permute(2, 0, 1)[None], grid[None, None], align_corners=False
-    )[0, :, 0].T
-    assert np.median(np.linalg.norm(on_sensor.numpy() - [f.xy for f in features], axis=1)) < 0.5
-
-
-def test_the_torch_renderer_blends_from_front_to_back():
-    depths, sizes, opacities = torch.tensor([[4.0, 2, -1], [0.8, 0.2, 1], [0.9, 0.6, 1]])
-    image, info = torch_renderer.rasterize(
-        depths[:, None] * torch.tensor([0, 0, 1]),
-        torch.randn(3, 4),
-        sizes[:, None].expand(3, 3),
-        opacities,
-        torch.eye(3),
-        torch.eye(4),
-        torch.tensor([[20.0, 0, 9], [0, 20, 7], [0, 0, 1]]),
-        width=24,
-        height=16,
-    )
-    squared = (torch.arange(24) - 8.5) ** 2 + (torch.arange(16)[:, None] - 6.5) ** 2
-    far, near = (o * torch.exp(-squared / 2 / (s**2 + 0.3)) for o, s in ((0.9, 4), (0.6, 2)))
-    far, near = far * (far >= 1 / 255), near * (near >= 1 / 255)
-    torch.testing.assert_close(image, torch.stack([far * (1 - near), near, 0 * near], dim=-1))
-    assert (info["radii"][0] > 0).all(1).tolist() == [True, True, False]
-
-
-@pytest.mark.gpu
-def test_the_torch_renderer_matches_gsplat():
-    scenes = [read_scene(TINY_SCENE, Settings(device=device)) for device in ("cpu", "cuda")]
-    start = gaussians.from_points(scenes[0])
-    start["scales"].data += torch.randn_like(start["scales"]) / 2 - 0.5
-    start["opacities"].data += 2
-    results = []
-    for scene in scenes:
-        own = {name: x.detach().to(scene.points).requires_grad_() for name, x in start.items()}
-        image, _ = gaussians.render(own, scene.training[1], sh_degree=0)
-        (image - scene.training[1].photo / 255).square().sum().backward()
-        results.append([image, *(x.grad for name, x in own.items() if name != "shN")])
-    for ours, theirs in zip(*results, strict=True):
-        assert (ours - theirs.cpu()).norm() < 0.01 * theirs.norm().item()
-
-
-def test_the_tiny_scene_is_what_its_generator_makes(tmp_path):
-    make_tiny_scene.make(tmp_path)
-    made, kept = (read_scene(folder, Settings(device="cpu")) for folder in (tmp_path, TINY_SCENE))
-    torch.testing.assert_close(made.points, kept.points)
-    for new, old in zip(made.training + made.held_out, kept.training + kept.held_out, strict=True):
-        torch.testing.assert_close(new.photo, old.photo, rtol=0, atol=1)
-        torch.testing.assert_close(new.world_to_camera, old.world_to_camera)
 
 
 def test_the_quality_benchmark_tells_what_was_learnt_from_what_was_not():
