@@ -144,9 +144,14 @@ __device__ void differentiate_row(const ResidentRows& work) {
   const Segment segment{cuda::cluster_index(), start,
                         std::min(columns - start, work.segment_length)};
 
+  // A fetch moves whole packs, and must not reach into the padding, which nothing has written.
+  // The last threads bring the rest, as the first is busy.
+  const int body = segment.length / cuda::kPackElements<T> * cuda::kPackElements<T>;
+  if (const int edge = body + kThreads - 1 - cuda::thread_index(); edge < segment.length) {
+    reinterpret_cast<T*>(held)[edge] = inputs.logits.row<T>(segment.line)[start + edge];
+  }
   if (cuda::thread_index() == 0) {
-    // The last pack may reach into the row's padding.
-    const int bytes = (segment.length * int{sizeof(T)} + 15) & ~15;
+    const int bytes = body * int{sizeof(T)};
     logits_arrival.open(bytes);
     if (bytes > 0) {
       logits_arrival.fetch(held, inputs.logits.row<T>(segment.line) + start, bytes);

@@ -115,8 +115,7 @@ void cross_entropy_backward(const CudaContext& context, const CrossEntropyInputs
                             const GradientInputs& saved, const RowsView<void>& grad_logits);
 
 // summarize_tile and cross_entropy_backward in one read and one write, for an upstream gradient of
-// 1. The tile must have every class, in rows that start on, and are padded to, a multiple of 16
-// bytes.
+// 1. The tile must have every class, in rows that start on a multiple of 16 bytes.
 void summarize_with_gradient(const CpuContext& context, const CrossEntropyInputs& inputs,
                              const Normalizers* normalizers, RowSummary* summaries,
                              const RowsView<void>& grad_logits);
