@@ -73,8 +73,13 @@ bool is_flat(const at::Tensor& tensor, Order order) {
   return order == Order::kRowMajor ? tensor.is_contiguous() : tensor.is_non_overlapping_and_dense();
 }
 
+at::Tensor flat_like(const at::Tensor& tensor, Order order) {
+  return order == Order::kRowMajor ? at::empty(tensor.sizes(), tensor.options())
+                                   : at::empty_like(tensor);
+}
+
 at::Tensor flat_copy(const at::Tensor& tensor, Order order) {
-  return order == Order::kRowMajor ? tensor.contiguous() : at::empty_like(tensor).copy_(tensor);
+  return flat_like(tensor, order).copy_(tensor);
 }
 
 // A large CPU result is a fresh mapping, and faulting it in 4 KiB at a time can take longer than
@@ -186,12 +191,13 @@ IndexView Call::read_indices(const at::Tensor& tensor) {
   return {flat.const_data_ptr(), !is_int32, flat.numel() == 1 ? 0 : flat.stride(0)};
 }
 
-FlatView<void> Call::write_flat(const at::Tensor& tensor, Order order) {
+FlatView<void> Call::write_flat(const at::Tensor& tensor, Order order, OldValues old_values) {
   declare_write(tensor);
+  const auto stand_in = old_values == OldValues::kRead ? flat_copy : flat_like;
   const at::Tensor& dense =
       is_flat(tensor, order)
           ? tensor
-          : originals_and_copies_.emplace_back(tensor, flat_copy(tensor, order)).second;
+          : originals_and_copies_.emplace_back(tensor, stand_in(tensor, order)).second;
   return {{dense.mutable_data_ptr(), dtype_of(dense)}, dense.numel()};
 }
 

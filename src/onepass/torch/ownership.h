@@ -62,6 +62,9 @@ MemoryRange memory_of(const at::Tensor& tensor);
 // strides.
 enum class Order : uint8_t { kOfMemory, kRowMajor };
 
+// Whether a kernel reads what it writes over. If not, a tensor with gaps is only copied back.
+enum class OldValues : uint8_t { kRead, kReplaced };
+
 class Call final : private Scratch {
  public:
   explicit Call(at::Device device);
@@ -113,7 +116,8 @@ class Call final : private Scratch {
   IndexView read_indices(const at::Tensor& tensor);
 
   // Views for writing to a caller's tensor. Each bumps its version.
-  FlatView<void> write_flat(const at::Tensor& tensor, Order order = Order::kOfMemory);
+  FlatView<void> write_flat(const at::Tensor& tensor, Order order = Order::kOfMemory,
+                            OldValues old_values = OldValues::kRead);
   static RowsView<void> write_rows(const at::Tensor& tensor);
   static void* write_single(const at::Tensor& tensor);
 

@@ -131,7 +131,7 @@ void into_kernel(at::TensorList targets, at::TensorList sources, double constant
   const multi_tensor::Factor product = read_factor(call, constant, factor, targets);
   const multi_tensor::Flag flag = write_flag(found_inf);
   const auto from = read_list(call, sources, Order::kRowMajor);
-  const auto to = write_list(call, targets, Order::kRowMajor);
+  const auto to = write_list(call, targets, Order::kRowMajor, OldValues::kReplaced);
   call.run([&](const auto& context) { multi_tensor::scale(context, from, to, product, flag); });
 }
 

@@ -46,11 +46,12 @@ inline std::vector<FlatView<const void>> read_list(Call& call, at::TensorList te
 }
 
 inline std::vector<FlatView<void>> write_list(Call& call, at::TensorList tensors,
-                                              Order order = Order::kOfMemory) {
+                                              Order order = Order::kOfMemory,
+                                              OldValues old_values = OldValues::kRead) {
   std::vector<FlatView<void>> views;
   views.reserve(tensors.size());
   for (const at::Tensor& tensor : tensors) {
-    views.push_back(call.write_flat(tensor, order));
+    views.push_back(call.write_flat(tensor, order, old_values));
   }
   return views;
 }
