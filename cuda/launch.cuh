@@ -38,8 +38,8 @@ inline void check(cudaError_t status, const char* action) {
   }
 }
 
-// A kernel gets this much shared memory without asking.
-inline constexpr int kPlainSharedBytes = 48 << 10;
+// A kernel gets 48 KiB of shared memory without asking. This leaves room for its static part.
+inline constexpr int kPlainSharedBytes = 32 << 10;
 
 inline int current_device() {
   int device = 0;
@@ -142,7 +142,16 @@ void launch(const CudaContext& context, void (*kernel)(Params...), int64_t block
 // 64-bit, so that whatever is multiplied by it is too.
 __device__ inline int64_t block_index() { return blockIdx.x; }
 __device__ inline int thread_index() { return static_cast<int>(threadIdx.x); }
-__device__ inline int lane_index() { return thread_index() % kWarpSize; }
-__device__ inline int warp_index() { return thread_index() / kWarpSize; }
+__device__ inline int lane_index() { return static_cast<int>(threadIdx.x % kWarpSize); }
+__device__ inline int warp_index() { return static_cast<int>(threadIdx.x / kWarpSize); }
+
+inline constexpr unsigned kWholeWarp = 0xFFFFFFFFU;
+
+// For a value that all lanes share. Once the compiler knows that, it keeps what follows from the
+// value in the warp's own registers, and branches on it without tracking divergence.
+template <typename T>
+__device__ T uniform(T value) {
+  return static_cast<T>(__shfl_sync(kWholeWarp, value, 0));
+}
 
 }  // namespace onepass::cuda

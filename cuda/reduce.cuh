@@ -10,8 +10,6 @@
 
 namespace onepass::cuda {
 
-inline constexpr unsigned kWholeWarp = 0xFFFFFFFFU;
-
 struct Add {
   template <typename T>
   __device__ T operator()(const T& a, const T& b) const {

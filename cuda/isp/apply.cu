@@ -27,6 +27,13 @@ constexpr int kFinishWarps = 32;
 template <typename Direction>
 constexpr bool kSpecialises = std::is_same_v<Direction, ToPhoto>;
 
+// The choice is made outside the loop over tiles, and known to be the whole warp's. That frees the
+// registers in which backward keeps the image's constants.
+template <typename Direction, typename Body>
+__device__ void with_warps_pipeline(const ImageRows& rows, const Body& body) {
+  with_pipeline<Direction>(cuda::uniform(rows.has_frame()), cuda::uniform(rows.has_camera()), body);
+}
+
 // Two warps share the work, while the first tiles are on their way.
 template <typename Direction>
 __device__ const ImageConstants& derive_constants(const ApplyInputs& inputs,
@@ -51,8 +58,8 @@ __global__ void __launch_bounds__(kThreads, kForwardBlocks)
                                       {{{inputs.rgb, split.width, image}}}, out);
   const ImageRows rows(inputs, image);
   const ImageConstants& constants = derive_constants<Direction>(inputs, rows);
-  stream.transform([&](const auto& tile) {
-    with_pipeline<Direction>(rows, [&](auto pipeline) {
+  with_warps_pipeline<Direction>(rows, [&](auto pipeline) {
+    stream.transform([&](const auto& tile) {
       tile.template map<kLanePixels>(
           [&](const Rgb<float>& pixel, const Rgb<float>&, Position<float> at) {
             return pipeline.forward(constants, pixel, at);
@@ -93,14 +100,15 @@ __global__ void __launch_bounds__(kThreads, kBackwardBlocks)
   const ImageRows rows(inputs, image);
   const ImageConstants& constants = derive_constants<Direction>(inputs, rows);
   GradientSums<float> sums{};
-  stream.transform([&](const auto& tile) {
-    with_pipeline<Direction>(rows, [&](auto pipeline) {
+  with_warps_pipeline<Direction>(rows, [&](auto pipeline) {
+    stream.transform([&](const auto& tile) {
       tile.template map<1>(
           [&](const Rgb<float>& pixel, const Rgb<float>& grad, Position<float> at) {
             return pipeline.backward(constants, pixel, at, times(grad, scale), sums);
           });
     });
   });
+  include_gain(rows, constants, sums);
   store_block_sums(sums, block_sums[cuda::block_index()]);
 }
 

@@ -97,14 +97,19 @@ class PixelSource {
   // Starts the copy, padding a short tile with zeros. Before sm_80 the copy is an ordinary one.
   __device__ void prefetch(TileSpan span, Tile& tile) const {
     if (is_packed_ && span.is_whole()) {
-      const Word* source = reinterpret_cast<const Word*>(start_ + span.first * kChannels);
-#pragma unroll
-      for (int step = 0; step < kChannels; ++step) {
-        const int word = step * cuda::kWarpSize + cuda::lane_index();
-        __pipeline_memcpy_async(&tile.words[word], source + word, sizeof(Word));
-      }
+      prefetch_packed(span.first, tile);
     } else {
       gather(span, tile);
+    }
+  }
+
+  // For a whole tile of a packed image.
+  __device__ void prefetch_packed(int64_t first, Tile& tile) const {
+    const Word* source = reinterpret_cast<const Word*>(start_ + first * kChannels);
+#pragma unroll
+    for (int step = 0; step < kChannels; ++step) {
+      const int word = step * cuda::kWarpSize + cuda::lane_index();
+      __pipeline_memcpy_async(&tile.words[word], source + word, sizeof(Word));
     }
   }
 

@@ -102,20 +102,30 @@ class TileStream {
 
   struct Loaded {
     Tiles& tiles;
-    CoordsTile* coords;
+    CoordsTile& coords;
+    bool has_coords;
     const Split& split;
     int64_t first;
 
     // Replaces each pixel with `compute(pixel, its upstream gradient, position)`.
     template <int kUnroll, typename Compute>
     __device__ void map(const Compute& compute) const {
+      const auto replace = [&](int index, const std::array<float, 2>& at) {
+        tiles.front().set(index, compute(tiles.front().get(index), tiles.back().get(index),
+                                         split.to_sensor(at[0], at[1])));
+      };
+      if (has_coords) {
+#pragma unroll kUnroll
+        for (int step = 0; step < kLanePixels; ++step) {
+          const int index = step * cuda::kWarpSize + cuda::lane_index();
+          replace(index, coords.get(index));
+        }
+        return;
+      }
       CentreWalk centre(split, first + cuda::lane_index());
 #pragma unroll kUnroll
       for (int step = 0; step < kLanePixels; ++step, centre.advance(split)) {
-        const int index = step * cuda::kWarpSize + cuda::lane_index();
-        const auto [x, y] = coords != nullptr ? coords->get(index) : centre.position;
-        tiles.front().set(index, compute(tiles.front().get(index), tiles.back().get(index),
-                                         split.to_sensor(x, y)));
+        replace(step * cuda::kWarpSize + cuda::lane_index(), centre.position);
       }
     }
   };
@@ -128,13 +138,14 @@ class TileStream {
   // Starts the first loads. Results go to `batch`, which is contiguous or null.
   __device__ TileStream(const ApplyInputs& inputs, const Split& split, int64_t image, int64_t part,
                         const std::array<Source, kImages>& sources, void* batch)
-      : split_(split),
+      : warp_(cuda::uniform(cuda::warp_index())),
+        split_(split),
         sources_(sources),
         coords_(inputs.pixel_coords, split.width, image),
         has_coords_(inputs.pixel_coords.data != nullptr),
         batch_(static_cast<T*>(batch)),
         image_offset_(image * split.pixels * sources[0].channels()),
-        first_(part * split.part_start + int64_t{kTilePixels} * cuda::warp_index()),
+        first_(part * split.part_start + int64_t{kTilePixels} * warp_),
         end_(std::min(part * split.part_start + split.reach, split.pixels)) {
     prefetch(first_, 0);
   }
@@ -150,7 +161,7 @@ class TileStream {
       __syncwarp();  // each lane waited for its own copies, and reads its neighbours'
 
       Tiles& tiles = tiles_of(stage);
-      compute(Loaded{tiles, has_coords_ ? &coords_of(stage) : nullptr, split_, first});
+      compute(Loaded{tiles, coords_of(stage), has_coords_, split_, first});
       if (batch_ != nullptr) {
         __syncwarp();
         write_tile(tiles.front(), {first, split_.pixels}, sources_.back(), batch_ + image_offset_);
@@ -164,27 +175,35 @@ class TileStream {
     extern __shared__ uint4 dynamic_shared[];
     return reinterpret_cast<Tiles*>(dynamic_shared);
   }
-  __device__ static Tiles& tiles_of(int stage) {
-    return all_tiles()[stage * kWarps + cuda::warp_index()];
+  [[nodiscard]] __device__ Tiles& tiles_of(int stage) const {
+    return all_tiles()[stage * kWarps + warp_];
   }
-  __device__ static CoordsTile& coords_of(int stage) {
+  [[nodiscard]] __device__ CoordsTile& coords_of(int stage) const {
     auto* all_coords = reinterpret_cast<CoordsTile*>(all_tiles() + ptrdiff_t{kStages} * kWarps);
-    return all_coords[stage * kWarps + cuda::warp_index()];
+    return all_coords[stage * kWarps + warp_];
   }
 
   __device__ void prefetch(int64_t first, int stage) {
-    if (first < end_) {
+    const auto for_each_source = [&](const auto& start) {
 #pragma unroll
       for (int index = 0; index < kImages; ++index) {
-        sources_[index].prefetch({first, split_.pixels}, tiles_of(stage)[index]);
+        start(sources_[index], tiles_of(stage)[index]);
       }
       if (has_coords_) {
-        coords_.prefetch({first, split_.pixels}, coords_of(stage));
+        start(coords_, coords_of(stage));
       }
+    };
+    // The usual tile takes one test, not one for each source.
+    if (kAllPacked && first + kTilePixels <= end_) {
+      for_each_source([&](const auto& source, auto& tile) { source.prefetch_packed(first, tile); });
+    } else if (first < end_) {
+      for_each_source(
+          [&](const auto& source, auto& tile) { source.prefetch({first, split_.pixels}, tile); });
     }
     __pipeline_commit();  // even when empty, so that the wait keeps count
   }
 
+  int warp_;
   const Split& split_;
   std::array<Source, kImages> sources_;
   PixelSource<float, 2, kAllPacked> coords_;

@@ -63,6 +63,7 @@ TEST_P(CpuKernels, TheCameraAgreesWithItsScalarMath) {
   }
   isp::GradientSums<float> sums{};
   std::ranges::copy(wide_sums, sums.begin());
+  isp::include_gain(isp::ImageRows(inputs, 0), constants, sums);
   std::array<float, 36> expected{};
   for (int parameter = 0; parameter < isp::kFrameParameters; ++parameter) {
     isp::add_frame_gradient(inputs.tables, 0, sums.data(), parameter, tables(expected.data()));

@@ -209,7 +209,7 @@ void ApplyLoops<kIsa, Direction>::forward(const ApplyInputs& inputs, Segment seg
   for_each_block(inputs, segment, [&](const Block& block) {
     gather(inputs.rgb, block, rgb);
     find_positions(inputs, block, positions);
-    with_pipeline<Direction>(rows, [&](auto pipeline) {
+    with_pipeline<Direction>(rows.has_frame(), rows.has_camera(), [&](auto pipeline) {
       for (int pixel = 0; pixel < block.count; pixel += kLanes) {
         Lookahead(inputs.rgb.data, inputs.rgb, block).fetch(pixel);
         Lookahead(out, inputs.rgb, block).fetch(pixel);
@@ -235,7 +235,7 @@ GradientSums<float> ApplyLoops<kIsa, Direction>::backward(const ApplyInputs& inp
     gather(inputs.rgb, block, rgb);
     gather(grad_out, block, grad);
     find_positions(inputs, block, positions);
-    with_pipeline<Direction>(rows, [&](auto pipeline) {
+    with_pipeline<Direction>(rows.has_frame(), rows.has_camera(), [&](auto pipeline) {
       for (int pixel = 0; pixel < block.count; pixel += kLanes) {
         Lookahead(inputs.rgb.data, inputs.rgb, block).fetch(pixel);
         Lookahead(grad_out.data, inputs.rgb, block).fetch(pixel);
@@ -252,6 +252,7 @@ GradientSums<float> ApplyLoops<kIsa, Direction>::backward(const ApplyInputs& inp
   for (int index = 0; index < slot::kCount; ++index) {
     sums[index] = lane_sums[index].total();
   }
+  include_gain(rows, constants, sums);
   return sums;
 }
 

@@ -36,7 +36,7 @@ struct alignas(std::max<size_t>(16, alignof(V))) CurveArm {
 };
 
 struct Curve {
-  std::array<CurveArm<float>, 2> arms;  // toe, shoulder
+  std::array<CurveArm<float>, 2> arms;  // shoulder, toe: indexed by whether a value is on the toe
   float toe_span, toe_height, gamma;
 };
 
@@ -185,7 +185,7 @@ ONEPASS_INLINE ChannelConstants channel_constants(const Tables<const float>& tab
   const CurveArm<float> shoulder_arm{-shoulder_slope,        shoulder_slope, shoulder,
                                      log2f(shoulder_height), -toe_height,    toe_span};
   return {{vignetting[0], vignetting[1], vignetting[2], vignetting[3], vignetting[4]},
-          {{toe_arm, shoulder_arm}, toe_span, toe_height, gamma_exponent(crf[2])}};
+          {{shoulder_arm, toe_arm}, toe_span, toe_height, gamma_exponent(crf[2])}};
 }
 
 // The next two each add to one parameter's gradient, so that a GPU gives each a thread.

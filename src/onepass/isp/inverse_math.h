@@ -18,7 +18,7 @@ struct InverseResponse {
       : photo(at_most(at_least(value, kSmallestNormal), 1.0F)),
         log_curve(fast_log2(photo) * fast_reciprocal(curve.gamma)),
         curve_value(fast_exp2(log_curve)) {
-    on_toe = log_curve < curve.arms[0].log2_height;
+    on_toe = log_curve < choose_arm(curve, true).log2_height;
     arm = choose_arm(curve, on_toe);
     // Next to white, 1 - curve_value would cancel; the series for 1 - e^x does not.
     const V x = log_curve * kLn2;
@@ -47,8 +47,7 @@ struct InverseResponse {
         select(on_toe, grad_log_rise, -grad_log_rise * curve_value * fast_reciprocal(rise));
     const V grad_log_photo = grad_log_curve * fast_reciprocal(curve.gamma);
 
-    sums[slot::kToe] += select(on_toe, grad_log_rise, 0.0F) * log_base;
-    sums[slot::kShoulder] += select(on_toe, 0.0F, grad_log_rise) * log_base;
+    add_to_exponent(on_toe, grad_log_rise, log_base, sums);
     sums[slot::kGamma] += grad_log_photo * log_curve;
     sums[slot::kHeightLogit] += grad_log_rise * arm.height_rate;
     sums[slot::kSpanLogit] += grad_log_base * arm.base_rate;
@@ -138,7 +137,7 @@ struct InversePipeline {
       }
       if constexpr (kHasCamera) {
         VignettingStage<V>(constants.channels[c].falloff, position)
-            .backward(grad_log_gain * factor * gain(constants), of_channel(sums, c));
+            .backward(grad_log_gain * factor, of_channel(sums, c));
       }
     }
     if constexpr (kHasFrame) {
@@ -155,10 +154,6 @@ struct InversePipeline {
   }
 
  private:
-  ONEPASS_INLINE static float gain(const ImageConstants& constants) {
-    return kHasFrame ? constants.frame.gain : 1.0F;
-  }
-
   template <typename V>
   ONEPASS_INLINE static Rgb<V> linearised(const ImageConstants& constants, Rgb<V> pixel) {
     if constexpr (kHasCamera) {
@@ -174,7 +169,7 @@ struct InversePipeline {
   template <typename V>
   ONEPASS_INLINE static V amplification(const ImageConstants& constants, int channel,
                                         const Position<V>& position) {
-    V factor = gain(constants);
+    V factor = kHasFrame ? constants.frame.gain : 1.0F;
     if constexpr (kHasCamera) {
       factor = factor * VignettingStage<V>(constants.channels[channel].falloff, position).factor;
     }

@@ -94,12 +94,12 @@ struct ColourStage {
 
 // On a GPU the curve is in shared memory, and one indexed load replaces six selects.
 ONEPASS_INLINE CurveArm<float> choose_arm(const Curve& curve, bool on_toe) {
-  return curve.arms[on_toe ? 0 : 1];
+  return curve.arms[on_toe ? 1 : 0];
 }
 
 template <typename Mask>
 ONEPASS_INLINE auto choose_arm(const Curve& curve, Mask on_toe) {
-  const auto& [toe, shoulder] = curve.arms;
+  const auto& [shoulder, toe] = curve.arms;
   return CurveArm<decltype(select(on_toe, 0.0F, 0.0F))>{
       select(on_toe, toe.base_slope, shoulder.base_slope),
       select(on_toe, 0.0F, shoulder.base_offset),
@@ -107,6 +107,22 @@ ONEPASS_INLINE auto choose_arm(const Curve& curve, Mask on_toe) {
       select(on_toe, toe.log2_height, shoulder.log2_height),
       select(on_toe, toe.height_rate, shoulder.height_rate),
       select(on_toe, toe.base_rate, shoulder.base_rate)};
+}
+
+// On a GPU this is two predicated instructions, and no select.
+ONEPASS_INLINE void add_to_exponent(bool on_toe, float grad_log_rise, float log_base, float* sums) {
+  if (on_toe) {
+    sums[slot::kToe] += grad_log_rise * log_base;
+  } else {
+    sums[slot::kShoulder] += grad_log_rise * log_base;
+  }
+}
+
+template <typename Mask, typename V, typename Sum>
+ONEPASS_INLINE void add_to_exponent(Mask on_toe, V grad_log_rise, V log_base, Sum* sums) {
+  const V term = grad_log_rise * log_base;
+  sums[slot::kToe] += select(on_toe, term, 0.0F);
+  sums[slot::kShoulder] += select(on_toe, 0.0F, term);
 }
 
 // Works in logarithms, so a steep toe does not underflow before the gamma lifts it again.
@@ -139,14 +155,11 @@ struct ResponseStage {
     // grad_log_x is the gradient with respect to the natural logarithm of x.
     const V grad_log_out = select(is_clipped, 0.0F, grad * unclipped);
     const V grad_log_curve = grad_log_out * curve.gamma;
-    const V of_toe = select(on_toe, grad_log_curve, 0.0F);
-    const V of_shoulder =
-        select(on_toe, 0.0F, grad_log_curve * rise * -fast_reciprocal(shoulder_curve));
-    const V grad_log_rise = of_toe + of_shoulder;
+    const V grad_log_rise =
+        select(on_toe, grad_log_curve, grad_log_curve * rise * -fast_reciprocal(shoulder_curve));
     const V grad_log_base = select(base <= 1e-6F, 0.0F, grad_log_rise * arm.exponent);
 
-    sums[slot::kToe] += of_toe * log_base;
-    sums[slot::kShoulder] += of_shoulder * log_base;
+    add_to_exponent(on_toe, grad_log_rise, log_base, sums);
     sums[slot::kGamma] += grad_log_out * log_curve;
     sums[slot::kHeightLogit] += grad_log_rise * arm.height_rate;
     sums[slot::kSpanLogit] += grad_log_base * arm.base_rate;
@@ -157,6 +170,20 @@ struct ResponseStage {
 template <typename Sum>
 ONEPASS_INLINE Sum* of_channel(GradientSums<Sum>& sums, int channel) {
   return &sums[slot::kFrameCount + channel * slot::kChannelCount];
+}
+
+// In both directions, backward leaves the exposure's gain out of vignetting's sums, since all of an
+// image's pixels share it. This puts it in, after the last of them.
+ONEPASS_INLINE void include_gain(const ImageRows& rows, const ImageConstants& constants,
+                                 GradientSums<float>& sums) {
+  const float gain = rows.has_frame() ? constants.frame.gain : 1.0F;
+  ONEPASS_UNROLL
+  for (int c = 0; c < 3; ++c) {
+    ONEPASS_UNROLL
+    for (int value = 0; value < kVignettingValues; ++value) {
+      of_channel(sums, c)[value] *= gain;
+    }
+  }
 }
 
 // Which stages run is fixed at compile time, so the loop over pixels has no branch.
@@ -203,17 +230,13 @@ struct Pipeline {
       ONEPASS_UNROLL
       for (int c = 0; c < 3; ++c) {
         VignettingStage<V>(constants.channels[c].falloff, position)
-            .backward(grad[c] * pixel[c] * gain(constants), of_channel(sums, c));
+            .backward(grad[c] * pixel[c], of_channel(sums, c));
       }
     }
     return scaled(grad, factors);
   }
 
  private:
-  ONEPASS_INLINE static float gain(const ImageConstants& constants) {
-    return kHasFrame ? constants.frame.gain : 1.0F;
-  }
-
   // Exposure and vignetting together.
   template <typename V>
   ONEPASS_INLINE static Rgb<V> attenuation(const ImageConstants& constants,
@@ -221,7 +244,7 @@ struct Pipeline {
     Rgb<V> factors;
     ONEPASS_UNROLL
     for (int c = 0; c < 3; ++c) {
-      factors[c] = gain(constants);
+      factors[c] = kHasFrame ? constants.frame.gain : 1.0F;
       if constexpr (kHasCamera) {
         factors[c] =
             factors[c] * VignettingStage<V>(constants.channels[c].falloff, position).factor;
@@ -246,20 +269,23 @@ struct ToPhoto {
   }
 };
 
-// Calls `body` with the stages that an image needs.
+// Calls `body` with the stages that an image needs. With the branches in this order, nvcc puts the
+// full pipeline's code first. An H100 takes 3 us longer to reach code past a kernel's first 64 KiB.
 #ifdef __CUDACC__
 #pragma nv_exec_check_disable
 #endif
 template <typename Direction, typename Body>
-ONEPASS_INLINE void with_pipeline(const ImageRows& rows, const Body& body) {
-  if (rows.has_frame() && rows.has_camera()) {
-    body(typename Direction::template Stages<true, true>{});
-  } else if (rows.has_camera()) {
+ONEPASS_INLINE void with_pipeline(bool has_frame, bool has_camera, const Body& body) {
+  if (!has_camera) {
+    if (!has_frame) {
+      body(typename Direction::template Stages<false, false>{});
+    } else {
+      body(typename Direction::template Stages<true, false>{});
+    }
+  } else if (!has_frame) {
     body(typename Direction::template Stages<false, true>{});
-  } else if (rows.has_frame()) {
-    body(typename Direction::template Stages<true, false>{});
   } else {
-    body(typename Direction::template Stages<false, false>{});
+    body(typename Direction::template Stages<true, true>{});
   }
 }
 
