@@ -6,14 +6,28 @@ cd "$(dirname "$0")/.."
 tool=$1
 shift
 
+# With torch's cache off, each tensor is its own allocation: an overrun cannot hide in a neighbour,
+# nor a missing write behind an earlier tensor's.
+if [[ $tool == memcheck || $tool == initcheck ]]; then
+  export PYTORCH_NO_CUDA_MEMORY_CACHING=1
+fi
 # racecheck crashes in cuBLAS's half-precision kernels for Hopper, with or without onepass.
-[[ $tool == racecheck ]] && only=" and (not (linear or from_a_head) or (float32 and not autocast))"
+if [[ $tool == racecheck ]]; then
+  only=" and (not (linear or from_a_head) or (float32 and not autocast))"
+fi
 # initcheck sees only the writes of kernels that it checks, so it has to check torch's too.
-[[ $tool == initcheck ]] || kernels=(--kernel-name kns=onepass)
+if [[ $tool == initcheck ]]; then
+  preloaded=$(mktemp)
+  trap 'rm "$preloaded"' EXIT
+  nvcc -shared -Xcompiler -fPIC tests/sanitizer/visible_products.cu -o "$preloaded"
+  # It also misses writes while several threads allocate, with or without onepass.
+  only=" and not test_concurrency"
+else
+  kernels=(--kernel-name kns=onepass)
+fi
 
-# With torch's cache off, each tensor is its own allocation and an overrun cannot hide in a
-# neighbour. Graph capture needs that cache, and the other tests left out add time but no kernel.
-PYTORCH_NO_CUDA_MEMORY_CACHING=1 exec compute-sanitizer --tool "$tool" --error-exitcode 1 \
+# Graph capture needs torch's cache, and the other tests left out add time but no kernel.
+LD_PRELOAD=${preloaded-} compute-sanitizer --tool "$tool" --error-exitcode 1 \
   "${kernels[@]}" .venv/bin/python -m pytest -q -m "gpu and not huge and not long" \
   -k "not (graph or captured or compile or test_2_ or test_6_ or test_8_ or copied or copies or workspace_stays or grid_dimension or waits or gsplat or ranks or feature_map or leaks or an_example or schedule or splatting or thousand_steps)${only-}" \
   --ignore=tests/python/test_{known_failures,memory,out_of_memory,package,demo_and_benchmarks}.py \
