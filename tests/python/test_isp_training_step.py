@@ -1,6 +1,7 @@
 """PPISP.loss, the optimisers and the schedule: apart, together and in a CUDA graph."""
 
 import copy
+import pickle
 
 import numpy as np
 import pytest
@@ -250,6 +251,14 @@ class Training:
 
     def parts(self):
         return self.module, self.scheduler, *self.optimizers
+
+
+def test_a_pickled_capturable_schedule_goes_on(device):
+    training = Training(device, True).run(range(2))
+    copied = pickle.loads(pickle.dumps(training)).run(range(2, 10))
+    training.run(range(2, 10))
+    assert copied.scheduler.get_last_lr() == training.scheduler.get_last_lr()
+    assert_same_state(copied.module, training.module)
 
 
 @pytest.mark.parametrize("saved_at", [0, 2, 3, 4, 9])

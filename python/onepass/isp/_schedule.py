@@ -39,11 +39,19 @@ class DeviceSchedule(LRScheduler):
         state = host_schedule(optimizer, config).state_dict()
         # The count, the line and the curve for each group, then their factors and their increments.
         self._recurrence = groups[0]["params"][0].new_empty(3, 3, len(groups), dtype=torch.float64)
-        self._values, self._factors, self._increments = self._recurrence
-        _, self._line, self._curve = self._values
-        self._rates = torch.empty_like(self._line, dtype=torch.float32)
+        self._rates = self._recurrence.new_empty(len(groups), dtype=torch.float32)
         self._was_captured = False
         self.load_state_dict(state)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._make_views()  # pickle gives each view a storage of its own
+
+    def _make_views(self) -> None:
+        self._values, self._factors, self._increments = self._recurrence
+        _, self._line, self._curve = self._values
+        for group, rate in zip(self.optimizer.param_groups, self._rates, strict=True):
+            group["lr"] = rate
 
     @property
     def last_epoch(self) -> int:  # type: ignore[override]
@@ -83,7 +91,6 @@ class DeviceSchedule(LRScheduler):
         values = steps * one, base * start + steps * slope, base * gamma ** (steps - length)
         rows = *values, one, one, gamma * one, one, slope, 0 * one
         self._recurrence.copy_(torch.stack(rows).view_as(self._recurrence))
+        self._make_views()
         torch.minimum(self._line, self._curve, out=self._rates)
-        for group, rate in zip(self.optimizer.param_groups, self._rates, strict=True):
-            group["lr"] = rate
         self._saved, self._known_steps = dict(state_dict), int(steps)
