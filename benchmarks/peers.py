@@ -57,6 +57,10 @@ def _liger_linear(hidden: Tensor, head: Tensor, target: Tensor, **options: objec
     return liger_fused_linear_cross_entropy(hidden, head, target, **options)
 
 
+def _cut_cross_entropy(hidden: Tensor, head: Tensor, target: Tensor) -> object:
+    return import_module("cut_cross_entropy").linear_cross_entropy(hidden, head, target)
+
+
 def _apex_flag(tensors: Sequence[Tensor]) -> Tensor:
     return torch.zeros(1, dtype=torch.int32, device=tensors[0].device)
 
@@ -78,10 +82,10 @@ PHOTOMETRIC = _installed("fused_ssim", "fused-ssim", with_fused_ssim)
 CROSS_ENTROPY = _installed("liger_kernel", "Liger", _liger)
 # Float32 sums, and the larger chunks that make it fastest.
 LIGER_TUNING: dict[str, Any] = {"accum_dtype": torch.float32, "chunk_mem_const": 16}
-LINEAR_LOSS = _installed("liger_kernel", "Liger", _liger_linear) | _installed(
-    "liger_kernel",
-    "Liger, tuned",
-    partial(_liger_linear, **LIGER_TUNING),
+LINEAR_LOSS = (
+    _installed("liger_kernel", "Liger", _liger_linear)
+    | _installed("liger_kernel", "Liger, tuned", partial(_liger_linear, **LIGER_TUNING))
+    | _installed("cut_cross_entropy", "Cut Cross-Entropy", _cut_cross_entropy)
 )
 NORM = _installed("amp_C", "apex", _apex_norm)
 SCALE = _installed("amp_C", "apex", _apex_scale)
