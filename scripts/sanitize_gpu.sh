@@ -22,6 +22,8 @@ if [[ $tool == initcheck ]]; then
   nvcc -shared -Xcompiler -fPIC tests/sanitizer/visible_products.cu -o "$preloaded"
   # It also misses writes while several threads allocate, with or without onepass.
   only=" and not test_concurrency"
+  # At this cap's width, idle threads of torch's sum read its scratch memory and drop the result.
+  only+=" and not (their_own_kernels and $((2 ** 27)))"
 else
   kernels=(--kernel-name kns=onepass)
 fi
