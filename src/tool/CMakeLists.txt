@@ -14,6 +14,7 @@ find_package(Threads REQUIRED)
 add_subdirectory(files)
 
 add_executable(onepass-isp
+  batch.cpp
   calibration_file.cpp
   commands.cpp
   develop.cpp
@@ -24,6 +25,8 @@ add_executable(onepass-isp
   name_index.cpp
   names.cpp
   outputs.cpp
+  paths.cpp
+  pending_file.cpp
   report.cpp
   tracks/colmap_model.cpp
   tracks/features.cpp

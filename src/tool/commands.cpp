@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "tool/batch.h"
 #include "tool/calibration_file.h"
 #include "tool/develop.h"
 #include "tool/error.h"
@@ -60,53 +61,6 @@ class Looks {
   std::optional<Look> chosen_;
 };
 
-// A folder of photos on its way to another. Its outputs are checked as it is made.
-class Batch {
- public:
-  Batch(const Options& options, Encoding encoding, Report& report)
-      : inputs(find_photos(options.photos, options.output, report)),
-        folder_(options.output),
-        encoding_(std::move(encoding)),
-        report_(&report) {
-    OutputGuard guard(options, inputs);
-    for (const Input& input : inputs) {
-      if (!input.is_skipped) {
-        guard.claim(output_of(input));
-      }
-    }
-  }
-
-  void write(const Looks& looks, const std::function<void(Photo&, const Look&)>& change) {
-    for_each_photo(inputs, "Writing photos", *report_, [&](int32_t index) {
-      const Input& input = inputs[index];
-      const Look look = looks.of(input.name);
-      Photo photo = read_photo(input.path);
-      change(photo, look);
-      write_file(output_of(input), text_of(encode(photo, encoding_)));
-      for (const std::string& notice : photo.notices) {
-        report_->notice(input.name, notice);
-      }
-      report_->wrote(as_text(output_of(input)));
-    });
-  }
-
-  std::vector<Input> inputs;
-
- private:
-  [[nodiscard]] fs::path output_of(const Input& input) const {
-    fs::path file = folder_ / input.relative;
-    const auto format = encoding_.format;
-    if (format && format_of_name(file) != format) {
-      file.replace_extension(extension_of(*format));
-    }
-    return file;
-  }
-
-  fs::path folder_;
-  Encoding encoding_;
-  Report* report_;
-};
-
 int depth_in(Format format) { return format == Format::kExr ? CV_32F : CV_16U; }
 
 }  // namespace
@@ -132,15 +86,19 @@ void run_correct(const Options& options, Report& report) {
       options.reference.empty()
           ? average_look(calibration)
           : look_of(calibration, named(calibration.images, options.reference, "--reference"));
-  batch.write(Looks(calibration, options), [&](Photo& photo, const Look& own) {
+  const Looks looks(calibration, options);
+  batch.write([&](const Input& input, Photo& photo) {
+    const Look own = looks.of(input.name);
     correct(photo, own, lone_photos.contains(own.frame.name) ? own : shared_look(own, wanted));
   });
 }
 
 void run_fit(const Options& options, Report& report) {
   std::vector<Input> inputs = find_photos(options.photos, options.output, report);
-  OutputGuard(options, inputs).claim(options.output);
-  write_file(options.output, calibration_text(fit_photos(inputs, options, report).calibration));
+  Outputs outputs(options, inputs);
+  const Destination output{options.output, OutputKind::kCalibration, {}};
+  outputs.claim(output);
+  outputs.write(output, calibration_text(fit_photos(inputs, options, report).calibration));
   report.wrote(as_text(options.output));
 }
 
@@ -148,8 +106,9 @@ void run_apply(const Options& options, Report& report) {
   const Calibration calibration = read_calibration(options.calibration);
   const Looks looks(calibration, options);
   Batch batch(options, {options.format, "apply", false}, report);
-  batch.write(looks, [&](Photo& photo, const Look& look) {
-    apply(photo, look, options.format ? depth_in(*options.format) : photo.pixels.depth());
+  batch.write([&](const Input& input, Photo& photo) {
+    apply(photo, looks.of(input.name),
+          options.format ? depth_in(*options.format) : photo.pixels.depth());
   });
 }
 
@@ -158,24 +117,28 @@ void run_undo(const Options& options, Report& report) {
   const Looks looks(calibration, options);
   const Format format = options.format.value_or(Format::kExr);
   Batch batch(options, {format, "undo", false}, report);
-  batch.write(looks, [&](Photo& photo, const Look& look) { undo(photo, look, depth_in(format)); });
+  batch.write([&](const Input& input, Photo& photo) {
+    undo(photo, looks.of(input.name), depth_in(format));
+  });
 }
 
 void run_lut(const Options& options, Report& report) {
   constexpr double kVisibleError = 2.0 / 255;
   const Calibration calibration = read_calibration(options.calibration);
   const Look look = Looks(calibration, options).of({});
-  const fs::path picture = fs::path(options.output).replace_extension(".vignetting.png");
-  OutputGuard guard(options, {});
-  guard.claim(options.output);
-  guard.claim(picture);
+  const Destination table{options.output, OutputKind::kCube, {}};
+  const Destination picture{
+      fs::path(options.output).replace_extension(".vignetting.png"), OutputKind::kPhoto, {}};
+  Outputs outputs(options, {});
+  outputs.claim(table);
+  outputs.claim(picture);
 
   const Cube cube =
       cube_of(look, options.frame + options.camera, options.lut_size, options.lut_gamma);
   Photo vignetting = vignetting_of(look, options.resolution, options.lut_gamma);
-  write_file(picture, text_of(encode(vignetting, {Format::kPng, "lut"})));
-  report.wrote(as_text(picture));
-  write_file(options.output, cube.text);
+  outputs.write(picture, text_of(encode(vignetting, {Format::kPng, "lut"})));
+  report.wrote(as_text(picture.file));
+  outputs.write(table, cube.text);
   report.wrote(as_text(options.output));
   report.measured_lut(cube.largest_error);
   if (cube.largest_error > kVisibleError) {

@@ -8,6 +8,7 @@
 
 #include "tool/error.h"
 #include "tool/names.h"
+#include "tool/paths.h"
 
 namespace onepass::tool {
 namespace {
@@ -17,12 +18,12 @@ namespace fs = std::filesystem;
 class Search {
  public:
   Search(const fs::path& output, Report& report)
-      : output_(fs::weakly_canonical(fs::absolute(output) / "") / ""), report_(&report) {}
+      : output_(identity_of(resolved_folder(output))), report_(&report) {}
 
   void visit(const fs::path& folder, const fs::path& relative) {
-    const fs::path real = fs::canonical(folder) / "";
+    const auto identity = identity_of(folder);
     // A link may lead back to a folder above it.
-    if ((real == output_ && !relative.empty()) || !ancestors_.insert(real).second) {
+    if ((identity == output_ && !relative.empty()) || !ancestors_.insert(identity).second) {
       return;
     }
     std::error_code error;
@@ -39,7 +40,7 @@ class Search {
     if (error) {
       report_->skip(as_text(relative / ""), "the folder cannot be read: " + error.message());
     }
-    ancestors_.erase(real);
+    ancestors_.erase(identity);
   }
 
   void add(const fs::path& path, const fs::path& relative) {
@@ -49,9 +50,9 @@ class Search {
   std::vector<Input> inputs;
 
  private:
-  fs::path output_;
+  std::optional<FileIdentity> output_;
   Report* report_;
-  std::set<fs::path> ancestors_;
+  std::set<std::optional<FileIdentity>> ancestors_;
 };
 
 // As many as there are cores, but with at most kMaxPixels in hand. Finding features takes about as
@@ -90,14 +91,22 @@ void for_each_photo(std::vector<Input>& inputs, const std::string& stage, Report
                     const std::function<void(int32_t)>& task) {
   report.begin(stage, std::ranges::count(inputs, false, &Input::is_skipped));
   std::atomic<int32_t> next = 0;
+  std::atomic_flag has_conflict;
+  std::exception_ptr conflict;
   const auto work = [&] {
-    for (int32_t index = next++; index < std::ssize(inputs); index = next++) {
+    for (int32_t index = next++; index < std::ssize(inputs) && !has_conflict.test();
+         index = next++) {
       Input& input = inputs[index];
       if (input.is_skipped) {
         continue;
       }
       try {
         task(index);
+      } catch (const Conflict&) {
+        if (!has_conflict.test_and_set()) {
+          conflict = std::current_exception();
+        }
+        return;
       } catch (const std::exception& error) {
         input.is_skipped = true;
         report.skip(input.name, error.what());
@@ -110,6 +119,9 @@ void for_each_photo(std::vector<Input>& inputs, const std::string& stage, Report
     worker = std::jthread(work);
   }
   std::ranges::for_each(workers, &std::jthread::join);
+  if (conflict) {
+    std::rethrow_exception(conflict);
+  }
   if (std::ranges::all_of(inputs, &Input::is_skipped)) {
     stop("every photo was skipped");
   }

@@ -25,7 +25,7 @@ std::vector<Input> find_photos(const std::filesystem::path& photos,
                                const std::filesystem::path& output, Report& report);
 
 // Runs `task` with the index of each input that has not been skipped, on several threads. One that
-// throws is reported, and skipped from then on.
+// throws is reported, and skipped from then on; a Conflict is passed on instead.
 void for_each_photo(std::vector<Input>& inputs, const std::string& stage, Report& report,
                     const std::function<void(int32_t)>& task);
 

@@ -70,7 +70,7 @@ Cube cube_of(calibration::Look look, const std::string& title, int size, float g
   std::ranges::replace(plain_title, '"', '\'');
   std::ostringstream text;
   text << "TITLE \"" << plain_title << "\"\n"
-       << "# Input: radiance times vignetting, to the power 1/" << gamma << "\n"
+       << kCubeComment << ", to the power 1/" << gamma << "\n"
        << "LUT_3D_SIZE " << size << "\n"
        << std::fixed << std::setprecision(6);
   if (top > 1) {

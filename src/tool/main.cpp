@@ -3,7 +3,7 @@
 #include <opencv2/core/utility.hpp>
 
 #include "tool/commands.h"
-#include "tool/outputs.h"
+#include "tool/pending_file.h"
 
 namespace onepass::tool {
 namespace {
@@ -46,7 +46,7 @@ class CommandLine {
     add_apply_and_undo();
     add_lut();
     for (CLI::App* command : app_.get_subcommands({})) {
-      command->add_flag("--force", options_.force, "Replace existing outputs, but never inputs");
+      command->add_flag("--force", options_.force, "Replace earlier outputs, and nothing else");
       command->add_flag("--json", as_json_, "Print the summary as JSON");
       command->add_option("-j,--jobs", jobs_, "Threads; by default one for each core")
           ->check(CLI::Range(1, 1024));
@@ -64,7 +64,7 @@ class CommandLine {
     } catch (const CLI::ParseError& error) {
       return app_.exit(error) == 0 ? kDone : kBadArguments;
     }
-    finish_writes_on_signals();
+    protect_writes();
     if (jobs_ > 0) {
       cv::setNumThreads(std::min(jobs_, cv::getNumberOfCPUs()));
     }

@@ -1,56 +1,45 @@
 #include "tool/outputs.h"
 
-#include <sys/stat.h>
 #include <unistd.h>
 
-#include <algorithm>
-#include <atomic>
-#include <csignal>
-#include <cstdio>
-#include <mutex>
-#include <optional>
-#include <shared_mutex>
-#include <system_error>
-#include <thread>
-
 #include "tool/error.h"
+#include "tool/files/mapped_file.h"
+#include "tool/lut.h"
+#include "tool/pending_file.h"
 
 namespace onepass::tool {
 namespace {
 
 namespace fs = std::filesystem;
 
-// Shared by the threads that have a temporary file.
-std::shared_mutex& writing() {
-  static std::shared_mutex mutex;
-  return mutex;
-}
+constexpr const char* kIsInput = " is an input, which is never overwritten; choose another output";
 
-std::optional<std::pair<uint64_t, uint64_t>> identity_of(const fs::path& file) {
-  struct stat status{};
-  if (stat(file.c_str(), &status) != 0) {
-    return std::nullopt;
-  }
-  return std::pair(status.st_dev, status.st_ino);
-}
+bool is_named(const fs::path& file) { return fs::exists(fs::symlink_status(file)); }
 
-bool is_inside(const fs::path& file, const fs::path& folder) {
-  const fs::path real = fs::canonical(file);
-  return std::ranges::mismatch(folder, real).in1 == folder.end();
-}
-
-bool is_original_photo(const fs::path& file) {
+bool is_own_output(const fs::path& file, OutputKind kind) {
   try {
-    return format_of_name(file) && !describe(file).is_output;
+    if (kind == OutputKind::kPhoto) {
+      return describe(file).is_output;
+    }
+    const std::string_view mark = kind == OutputKind::kCube ? kCubeComment : "onepass-calibration";
+    return MappedFile(file).content().find(mark) != std::string_view::npos;
   } catch (const std::exception&) {
-    return true;
+    return false;  // even a damaged file may be somebody's only copy
   }
+}
+
+bool is_copy_of(const fs::path& file, const fs::path& source) {
+  return !source.empty() && have_same_bytes(file, source);
+}
+
+[[noreturn]] void refuse_second_use(const fs::path& file) {
+  stop<Conflict>("two photos would both be written to ", file.string(), "; rename one");
 }
 
 }  // namespace
 
-OutputGuard::OutputGuard(const Options& options, const std::vector<Input>& inputs)
-    : force_(options.force), photos_(inputs.empty() ? "" : fs::canonical(options.photos)) {
+Outputs::Outputs(const Options& options, const std::vector<Input>& inputs)
+    : force_(options.force), photos_(options.photos) {
   for (const Input& input : inputs) {
     protect(input.path);
   }
@@ -65,85 +54,78 @@ OutputGuard::OutputGuard(const Options& options, const std::vector<Input>& input
   }
 }
 
-void OutputGuard::protect(const fs::path& file) {
+void Outputs::protect(const fs::path& file) {
   if (const auto identity = identity_of(file)) {
     inputs_.insert(*identity);
   }
 }
 
-void OutputGuard::claim(const fs::path& file) {
-  if (!claimed_.insert(file).second) {
-    stop("two photos would both be written to ", file.string(), "; rename one");
+bool Outputs::is_among_photos(const fs::path& file) const {
+  return !photos_.empty() && is_inside(file, photos_);
+}
+
+Outputs::Occupant Outputs::replaceable(const Destination& output, const fs::path& place) const {
+  const std::string name = output.file.string();
+  const auto identity = identity_of(place);
+  if (!identity || !fs::is_regular_file(place)) {
+    stop<Conflict>(name, " exists, and is not a plain file");
   }
-  fs::path folder = fs::absolute(file).parent_path();
-  while (!fs::exists(folder)) {
+  if (inputs_.contains(*identity)) {
+    stop<Conflict>(name, kIsInput);
+  }
+  if (written_.contains(*identity)) {  // as where the file system ignores letter case
+    refuse_second_use(output.file);
+  }
+  const bool is_own = fs::is_empty(place) || is_own_output(place, output.kind);
+  if (!is_own && !is_copy_of(place, output.source)) {
+    // The search passes over an output folder among the photos, but it may hold originals.
+    stop<Conflict>(name, format_of_name(place) && is_among_photos(place)
+                             ? kIsInput
+                             : " exists, and onepass-isp replaces only its own outputs, even with "
+                               "--force; move it, or choose another output");
+  }
+  if (!force_) {
+    stop<Conflict>(name, " exists; pass --force to replace it");
+  }
+  return is_own ? Occupant::kEarlierOutput : Occupant::kCopyOfSource;
+}
+
+void Outputs::claim(const Destination& output) {
+  const fs::path name = output.file.filename();
+  if (name.empty() || name == "." || name == "..") {
+    stop<Conflict>(output.file.string(), " names a folder, where a file is wanted");
+  }
+  fs::path folder = resolved_folder(fs::absolute(output.file).parent_path());
+  const fs::path place = folder / name;
+  if (!claimed_.insert(place).second) {
+    refuse_second_use(output.file);
+  }
+  while (!is_named(folder)) {
     folder = folder.parent_path();
   }
   if (!fs::is_directory(folder) || access(folder.c_str(), W_OK) != 0) {
-    stop(folder.string(), " is not a folder that can be written to");
+    stop<Conflict>(folder.string(), " is not a folder that can be written to");
   }
-  const auto identity = identity_of(file);
-  if (!identity) {
-    if (!file.has_filename()) {
-      stop(file.string(), " names a folder, where a file is wanted");
-    }
-    return;
-  }
-  // The search passes over an output folder among the photos, but it may hold originals.
-  if (inputs_.contains(*identity) ||
-      (!photos_.empty() && is_inside(file, photos_) && is_original_photo(file))) {
-    stop(file.string(), " is an input, which is never overwritten; choose another output");
-  }
-  if (!fs::is_regular_file(file)) {
-    stop(file.string(), " exists, and is not a plain file");
-  }
-  if (!force_) {
-    stop(file.string(), " exists; pass --force to replace it");
+  if (is_named(place) && replaceable(output, place) == Occupant::kEarlierOutput) {
+    has_earlier_outputs_ = true;
   }
 }
 
-void write_file(const fs::path& file, std::string_view content) {
-  static std::atomic<int64_t> count = 0;
-  const fs::path folder = fs::absolute(file).parent_path();
-  fs::create_directories(folder);
-  const fs::path temporary =
-      folder / (".onepass-" + std::to_string(getpid()) + "-" + std::to_string(count++) + ".part");
-
-  const std::shared_lock lock(writing());
-  std::FILE* stream = std::fopen(temporary.c_str(), "wb");
-  bool is_whole = stream != nullptr;
-  if (is_whole) {
-    is_whole = std::fwrite(content.data(), 1, content.size(), stream) == content.size();
-    is_whole = std::fclose(stream) == 0 && is_whole;
-  }
-  if (!is_whole || std::rename(temporary.c_str(), file.c_str()) != 0) {
-    const int cause = errno;
-    unlink(temporary.c_str());
-    throw std::system_error(cause, std::generic_category(), "cannot write " + file.string());
-  }
-}
-
-void finish_writes_on_signals() {
-  // A closed pipe or a quota then fails the write, and not the process.
-  std::signal(SIGPIPE, SIG_IGN);
-  std::signal(SIGXFSZ, SIG_IGN);
-  sigset_t signals;
-  sigemptyset(&signals);
-  for (const int signal : {SIGINT, SIGTERM, SIGHUP}) {
-    struct sigaction current{};
-    sigaction(signal, nullptr, &current);
-    if (current.sa_handler != SIG_IGN) {  // as under nohup
-      sigaddset(&signals, signal);
+void Outputs::write(const Destination& output, std::string_view content) {
+  PendingFile pending(output.file, content, output.source);
+  const std::scoped_lock lock(naming_);
+  if (!pending.take_free_name()) {
+    // A photo that was left alone is a plain copy. Only the outputs beside it tell it from a second
+    // original.
+    if (replaceable(output, output.file) == Occupant::kCopyOfSource && !has_earlier_outputs_ &&
+        is_among_photos(output.file) && MappedFile(output.file).content() != content) {
+      stop<Conflict>(output.file.string(), kIsInput);
     }
+    pending.replace();
   }
-  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
-  std::thread([signals] {
-    int signal = 0;
-    sigwait(&signals, &signal);
-    const std::unique_lock lock(writing());
-    pthread_sigmask(SIG_UNBLOCK, &signals, nullptr);
-    std::raise(signal);
-  }).detach();
+  if (const auto identity = identity_of(output.file)) {
+    written_.insert(*identity);
+  }
 }
 
 }  // namespace onepass::tool

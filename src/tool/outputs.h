@@ -1,38 +1,52 @@
-// Writing files so that nothing is lost and nothing is left half-written.
+// What a run may write: never an input, and over nothing but the tool's own earlier outputs.
 #pragma once
 
 #include <filesystem>
+#include <mutex>
 #include <set>
 #include <string_view>
-#include <utility>
 #include <vector>
 
 #include "tool/inputs.h"
 #include "tool/options.h"
+#include "tool/paths.h"
 
 namespace onepass::tool {
 
-// Checks a run's outputs before any work is done.
-class OutputGuard {
- public:
-  OutputGuard(const Options& options, const std::vector<Input>& inputs);
+enum class OutputKind : uint8_t { kPhoto, kCalibration, kCube };
 
-  // Throws if `file` is an input, exists without --force, or is another output's name.
-  void claim(const std::filesystem::path& file);
+struct Destination {
+  std::filesystem::path file;
+  OutputKind kind;
+  std::filesystem::path source;  // the photo that it is made from, if there is one
+};
+
+// Both methods throw Conflict for a file that must not be written.
+class Outputs {
+ public:
+  Outputs(const Options& options, const std::vector<Input>& inputs);
+
+  // For every output, before any work is done.
+  void claim(const Destination& output);
+
+  // Checks again, since another run may have come first. Any thread may call it.
+  void write(const Destination& output, std::string_view content);
 
  private:
+  enum class Occupant : uint8_t { kEarlierOutput, kCopyOfSource };
+
   void protect(const std::filesystem::path& file);
+  // What is at `place`, provided that it may be replaced.
+  [[nodiscard]] Occupant replaceable(const Destination& output,
+                                     const std::filesystem::path& place) const;
+  [[nodiscard]] bool is_among_photos(const std::filesystem::path& file) const;
 
   bool force_;
   std::filesystem::path photos_;
-  std::set<std::pair<uint64_t, uint64_t>> inputs_;  // by device and inode, which see through links
+  std::set<FileIdentity> inputs_, written_;
   std::set<std::filesystem::path> claimed_;
+  bool has_earlier_outputs_ = false;
+  std::mutex naming_;
 };
-
-// Makes its folder, and gives the file its name only once it is whole.
-void write_file(const std::filesystem::path& file, std::string_view content);
-
-// Makes Ctrl-C and the like wait for the writes in progress. Call it before any thread starts.
-void finish_writes_on_signals();
 
 }  // namespace onepass::tool

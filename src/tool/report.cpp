@@ -6,6 +6,7 @@
 #include <iomanip>
 #include <iostream>
 #include <nlohmann/json.hpp>
+#include <system_error>
 
 #include "tool/names.h"
 
@@ -151,6 +152,10 @@ ExitCode Report::finish(bool as_json) {
   std::cerr << (is_terminal() ? kClearLine : "");
   std::ranges::sort(written_);
   as_json ? print_json() : print_text();
+  if (!std::cout.flush()) {
+    print("error: cannot write the summary: " + std::generic_category().message(errno));
+    return kFailed;
+  }
   if (error_ || written_.empty()) {
     return kFailed;
   }

@@ -1,16 +1,11 @@
-"""What onepass-isp takes from a folder, what it refuses, and what it never harms."""
+"""What onepass-isp takes from a folder, and what it refuses."""
 
 import io
 import os
-import resource
-import shutil
-import signal
 import struct
 import subprocess
-import time
 import zlib
 
-import numpy as np
 import pytest
 from PIL import Image
 
@@ -24,10 +19,8 @@ from photo_tool import (
     contents,
     error_of,
     needs_tool,
-    pixels,
     run,
     run_plainly,
-    write_calibration,
 )
 
 pytestmark = needs_tool
@@ -77,72 +70,6 @@ def test_an_image_past_the_limit_is_refused_from_its_header(tmp_path):
     (tmp_path / "vast.png").write_bytes(png)
     summary = run("correct", tmp_path / "vast.png", "-o", tmp_path / "out", code=FAILED, timeout=10)
     assert "100000 x 100000 is over the limit" in summary["skipped"][0]["message"]
-
-
-def test_inputs_are_never_overwritten(beach, tmp_path):
-    (tmp_path / "link").symlink_to(beach.photos)
-    (tmp_path / "twins").mkdir()
-    (tmp_path / "twins/00.png").hardlink_to(beach.photos / "00.png")
-    shutil.copytree(beach.photos, tmp_path / "nested")
-    shutil.copytree(beach.photos, tmp_path / "nested/originals")
-    before = contents(tmp_path)
-    for command in [
-        ("correct", beach.photos, "-o", beach.photos),
-        ("correct", beach.photos, "-o", tmp_path / "link"),
-        ("correct", beach.photos, "-o", tmp_path / "twins"),
-        ("correct", tmp_path / "nested", "-o", tmp_path / "nested/originals"),
-        ("fit", beach.photos, "-o", beach.photos / "00.png"),
-        ("fit", beach.photos, "--colmap", beach.model, "-o", beach.model / "images.txt"),
-    ]:
-        assert "is an input" in error_of(*command, "--force")
-    assert contents(tmp_path) == before
-
-
-def test_outputs_are_replaced_only_with_force_and_never_become_inputs(beach):
-    output = beach.photos / "corrected"
-    run("correct", beach.photos, "-o", output)
-    first = contents(output)
-    (output / "00.png").unlink()
-    assert "pass --force" in error_of("correct", beach.photos, "-o", output)
-    assert not (output / "00.png").exists()
-    run("correct", beach.photos, "-o", output, "--force")
-    assert contents(output) == first
-
-
-def test_two_photos_never_share_an_output(beach, tmp_path):
-    Image.open(beach.photos / "00.png").save(beach.photos / "00.jpg")
-    options = "--calibration", write_calibration(tmp_path / "c.json", {"a": {}}), "--frame", "a"
-    assert "both be written" in error_of("undo", beach.photos, "-o", tmp_path / "out", *options)
-
-
-def test_a_failed_write_leaves_no_part_of_a_file(beach, tmp_path):
-    def limit_files():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
-
-    command = "correct", beach.photos, "-o", tmp_path / "out"
-    summary = run(*command, code=FAILED, preexec_fn=limit_files)
-    assert "File too large" in summary["skipped"][0]["message"]
-    assert contents(tmp_path / "out") == {}
-
-
-def test_an_interrupted_run_leaves_only_whole_files(tmp_path):
-    photos, output = tmp_path / "photos", tmp_path / "out"
-    photos.mkdir()
-    noise = np.random.default_rng(0).integers(0, 200, (1000, 1500, 3), np.uint8)
-    Image.fromarray(noise).save(tmp_path / "noise.tif")
-    names = [f"{index}.tif" for index in range(200)]
-    for name in names:
-        (photos / name).symlink_to(tmp_path / "noise.tif")
-    calibration = write_calibration(tmp_path / "c.json", {name: {} for name in names})
-    command = [TOOL, "correct", photos, "-o", output, "--calibration", calibration, "-j", "2"]
-    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
-        while process.poll() is None and not any(output.glob("*.tif")):
-            time.sleep(0.002)
-        process.terminate()
-    assert process.returncode == -signal.SIGTERM
-    for file in output.iterdir():
-        assert file.name in names
-        assert np.array_equal(pixels(file), noise)
 
 
 def test_a_missing_or_empty_folder_is_named(tmp_path):

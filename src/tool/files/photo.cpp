@@ -1,16 +1,12 @@
 #include "tool/files/photo.h"
 
-#include <fcntl.h>
-#include <sys/mman.h>
-#include <unistd.h>
-
 #include <algorithm>
 #include <array>
 #include <cctype>
 #include <stdexcept>
-#include <system_error>
 
 #include "tool/files/codec.h"
+#include "tool/files/mapped_file.h"
 
 namespace onepass::tool {
 namespace {
@@ -47,40 +43,6 @@ const Codec& codec_of(Format format) {
   }};
   return kInOrderOfFormat.at(static_cast<size_t>(format));
 }
-
-// Mapped, so that describing a photo reads only the pages that its header is in.
-class MappedFile {
- public:
-  explicit MappedFile(const std::filesystem::path& path) {
-    std::error_code error;
-    size_ = std::filesystem::file_size(path, error);  // fails for all but regular files
-    if (error) {
-      throw std::system_error(error, "cannot be read");
-    }
-    if (size_ == 0) {
-      throw std::runtime_error("the file is empty");
-    }
-    const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC);
-    if (descriptor < 0) {
-      throw std::system_error(errno, std::generic_category(), "cannot be read");
-    }
-    data_ = mmap(nullptr, size_, PROT_READ, MAP_PRIVATE, descriptor, 0);
-    const int cause = errno;
-    close(descriptor);
-    if (data_ == MAP_FAILED) {
-      throw std::system_error(cause, std::generic_category(), "cannot be read");
-    }
-  }
-  MappedFile(const MappedFile&) = delete;
-  MappedFile& operator=(const MappedFile&) = delete;
-  ~MappedFile() { munmap(data_, size_); }
-
-  [[nodiscard]] std::string_view content() const { return {static_cast<char*>(data_), size_}; }
-
- private:
-  void* data_ = nullptr;
-  size_t size_ = 0;
-};
 
 Format format_of_content(std::string_view file) {
   static constexpr std::array<std::pair<std::string_view, Format>, 7> kSignatures{{

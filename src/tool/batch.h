@@ -1,0 +1,35 @@
+// A folder of photos on its way to another.
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "tool/inputs.h"
+#include "tool/options.h"
+#include "tool/outputs.h"
+
+namespace onepass::tool {
+
+class Batch {
+ public:
+  using Change = std::function<void(const Input&, Photo&)>;
+
+  // Finds the photos, and checks that their outputs may be written.
+  Batch(const Options& options, Encoding encoding, Report& report);
+
+  void write(const Change& change);
+
+  std::vector<Input> inputs;
+
+ private:
+  [[nodiscard]] Destination output_of(const Input& input) const;
+  void write_one(const Input& input, const Change& change,
+                 const std::function<void()>& wait_for_turn);
+
+  std::filesystem::path folder_;
+  Encoding encoding_;
+  Outputs outputs_;
+  Report* report_;
+};
+
+}  // namespace onepass::tool
