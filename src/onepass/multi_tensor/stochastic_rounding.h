@@ -6,6 +6,7 @@
 
 #include <bit>
 #include <cstdint>
+#include <type_traits>
 
 #include "onepass/core/macros.h"
 
@@ -37,13 +38,17 @@ class RoundingNoise {
   uint32_t key_;
 };
 
-// Uses the low 16 bits of `noise`. The result is exact in bfloat16, or NaN.
+// Uses the low 16 bits of `noise`. The result is exact in bfloat16. `value` comes from arithmetic
+// on bfloat16 values, so a NaN is a GPU's own, 0x7FFFFFFF, or has no low bits.
 template <typename Bits, typename V>
 ONEPASS_INLINE V round_at_random(const V& value, const Bits& noise) {
-  const auto bits = std::bit_cast<Bits>(value);
-  // The addition could carry a NaN's bits into the sign.
-  return std::bit_cast<V>(
-      (bits & 0x7FFFFFFFU) > 0x7F800000U ? bits : (bits + (noise & 0xFFFFU)) & 0xFFFF0000U);
+  using Signed = std::conditional_t<std::is_integral_v<Bits>, int32_t, decltype(noise < 1U)>;
+  // The addition would carry the GPU's NaN into the sign. One minimum prevents that, where a test
+  // for NaN takes three instructions and lifts the kernel off the memory's floor.
+  constexpr int32_t kLastNaN = 0x7FFF0000;
+  const auto bits = std::bit_cast<Signed>(value);
+  const auto bounded = std::bit_cast<Bits>(bits < kLastNaN ? bits : kLastNaN);
+  return std::bit_cast<V>((bounded + (noise & 0xFFFFU)) & 0xFFFF0000U);
 }
 
 }  // namespace onepass::multi_tensor

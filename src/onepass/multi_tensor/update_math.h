@@ -25,6 +25,9 @@ struct Update {
   using Table = TensorTable<3 + kStates>;
   template <typename Parameter>
   using State = std::conditional_t<kStorage == Storage::kMaster, float, Parameter>;
+  template <typename Parameter>
+  static constexpr bool kRoundsAtRandom =
+      kStorage == Storage::kStochastic && std::is_same_v<Parameter, BFloat16>;
 
   Rule rule;
   GradientControl gradients;
@@ -111,7 +114,7 @@ class ElementStep {
     rule_(parameter, gradient * factor_, states.data());
     if constexpr (Update::kStorage == Storage::kMaster) {
       states.back() = parameter;
-    } else if constexpr (Update::kStorage == Storage::kStochastic && std::is_same_v<T, BFloat16>) {
+    } else if constexpr (Update::template kRoundsAtRandom<T>) {
       // The moments too: a decay of 0.999 is below bfloat16's rounding step. Each value takes
       // another window of the hash.
       const Bits noise = noise_(position, stored);

@@ -9,7 +9,7 @@ template <typename T, typename Update>
 void advance_chunk(const Update update, const UpdateChunk chunk, float steps) {
   using State = Update::template State<T>;
   // Several registers hide the latency of the root and the division. The noise is made for one.
-  using V = std::conditional_t<Update::kStorage == Storage::kStochastic, NarrowLanes, WideLanes>;
+  using V = std::conditional_t<Update::template kRoundsAtRandom<T>, NarrowLanes, WideLanes>;
   const ElementStep step(update, steps);
   const simd::Bits positions = __builtin_convertvector(simd::numbers(), simd::Bits) + chunk.start;
   const auto advance_lanes = [&](int offset, auto count) __attribute__((always_inline)) {
