@@ -4,16 +4,14 @@ from collections.abc import Iterable
 from typing import Literal, overload
 
 from torch import Tensor
+from torch.compiler import is_compiling
 
+from onepass._arguments import as_number, as_tensors, number_as_tensor
 from onepass._native import ops
 
 __all__ = ["l2_norm", "scale_"]
 
 _Tensors = Tensor | Iterable[Tensor]
-
-
-def _as_list(tensors: _Tensors) -> list[Tensor]:
-    return [tensors] if isinstance(tensors, Tensor) else list(tensors)
 
 
 @overload
@@ -36,7 +34,9 @@ def l2_norm(
             infinite or NaN, and otherwise left alone.
     """
     total: Tensor
-    total, each = ops.l2_norm.default(_as_list(tensors), found_inf)
+    total, each = ops.l2_norm.default(
+        as_tensors("multi_tensor.l2_norm", "tensors", tensors), found_inf
+    )
     return (total, each) if per_tensor else total
 
 
@@ -49,7 +49,13 @@ def scale_(tensors: _Tensors, factor: float | Tensor, *, found_inf: Tensor | Non
         found_inf: A float32 or int32 element on that device. It is set to 1 if any result is
             infinite or NaN, and otherwise left alone.
     """
+    op = "multi_tensor.scale_"
+    listed = as_tensors(op, "tensors", tensors)
+    if not isinstance(factor, Tensor):
+        factor = as_number(op, "factor", factor)
+        if is_compiling() and listed:  # or each value would get a graph of its own
+            factor = number_as_tensor(factor, listed[0])
     if isinstance(factor, Tensor):
-        ops.scale_.default(_as_list(tensors), 1.0, factor, found_inf)
+        ops.scale_.default(listed, 1.0, factor, found_inf)
     else:
-        ops.scale_.default(_as_list(tensors), factor, None, found_inf)
+        ops.scale_.default(listed, factor, None, found_inf)

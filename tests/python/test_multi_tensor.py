@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from torch._dynamo.testing import CompileCounterWithBackend
 
 from onepass.multi_tensor import l2_norm, scale_
 from support import LAYOUTS, assert_near
@@ -171,6 +172,24 @@ def clip(tensors, flag):
     norm = l2_norm(tensors, found_inf=flag)
     scale_(tensors, 1 / norm.clamp(min=1), found_inf=flag)
     return norm
+
+
+def test_none_for_a_tensor_or_a_number_is_named():
+    with pytest.raises(TypeError, match=r"l2_norm: tensors\[1\] is NoneType, expected a tensor"):
+        l2_norm([torch.ones(1), None])
+    with pytest.raises(TypeError, match="scale_: tensors is None"):
+        scale_(None, 2)
+    with pytest.raises(TypeError, match="scale_: factor is None, expected a number"):
+        scale_(torch.ones(1), None)
+
+
+def test_a_changing_factor_compiles_once():
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(scale_, backend=counter, fullgraph=True, dynamic=True)
+    tensor = torch.ones(3)
+    for factor in 2.0, 3.0, 0.25, 5.0:
+        compiled([tensor], factor)
+    assert (counter.frame_count, tensor[0]) == (1, 7.5)
 
 
 def test_clipping_compiles(device):
