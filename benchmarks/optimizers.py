@@ -82,6 +82,6 @@ def makers(dtype: torch.dtype) -> dict[str, Maker]:
         "torch fused": partial(_clipping_first, torch_clip, partial(torch.optim.AdamW, fused=True)),
     }
     if dtype == torch.bfloat16:
-        known[f"{OURS}, stochastic_rounding"] = partial(_folded, stochastic_rounding=True)
+        known[f"{OURS}, rounding to nearest"] = partial(_folded, stochastic_rounding=False)
         known[f"{OURS}, master_weights"] = partial(_folded, master_weights=True)
     return known

@@ -15,6 +15,7 @@
 #include <utility>
 #include <vector>
 
+#include "onepass/multi_tensor/update.h"
 #include "onepass/torch/checks.h"
 #include "onepass/torch/multi_tensor/optimizer_ops.h"
 #include "onepass/torch/multi_tensor/tensor_list.h"
@@ -25,6 +26,7 @@ namespace {
 
 namespace py = pybind11;
 using at::Tensor;
+using multi_tensor::Storage;
 
 bool is_dtensor(const Tensor& tensor) {
   return tensor.key_set().has(c10::DispatchKey::Python) &&
@@ -42,11 +44,28 @@ struct Member {
   int64_t position;
 };
 
+// Which weights get more than rounding to nearest. A master weight comes first.
+struct Precision {
+  bool bfloat16_has_masters, float16_has_masters, rounds_at_random;
+
+  [[nodiscard]] Storage storage_of(const Tensor& parameter) const {
+    if (parameter.scalar_type() == at::kHalf) {
+      return float16_has_masters ? Storage::kMaster : Storage::kNearest;
+    }
+    if (parameter.scalar_type() == at::kBFloat16 && bfloat16_has_masters) {
+      return Storage::kMaster;
+    }
+    // It leaves float32 as it is, so a model's float32 weights share a launch with the others.
+    return rounds_at_random ? Storage::kStochastic : Storage::kNearest;
+  }
+};
+
 // What one call of the operator takes.
 struct Batch {
   py::object group;
   at::Device device;
-  bool has_masters, is_sharded, is_amsgrad;
+  Storage storage;
+  bool is_sharded, is_amsgrad;
   ops::AdamTensors tensors;
   std::vector<Tensor> dtensors;
 };
@@ -77,7 +96,7 @@ class States {
     ops::AdamTensors& to = batch.tensors;
     const std::array<std::vector<Tensor>*, kKeys> lists{
         &to.steps, &to.exp_avgs, &to.exp_avg_sqs, batch.is_amsgrad ? &to.max_exp_avg_sqs : nullptr,
-        batch.has_masters ? &to.master_weights : nullptr};
+        batch.storage == Storage::kMaster ? &to.master_weights : nullptr};
     std::array<PyObject*, kKeys> values{};
     for (size_t key = 0; key < kKeys; ++key) {
       if (lists[key] != nullptr) {
@@ -113,8 +132,7 @@ class States {
 };
 
 // Parameters are numbered as in the state dict.
-std::vector<Member> checked_members(const py::list& groups, bool rounds_at_random,
-                                    bool leaves_frozen) {
+std::vector<Member> checked_members(const py::list& groups, bool leaves_frozen) {
   std::vector<Member> members;
   int64_t position = -1;
   for (const py::handle group : groups) {
@@ -127,11 +145,6 @@ std::vector<Member> checked_members(const py::list& groups, bool rounds_at_rando
       ops::Argument("optim", "the gradient of params", parameter.grad(), position)
           .is_float()
           .has_dtype({parameter.scalar_type()}, "that of its parameter");
-      if (rounds_at_random) {
-        ops::Argument("optim", "params", parameter, position)
-            .has_dtype({at::kFloat, at::kBFloat16},
-                       "float32 or bfloat16 with stochastic_rounding; try master_weights");
-      }
       members.push_back({group, object, std::move(parameter), position});
     }
   }
@@ -143,14 +156,13 @@ class Batches {
   // Raises for a gradient that cannot be used before it changes anything. `complete_state` takes a
   // parameter and its group, and `placed_gradient` a DTensor.
   Batches(const py::list& groups, const py::dict& state, py::function complete_state,
-          const py::function& placed_gradient, bool keeps_masters, bool rounds_at_random,
-          bool leaves_frozen) {
-    std::vector<Member> members = checked_members(groups, rounds_at_random, leaves_frozen);
+          const py::function& placed_gradient, Precision precision, bool leaves_frozen) {
+    std::vector<Member> members = checked_members(groups, leaves_frozen);
     const States states(state, std::move(complete_state));
     for (Member& member : members) {
       const bool is_sharded = is_dtensor(member.parameter);
       Batch& batch = batch_for(member.group, local_part(member.parameter).device(),
-                               keeps_masters && member.parameter.element_size() == 2, is_sharded);
+                               precision.storage_of(member.parameter), is_sharded);
       states.add_to(batch, member);
       if (is_sharded) {
         sharded_gradients_.push_back(placed_gradient(member.object).cast<Tensor>());
@@ -163,7 +175,7 @@ class Batches {
       }
     }
     if (batches_.size() > 1) {
-      check_together(rounds_at_random);
+      check_together();
     }
   }
 
@@ -197,8 +209,13 @@ class Batches {
     return norms;
   }
 
-  void step(size_t index, const ops::AdamOptions& options) const {
+  void step(size_t index, ops::AdamOptions options) const {
     const Batch& batch = batches_.at(index);
+    const auto is_bfloat16 = [](const Tensor& own) { return own.scalar_type() == at::kBFloat16; };
+    if (batch.storage != Storage::kStochastic ||
+        std::ranges::none_of(batch.tensors.params, is_bfloat16)) {
+      options.rounding_seed.reset();
+    }
     const py::gil_scoped_release no_gil;
     ops::adam_(batch.tensors, options);
     std::ranges::for_each(batch.dtensors, ops::declare_write);
@@ -206,11 +223,11 @@ class Batches {
 
  private:
   // The operator checks one batch, and only once those before it have been applied.
-  void check_together(bool rounds_at_random) const {
+  void check_together() const {
     std::vector<Tensor> parameters;
     for (const Batch& batch : batches_) {
       if (&batch != &batches_.front()) {
-        ops::check_adam(batch.tensors, rounds_at_random);
+        ops::check_adam(batch.tensors, batch.storage == Storage::kStochastic);
       }
       if (!batch.tensors.params[0].storage().device().is_meta()) {  // as a fake tensor's is too
         parameters.insert(parameters.end(), batch.tensors.params.begin(),
@@ -220,17 +237,16 @@ class Batches {
     ops::check_no_overlap("optim", "params", parameters);
   }
 
-  Batch& batch_for(py::handle group, at::Device device, bool has_masters, bool is_sharded) {
+  Batch& batch_for(py::handle group, at::Device device, Storage storage, bool is_sharded) {
     for (auto batch = batches_.rbegin(); batch != batches_.rend() && batch->group.is(group);
          ++batch) {
-      if (batch->device == device && batch->has_masters == has_masters &&
-          batch->is_sharded == is_sharded) {
+      if (batch->device == device && batch->storage == storage && batch->is_sharded == is_sharded) {
         return *batch;
       }
     }
     return batches_.emplace_back(Batch{py::reinterpret_borrow<py::object>(group),
                                        device,
-                                       has_masters,
+                                       storage,
                                        is_sharded,
                                        py::bool_(group["amsgrad"]),
                                        {},
@@ -247,11 +263,12 @@ void bind_optimizer(py::module_& module) {
   using Optional = std::optional<Tensor>;
   py::class_<Batches>(module, "Batches")
       .def(py::init([](const py::list& groups, const py::dict& state, py::function complete_state,
-                       const py::function& placed_gradient, bool keeps_masters,
-                       bool rounds_at_random, bool leaves_frozen) {
+                       const py::function& placed_gradient, bool bfloat16_has_masters,
+                       bool float16_has_masters, bool rounds_at_random, bool leaves_frozen) {
         HANDLE_TH_ERRORS
-        return Batches(groups, state, std::move(complete_state), placed_gradient, keeps_masters,
-                       rounds_at_random, leaves_frozen);
+        return Batches(groups, state, std::move(complete_state), placed_gradient,
+                       {bfloat16_has_masters, float16_has_masters, rounds_at_random},
+                       leaves_frozen);
         END_HANDLE_TH_ERRORS_PYBIND
       }))
       .def("places", &Batches::places)
@@ -262,19 +279,18 @@ void bind_optimizer(py::module_& module) {
              return batches.plain_norms();
              END_HANDLE_TH_ERRORS_PYBIND
            })
-      .def("step",
-           [](const Batches& batches, size_t index, double lr, Optional device_lr, double beta1,
-              double beta2, double eps, double weight_decay, bool decoupled_weight_decay,
-              bool maximize, std::optional<int64_t> rounding_seed, Optional grad_norm,
-              std::optional<double> max_grad_norm, bool skip_nonfinite, Optional grad_scale,
-              Optional found_inf) {
-             HANDLE_TH_ERRORS
-             batches.step(index, {lr, std::move(device_lr), beta1, beta2, eps, weight_decay,
-                                  decoupled_weight_decay, maximize, rounding_seed,
-                                  std::move(grad_norm), max_grad_norm, skip_nonfinite,
-                                  std::move(grad_scale), std::move(found_inf)});
-             END_HANDLE_TH_ERRORS_PYBIND
-           });
+      .def("step", [](const Batches& batches, size_t index, double lr, Optional device_lr,
+                      double beta1, double beta2, double eps, double weight_decay,
+                      bool decoupled_weight_decay, bool maximize, int64_t rounding_seed,
+                      Optional grad_norm, std::optional<double> max_grad_norm, bool skip_nonfinite,
+                      Optional grad_scale, Optional found_inf, Optional skipped_steps) {
+        HANDLE_TH_ERRORS
+        batches.step(index, {lr, std::move(device_lr), beta1, beta2, eps, weight_decay,
+                             decoupled_weight_decay, maximize, rounding_seed, std::move(grad_norm),
+                             max_grad_norm, skip_nonfinite, std::move(grad_scale),
+                             std::move(found_inf), std::move(skipped_steps)});
+        END_HANDLE_TH_ERRORS_PYBIND
+      });
 }
 
 }  // namespace onepass

@@ -2,6 +2,7 @@
 // part of the parameter, the gradient and every state in flight at once.
 #include <algorithm>
 #include <array>
+#include <utility>
 
 #include "launch.cuh"
 #include "onepass/multi_tensor/update_math.h"
@@ -119,13 +120,21 @@ __device__ void advance_chunk(const UpdateChunk& chunk, const ElementStep<Update
   }
 }
 
+__device__ void count_skipped_step(int64_t* skipped_steps) {
+  if (skipped_steps != nullptr && cuda::block_index() == 0 && cuda::thread_index() == 0) {
+    ++*skipped_steps;
+  }
+}
+
 template <typename Update>
 __global__ void __launch_bounds__(kMostThreads)
     advance_chunks(const __grid_constant__ typename Update::Table table,
-                   const __grid_constant__ Update update, bool counts_steps) {
+                   const __grid_constant__ Update update, bool counts_steps,
+                   int64_t* skipped_steps) {
   const Segment segment = table.chunk(cuda::block_index());
   const float steps = steps_of(table, segment.line) + 1;
   if (update.gradients.is_skipped()) {
+    count_skipped_step(skipped_steps);
     return;
   }
   const UpdateChunk chunk(table, segment);
@@ -139,10 +148,12 @@ __global__ void __launch_bounds__(kMostThreads)
   }
 }
 
-__global__ void count_steps(const __grid_constant__ TensorTable<1> steps,
-                            GradientControl gradients) {
+__global__ void count_steps(const __grid_constant__ TensorTable<1> steps, GradientControl gradients,
+                            int64_t* skipped_steps) {
   static_assert(TensorTable<1>::kCapacity <= kMostThreads);
-  if (!gradients.is_skipped()) {
+  if (gradients.is_skipped()) {
+    count_skipped_step(skipped_steps);
+  } else {
     ++*static_cast<float*>(steps.data[0][cuda::thread_index()]);
   }
 }
@@ -155,17 +166,20 @@ void update(const CudaContext& context, const UpdateLists& lists, const UpdateSe
     return ceil_div(parameter.size, kChunkElements) == 1;
   });
   const int64_t few_chunks = cuda::device_attribute(cudaDevAttrMultiProcessorCount);
+  int64_t* skipped_steps = settings.skipped_steps;  // for the first launch that counts steps
   with_update(settings, [&]<typename Update>(const Update& chosen) {
     Update::for_each_table(lists, [&](const Update::Table& table) {
       cuda::launch(context, advance_chunks<Update>, table.chunks(),
                    {table.chunks() <= few_chunks ? kMostThreads : kThreads}, table, chosen,
-                   blocks_count_steps);
+                   blocks_count_steps,
+                   blocks_count_steps ? std::exchange(skipped_steps, nullptr) : nullptr);
     });
   });
   if (!blocks_count_steps) {
     for_each_table(
         [&](const TensorTable<1>& steps) {
-          cuda::launch(context, count_steps, 1, {steps.tensors}, steps, settings.gradients);
+          cuda::launch(context, count_steps, 1, {steps.tensors}, steps, settings.gradients,
+                       std::exchange(skipped_steps, nullptr));
         },
         lists.steps);
   }

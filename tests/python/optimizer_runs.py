@@ -6,6 +6,13 @@ import io
 import torch
 
 SHAPES = [(), (0,), (7,), (33, 31), (20_001,)]
+STORAGES = {
+    "float32": (torch.float32, {}),
+    "nearest": (torch.bfloat16, {"stochastic_rounding": False}),
+    "stochastic": (torch.bfloat16, {"seed": 7}),
+    "masters": (torch.bfloat16, {"master_weights": True}),
+    "float16 masters": (torch.float16, {}),
+}
 
 
 def make_weights(device, dtype=torch.float32, shapes=SHAPES):

@@ -10,6 +10,7 @@ from onepass import optim
 from onepass.memory import leak_check
 from optimizer_runs import (
     SHAPES,
+    STORAGES,
     assert_identical,
     assert_tracks,
     joined,
@@ -21,14 +22,6 @@ from optimizer_runs import (
     weights_of,
 )
 from support import LAYOUTS, assert_near
-
-STORAGES = {
-    "float32": (torch.float32, {}),
-    "nearest": (torch.bfloat16, {}),
-    "stochastic": (torch.bfloat16, {"stochastic_rounding": True, "seed": 7}),
-    "masters": (torch.bfloat16, {"master_weights": True}),
-    "float16 masters": (torch.float16, {"master_weights": True}),
-}
 
 
 @pytest.fixture(params=STORAGES)
@@ -180,18 +173,6 @@ def test_folded_clipping_leaves_the_gradients(limit, device):
     assert_near(ours.grad_norm, joined(gradients).norm(), 1e-6)
 
 
-@pytest.mark.parametrize("value", [math.inf, math.nan])
-def test_a_non_finite_step_is_skipped(value, storage, device):
-    dtype, options = storage
-    pair = [optim.AdamW(make_weights(device, dtype), skip_nonfinite=True, **options) for _ in "ab"]
-    before = snapshot(run(pair[0], [0]))
-    weights_of(pair[0])[-1].grad[-1] = value
-    pair[0].step()
-    assert not pair[0].grad_norm.isfinite()
-    assert_identical(snapshot(pair[0]), before)
-    assert_identical(snapshot(run(pair[0], [1])), snapshot(run(pair[1], [0, 1])))
-
-
 @pytest.mark.parametrize("unscales_first", [False, True])
 def test_a_grad_scaler(unscales_first, device):
     ours = optim.AdamW(make_weights(device), 0.1, eps=1e-3, max_grad_norm=2)
@@ -207,21 +188,21 @@ def test_a_grad_scaler(unscales_first, device):
         scaler.step(ours)
         scaler.update()
     assert_near(ours.grad_norm, norm, 1e-6)
+    assert ours.skipped_steps == 1
     theirs = torch.optim.AdamW(make_weights(device), 0.1, eps=1e-3)
     assert_tracks(ours, run(theirs, [0, 1, 3, 4], clip=2))
 
 
 @pytest.mark.parametrize(
-    ("odd", "gradient", "options", "pattern"),
+    ("odd", "gradient", "pattern"),
     [
-        (torch.eye(3), torch.eye(3).to_sparse(), {}, "gradient of params.5. has layout Sparse"),
-        (torch.ones(3) * 1j, None, {}, "gradient of params.5. has dtype complex64"),
-        (torch.ones(3).double(), None, {}, "gradient of params.5. has dtype float64"),
-        (torch.ones(3).half(), None, {"stochastic_rounding": True}, "try master_weights"),
+        (torch.eye(3), torch.eye(3).to_sparse(), "gradient of params.5. has layout Sparse"),
+        (torch.ones(3) * 1j, None, "gradient of params.5. has dtype complex64"),
+        (torch.ones(3).double(), None, "gradient of params.5. has dtype float64"),
     ],
 )
-def test_a_bad_gradient_is_refused_before_anything_changes(odd, gradient, options, pattern, device):
-    optimizer = run(optim.AdamW(make_weights(device), **options), [0])
+def test_a_bad_gradient_is_refused_before_anything_changes(odd, gradient, pattern, device):
+    optimizer = run(optim.AdamW(make_weights(device)), [0])
     odd = odd.to(device, copy=True)
     odd.grad = odd.clone() if gradient is None else gradient.to(device)
     optimizer.add_param_group({"params": [odd]})
@@ -229,22 +210,6 @@ def test_a_bad_gradient_is_refused_before_anything_changes(odd, gradient, option
     with pytest.raises(TypeError, match=pattern):
         optimizer.step()
     assert_identical(snapshot(optimizer), before)
-
-
-@pytest.mark.parametrize(
-    ("group", "options", "pattern"),
-    [
-        ({}, {"lr": -1}, "learning rate"),
-        ({}, {"max_grad_norm": 0}, "max_grad_norm is 0, expected more than 0"),
-        ({}, {"max_grad_norm": math.nan}, "max_grad_norm is nan"),
-        ({}, {"stochastic_rounding": True, "master_weights": True}, "choose stochastic_rounding"),
-        ({}, {"differentiable": True}, "not differentiable"),
-        ({"max_grad_norm": 1}, {}, "a parameter group has max_grad_norm"),
-    ],
-)
-def test_bad_options(group, options, pattern):
-    with pytest.raises(ValueError, match=pattern):
-        optim.AdamW([{"params": make_weights("cpu"), **group}], **options)
 
 
 def test_another_models_state_is_refused_before_anything_changes(device):
@@ -315,7 +280,7 @@ def test_weights_on_two_devices_share_one_norm():
 def test_a_step_never_waits_for_the_gpu(storage):
     dtype, options = storage
     weights, rate = make_weights("cuda", dtype), torch.tensor(0.1, device="cuda")
-    optimizer = optim.AdamW(weights, rate, max_grad_norm=1, skip_nonfinite=True, **options)
+    optimizer = optim.AdamW(weights, rate, max_grad_norm=1, **options)
     run(optimizer, [0])
     torch.cuda.synchronize()
     torch.cuda._sleep(400_000_000)
@@ -332,7 +297,7 @@ def test_a_graph_of_several_launches_steps_clips_and_skips(storage):
     def make():
         weights = make_weights("cuda", dtype, [(9,)] * 400 + SHAPES)
         rate = torch.tensor(0.1, device="cuda")
-        return run(optim.AdamW(weights, rate, max_grad_norm=1, skip_nonfinite=True, **options), [0])
+        return run(optim.AdamW(weights, rate, max_grad_norm=1, **options), [0])
 
     eager, replayed, graph = make(), make(), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -345,6 +310,7 @@ def test_a_graph_of_several_launches_steps_clips_and_skips(storage):
         assert replayed.grad_norm == eager.grad_norm
     assert_identical(snapshot(replayed), snapshot(eager))
     assert replayed.state[weights_of(replayed)[-1]]["step"] == 3
+    assert replayed.skipped_steps == eager.skipped_steps == 1
 
 
 @pytest.mark.gpu
@@ -367,7 +333,9 @@ def test_a_clipped_step_is_right_at_both_ends_of_a_huge_weight():
     weight = torch.ones(2**32 + 1001, device="cuda", dtype=torch.bfloat16)
     weight.grad = torch.zeros_like(weight)
     weight.grad[0], weight.grad[-1] = 3, -4
-    optimizer = optim.AdamW([weight], 0.25, weight_decay=1, max_grad_norm=1)
+    optimizer = optim.AdamW(
+        [weight], 0.25, weight_decay=1, max_grad_norm=1, stochastic_rounding=False
+    )
     optimizer.step()
     means = optimizer.state[weight]["exp_avg"]
     assert optimizer.grad_norm == 5

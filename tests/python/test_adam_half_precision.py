@@ -17,7 +17,9 @@ from support import assert_near
 
 
 def test_half_precision_is_rounded_once(device, dtype):
-    ours = run(optim.AdamW(make_weights(device, dtype), 0.1), [0])
+    nearest = {"stochastic_rounding": False, "master_weights": False}
+    ours = run(optim.AdamW(make_weights(device, dtype), 0.1, **nearest), [0])
+    assert all(state["exp_avg"].dtype == dtype for state in ours.state.values())
     widened = [weight.detach().double() for weight in make_weights(device, dtype)]
     exact = joined(weights_of(run(torch.optim.AdamW(widened, 0.1), [0])))
     least = (exact.to(dtype) - exact).abs()
@@ -35,9 +37,9 @@ def creep(device, steps=200, **options):
 
 
 def test_updates_below_the_rounding_step_still_move_a_weight(device):
-    assert (creep(device)[0] == 1).all()
+    assert (creep(device, stochastic_rounding=False)[0] == 1).all()
     assert (creep(device, master_weights=True)[0] == torch.tensor(0.98).bfloat16()).all()
-    weight, state = creep(device, stochastic_rounding=True)
+    weight, state = creep(device)
     assert weight.double().mean().item() == pytest.approx(0.98, abs=3e-4)
     assert state["exp_avg_sq"].double().mean().item() == pytest.approx(1 - 0.999**200, rel=2e-3)
     # As independent draws would spread, with no link between neighbours.
@@ -45,6 +47,42 @@ def test_updates_below_the_rounding_step_still_move_a_weight(device):
     spread = 2**-8 * math.sqrt(200 * chance * (1 - chance))
     assert weight.double().std().item() == pytest.approx(spread, rel=0.05)
     assert weight.double().view(-1, 2).T.corrcoef()[0, 1].abs() < 0.04
+
+
+@pytest.mark.parametrize("options", [{}, {"master_weights": False}, {"max_grad_norm": 1}], ids=str)
+def test_bfloat16_weights_move_as_float32_ones_do_by_default(options, device):
+    weight = (0.02 + 0.002 * torch.randn(20_000)).to(device, torch.bfloat16)
+    start, weight.grad = weight.double(), torch.ones_like(weight)
+    optimizer = optim.AdamW([weight], 1e-5, **options)
+    for _ in range(200):
+        optimizer.step()
+    moves = start - weight.double()
+    assert moves.mean().item() == pytest.approx(0.002, rel=0.01)
+    assert (moves > 0).double().mean() > 0.999
+
+
+@pytest.mark.parametrize("make", [optim.Adam, optim.AdamW])
+@pytest.mark.parametrize("options", [{}, {"stochastic_rounding": True}], ids=str)
+def test_a_float16_weight_stays_sane_by_default(make, options, device):
+    weight = torch.tensor([0.02], device=device, dtype=torch.float16)
+    optimizer = make([weight], 1e-4, **options)
+    for gradient in 1e-3, 0, 0, 0:
+        weight.grad = torch.full_like(weight, gradient)
+        optimizer.step()
+    assert weight.item() == pytest.approx(0.01974, abs=2e-5)
+
+
+def test_each_dtype_of_a_mixed_model_gets_its_own_default(device):
+    dtypes = [torch.float16, torch.float32, torch.bfloat16] * 2
+    weights = [torch.ones(20_000, device=device, dtype=dtype) for dtype in dtypes]
+    optimizer = optim.AdamW(weights, 1e-4, weight_decay=0)
+    for weight in weights:
+        weight.grad = torch.ones_like(weight)
+    for _ in range(100):
+        optimizer.step()
+    for weight in weights:
+        assert weight.double().mean().item() == pytest.approx(0.99, abs=3e-4)
+        assert ("master_weight" in optimizer.state[weight]) == (weight.dtype == torch.float16)
 
 
 def test_stochastic_rounding_follows_its_seed_alone(device):
@@ -67,7 +105,7 @@ def test_replicas_round_alike_whatever_else_they_hold(device):
     assert torch.equal(weights_of(alone)[0], weights_of(among)[-1])
 
 
-@pytest.mark.parametrize("value", [math.inf, math.nan])
+@pytest.mark.parametrize("value", [math.inf, -math.inf, math.nan, -math.nan])
 def test_stochastic_rounding_keeps_what_is_not_finite(value, device):
     weight = torch.full((1000,), value, device=device, dtype=torch.bfloat16)
     weight.grad = torch.ones_like(weight)
@@ -102,7 +140,7 @@ def test_master_weights_switch_on_and_off_at_a_checkpoint(device):
     for package, options, dtype in [
         (optim, {"master_weights": True}, torch.float32),
         (torch.optim, {}, torch.bfloat16),
-        (optim, {}, torch.bfloat16),
+        (optim, {"master_weights": False}, torch.bfloat16),
     ]:
         following = package.AdamW(weights, **options)
         following.load_state_dict(through_a_file(optimizer.state_dict()))

@@ -76,6 +76,25 @@ def test_other_norms_are_refused():
         clip_grad_norm_(with_gradients(torch.ones(3)), 1, 1)
 
 
+@pytest.mark.parametrize(
+    ("arguments", "error", "pattern"),
+    [
+        ({"max_norm": -1}, ValueError, "max_norm is -1, expected 0 or more"),
+        ({"max_norm": math.nan}, ValueError, "max_norm is nan"),
+        ({"max_norm": None}, TypeError, "max_norm is None, expected a number"),
+        ({"max_norm": torch.ones((), requires_grad=True)}, ValueError, "max_norm requires a grad"),
+        ({"norm_type": None}, ValueError, "norm_type is None"),
+        ({"parameters": None}, TypeError, "parameters is None"),
+        ({"parameters": [torch.ones(1), None]}, TypeError, r"parameters\[1\] is NoneType"),
+    ],
+)
+def test_a_bad_argument_is_named(arguments, error, pattern):
+    weights = with_gradients(torch.ones(3))
+    with pytest.raises(error, match=pattern):
+        clip_grad_norm_(**{"parameters": weights, "max_norm": 1} | arguments)
+    assert (weights[0].grad == 1).all()
+
+
 def test_a_weight_that_is_listed_twice_is_refused(device):
     weights = with_gradients(torch.ones(9, device=device))
     with pytest.raises(ValueError, match="share memory"):

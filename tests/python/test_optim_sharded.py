@@ -10,7 +10,8 @@ from torch import distributed, nn
 from torch.distributed import checkpoint
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -104,11 +105,21 @@ def check_one_rank_with_a_nan(mesh):
     weights.new_gradients()
     if mesh.get_rank() == 1:
         weights.parts[0].grad.to_local()[0] = math.nan
-    optimizer = optim.AdamW(weights.parts, skip_nonfinite=True)
+    optimizer = optim.AdamW(weights.parts, max_grad_norm=1)
     optimizer.step()
     assert_parts_match(weights.parts, weights.wholes)
     assert optimizer.state[weights.parts[0]]["step"] == 0
+    assert optimizer.skipped_steps == 1
     assert optim.clip_grad_norm_(weights.parts, 1, math.inf).full_tensor().isnan()
+
+
+def check_one_rank_without_gradients(mesh):
+    (weight,) = Weights(mesh.device_type, [((8,), mesh, Shard(0))]).parts
+    if mesh.get_rank() == 0:
+        weight.grad = placed(torch.ones(8, device=mesh.device_type), weight)
+    optimizer = optim.AdamW([weight], max_grad_norm=1)
+    optimizer.step()
+    assert optimizer.grad_norm == optim.clip_grad_norm_([weight], 1).to_local() == 2
 
 
 def check_partial_gradients(mesh):
@@ -128,7 +139,7 @@ def check_replicas_round_alike(mesh):
     weight.grad = DTensor.from_local(ones, mesh)
     with torch.random.fork_rng():
         torch.manual_seed(mesh.get_rank())
-        optim.AdamW([weight], stochastic_rounding=True).step()
+        optim.AdamW([weight]).step()
     copies = [torch.empty(5000) for _ in range(mesh.size())]
     distributed.all_gather(copies, weight.to_local().detach().float().cpu())
     assert torch.equal(*copies)
@@ -191,10 +202,10 @@ def check_checkpoints(mesh, folder):
         ("master_weights", torch.bfloat16),
     ]:
         runs = []
-        for _ in "ab":
+        # The checkpoint gives the second optimiser its clipping.
+        for options in {"max_grad_norm": 0.5, **OPTIONS}, {}:
             model = fully_shard(make_model(mesh.device_type, dtype), mesh=mesh)
-            options = {"max_grad_norm": 0.5, name: True, **OPTIONS}
-            runs.append((model, optim.AdamW(model.parameters(), **options)))
+            runs.append((model, optim.AdamW(model.parameters(), **{name: True}, **options)))
         train(*runs[0], range(3), rows)
         save(*runs[0], folder / name)
         load(*runs[1], folder / name)
@@ -204,6 +215,10 @@ def check_checkpoints(mesh, folder):
             states = [value for own in optimizer.state.values() for _, value in sorted(own.items())]
             results.append([local(tensor) for tensor in (*model.parameters(), *states)])
         torch.testing.assert_close(*results, rtol=0, atol=0)
+
+    model = fully_shard(make_model(mesh.device_type, torch.bfloat16), mesh=mesh)
+    with pytest.raises(ValueError, match="pass master_weights=True"):
+        load(model, optim.AdamW(model.parameters()), folder / "master_weights")
 
     # The shards come together in torch's own optimiser, with no FSDP.
     loaded, unbroken = make_model(mesh.device_type), make_model(mesh.device_type)
@@ -218,6 +233,7 @@ def check_two_ranks(device, folder):
     mesh = DeviceMesh(device, [0, 1])
     check_mixed_lists(mesh)
     check_one_rank_with_a_nan(mesh)
+    check_one_rank_without_gradients(mesh)
     check_replicas_round_alike(mesh)
     check_megatron(mesh)
     check_fsdp(mesh)
@@ -230,11 +246,86 @@ def check_two_axes(device, _):
     mesh = DeviceMesh(device, [[0, 1], [2, 3]], mesh_dim_names=("rows", "columns"))
     hybrid, both = ((5, 3), mesh, Replicate(), Shard(0)), ((3, 5), mesh, Shard(0), Shard(1))
     Weights(device, [hybrid]).check(1)
-    Weights(device, [hybrid, both, ((4,), mesh, Replicate(), Replicate()), ((2,), None)]).check(1)
-    Weights(device, [both, ((7,), mesh["rows"], Shard(0))]).check(2)
+    Weights(device, [hybrid, both, ((4,), mesh, Replicate(), Replicate()), ((2,), None)]).check(2)
+    Weights(device, [both, ((7,), mesh["rows"], Shard(0))]).check(3)
     # As in one stage of a pipeline, a mesh of two axes that is not the whole world.
     stages = DeviceMesh(device, [[[0], [1]], [[2], [3]]], mesh_dim_names=("stage", "dp", "tp"))
     Weights(device, [((3, 5), stages["dp", "tp"], Shard(0), Shard(1))]).check(1)
+
+
+def check_ranks_that_made_different_groups(device, _):
+    distributed.new_group([0, 4])
+    mesh = DeviceMesh(device, [[0, 1], [2, 3]])
+    if mesh.get_coordinate() is not None:
+        Weights(device, [((3, 5), mesh, Shard(0), Shard(1))]).check(2)
+
+
+def check_zero_redundancy(device):
+    for dtype, options in [
+        (torch.bfloat16, {"master_weights": True}),
+        (torch.bfloat16, {"stochastic_rounding": True, "seed": 5}),
+        (torch.float16, {}),
+    ]:
+        split, whole, resumed = (make_model(device, dtype) for _ in "abc")
+        wrappers = [
+            ZeroRedundancyOptimizer(model.parameters(), optim.AdamW, **OPTIONS, **options)
+            for model in (split, resumed)
+        ]
+        train(split, wrappers[0], range(2), slice(None))
+        for rank in range(2):
+            wrappers[0].consolidate_state_dict(rank)
+            if rank == distributed.get_rank():
+                wrappers[1].load_state_dict(copy.deepcopy(wrappers[0].state_dict()))
+        resumed.load_state_dict(split.state_dict())
+        train(resumed, wrappers[1], range(2, 4), slice(None))
+        train(whole, optim.AdamW(whole.parameters(), **OPTIONS, **options), range(4), slice(None))
+        torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=0)
+    with pytest.raises(ValueError, match="ZeroRedundancyOptimizer gives each rank only some"):
+        ZeroRedundancyOptimizer(whole.parameters(), optim.AdamW, max_grad_norm=1)
+
+
+def check_fsdp1(device):
+    for use_orig_params in False, True:
+        model = FullyShardedDataParallel(
+            make_model(device), device_id=torch.device(device), use_orig_params=use_orig_params
+        )
+        for options in {"max_grad_norm": 1}, {"skip_nonfinite": True}:
+            with pytest.raises(RuntimeError, match="sharded by FSDP1"):
+                optim.AdamW(model.parameters(), **options).step()
+        with pytest.raises(RuntimeError, match="sharded by FSDP1"):
+            optim.clip_grad_norm_(model.parameters(), 1)
+
+        # The way that the error advises.
+        train(
+            model,
+            optim.AdamW(model.parameters(), **OPTIONS),
+            range(2),
+            slice(None),
+            lambda _, limit, own=model: own.clip_grad_norm_(limit),
+        )
+        whole = make_model(device)
+        theirs = torch.optim.AdamW(whole.parameters(), **OPTIONS)
+        train(whole, theirs, range(2), slice(None), nn.utils.clip_grad_norm_)
+        batch = torch.ones(6, device=device)
+        torch.testing.assert_close(model(batch), whole(batch))
+
+
+def check_swapped_partitions(device):
+    """DeepSpeed's ZeRO puts a flat part of each group in that group's place."""
+    optimizer = optim.AdamW(make_model(device).parameters(), max_grad_norm=1)
+    part = torch.ones(5, device=device, requires_grad=True)
+    part.grad, optimizer.param_groups[0]["params"] = torch.ones_like(part), [part]
+    with pytest.raises(RuntimeError, match="DeepSpeed's gradient_clipping"):
+        optimizer.step()
+    assert (part == 1).all()
+    optim.AdamW([part], max_grad_norm=1).step()
+    assert (part < 1).all()
+
+
+def check_wrappers(device, _):
+    check_zero_redundancy(device)
+    check_fsdp1(device)
+    check_swapped_partitions(device)
 
 
 def run_rank(rank, ranks, check, device, folder):
@@ -264,3 +355,11 @@ def test_two_ranks_give_what_one_process_does(spawn, device):
 
 def test_meshes_with_two_axes(spawn):
     spawn(4, check_two_axes, "cpu")
+
+
+def test_a_mesh_needs_no_group_of_its_own(spawn):
+    spawn(5, check_ranks_that_made_different_groups, "cpu")
+
+
+def test_wrappers_that_shard_plain_tensors(spawn):
+    spawn(2, check_wrappers, "cpu")

@@ -150,10 +150,9 @@ def values_of(optimizer, group, weight):
 
 def check_adam(draw, make):
     """Each step starts from the optimiser's own state, so that only one rounding separates them."""
-    storage = draw.pick("storage", [{}, {"master_weights": True}, {"stochastic_rounding": True}])
-    is_stochastic = "stochastic_rounding" in storage
-    dtypes = [F32, torch.bfloat16] if is_stochastic else DTYPES
-    weights = draw_list(draw, least=1, dtypes=dtypes, is_written=True)
+    nearest = {"master_weights": False, "stochastic_rounding": False}
+    storage = draw.pick("storage", [{}, {"master_weights": True}, nearest])
+    weights = draw_list(draw, least=1, is_written=True)
     names, listed = {weight: name for name, weight in weights.items()}, list(weights.values())
     split = draw.note("second group from", draw.random.randint(1, len(listed)))
     groups = [{"params": listed[:split]}, {"params": listed[split:], **draw_group_options(draw)}]
@@ -164,7 +163,9 @@ def check_adam(draw, make):
 
     def tolerance(result):
         # At random, a value may go to the farther of its two neighbours.
-        return TOLERANCE[result.dtype] * (2 if is_stochastic and result.dtype != F32 else 1)
+        return TOLERANCE[result.dtype] * (
+            2 if not storage and result.dtype == torch.bfloat16 else 1
+        )
 
     for _ in range(draw.pick("steps", [1, 2, 3])):
         for name, weight in weights.items():

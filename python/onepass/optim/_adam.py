@@ -1,12 +1,12 @@
 """torch's Adam and AdamW, with their arguments and state, in one pass over the model."""
 
 import inspect
-from collections.abc import Callable
-from itertools import chain
+from collections.abc import Callable, Sized
+from enum import Enum
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch._compile import _disable_dynamo
 from torch.compiler import is_compiling
 from torch.optim.optimizer import (
@@ -15,14 +15,16 @@ from torch.optim.optimizer import (
     _global_optimizer_pre_hooks,
 )
 
+from onepass._arguments import check_constant
 from onepass._dtensor import local_part
 from onepass._native import _C
-from onepass.optim import _state
-from onepass.optim._norm import combined, mesh_norms
+from onepass.optim import _checkpoint, _options, _state
+from onepass.optim._checkpoint import Group
+from onepass.optim._clip import scale_gradients
+from onepass.optim._hidden_shards import refuse_hidden_shards
+from onepass.optim._norm import combined, is_distributed, mesh_norms
 
 _Closure = Callable[[], float] | None
-_Group = dict[str, Any]
-_OWN_OPTIONS = "max_grad_norm", "skip_nonfinite", "stochastic_rounding", "seed", "master_weights"
 # The oldest torches have no such setting: their AdamW is a class apart.
 _DECOUPLED = "decoupled_weight_decay"
 _TORCH_DECOUPLES = _DECOUPLED in inspect.signature(torch.optim.Adam).parameters
@@ -32,21 +34,46 @@ def is_captured(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
-class Adam(torch.optim.Adam):
-    """`torch.optim.Adam`. The further options apply to all groups, and no state dict holds them.
+class _Unset(Enum):
+    """Tells `max_grad_norm=None`, which overrides a checkpoint's clipping, from no argument."""
 
+    UNSET = "unset"
+
+
+def _option(name: str) -> Any:  # noqa: ANN401
+    return property(
+        lambda self: getattr(self._options, name), lambda self, value: self._choose(name, value)
+    )
+
+
+class Adam(torch.optim.Adam):
+    """`torch.optim.Adam`. The further options apply to all groups, and are attributes too.
+
+    A state dict holds them, and loading it sets those that you have not chosen yourself.
     `foreach`, `fused` and `capturable` change nothing: a CUDA graph can capture any step.
 
     Args:
         max_grad_norm: Clips the gradients to this total 2-norm as they are read.
-        skip_nonfinite: Leaves everything as it is if that norm is infinite or NaN.
-        stochastic_rounding: Rounds bfloat16 weights and moments up or down at random.
-        seed: For that rounding. Replicas of a weight need the same seed.
-        master_weights: Keeps half-precision weights and their moments in float32.
+        skip_nonfinite: Leaves everything as it is if that norm is infinite or NaN. By default it
+            does so wherever it clips.
+        stochastic_rounding: Rounds bfloat16 weights and moments up or down at random. By default
+            it does so unless they have master weights.
+        seed: For that rounding, by default 0. Replicas of a weight need the same seed.
+        master_weights: Keeps half-precision weights and their moments in float32. By default it
+            does so for float16 alone.
     """
+
+    max_grad_norm: float | None = _option("max_grad_norm")
+    skip_nonfinite: bool | None = _option("skip_nonfinite")
+    stochastic_rounding: bool | None = _option("stochastic_rounding")
+    seed: int | None = _option("seed")
+    master_weights: bool | None = _option("master_weights")
 
     grad_norm: Tensor | None = None
     """The last step's norm before clipping, with `max_grad_norm` or `skip_nonfinite`."""
+
+    skipped_steps: Tensor
+    """How many steps were skipped as not finite. It is counted on the weights' device."""
 
     # A GradScaler then sets the attributes grad_scale and found_inf, and never waits for the GPU.
     _step_supports_amp_scaling = True
@@ -70,24 +97,27 @@ class Adam(torch.optim.Adam):
         differentiable: bool = False,
         fused: bool | None = None,
         decoupled_weight_decay: bool = False,
-        max_grad_norm: float | None = None,
-        skip_nonfinite: bool = False,
-        stochastic_rounding: bool = False,
-        seed: int = 0,
-        master_weights: bool = False,
+        max_grad_norm: float | _Unset | None = _Unset.UNSET,
+        skip_nonfinite: bool | None = None,
+        stochastic_rounding: bool | None = None,
+        seed: int | None = None,
+        master_weights: bool | None = None,
     ) -> None:
-        if max_grad_norm is not None and not max_grad_norm > 0:
-            raise ValueError(
-                f"onepass.optim: max_grad_norm is {max_grad_norm}, expected more than 0, "
-                "or None for no clipping"
-            )
-        if stochastic_rounding and master_weights:
-            raise ValueError("onepass.optim: choose stochastic_rounding or master_weights")
-        self.max_grad_norm = max_grad_norm
-        self._skip_nonfinite = skip_nonfinite
-        # As torch.manual_seed does, this takes signed and unsigned seeds.
-        self._rounding_seed = (seed + 2**63) % 2**64 - 2**63 if stochastic_rounding else None
-        self._master_weights = master_weights
+        _check_numbers({"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay})
+        given = {
+            "skip_nonfinite": skip_nonfinite,
+            "stochastic_rounding": stochastic_rounding,
+            "seed": seed,
+            "master_weights": master_weights,
+        }
+        self._chosen: dict[str, Any] = {
+            name: value for name, value in given.items() if value is not None
+        }
+        if max_grad_norm is not _Unset.UNSET:
+            self._chosen["max_grad_norm"] = max_grad_norm
+        self._options = _options.Options(**self._chosen)
+        self._was_given_plain_tensors = False
+        self.skipped_steps = torch.zeros((), dtype=torch.int64, device="cpu")
         torch.optim.Adam.__init__(
             self,
             params,
@@ -106,19 +136,41 @@ class Adam(torch.optim.Adam):
         self.defaults[_DECOUPLED] = decoupled_weight_decay
 
     def __getstate__(self) -> dict[str, Any]:
-        own = "max_grad_norm", "_skip_nonfinite", "_rounding_seed", "_master_weights"
+        own = "_chosen", "_options", "_was_given_plain_tensors", "skipped_steps"
         return super().__getstate__() | {name: getattr(self, name) for name in own}
 
-    def add_param_group(self, param_group: _Group) -> None:
-        for option in _OWN_OPTIONS:
-            if option in param_group:
-                raise ValueError(
-                    f"onepass.optim: a parameter group has {option}, which is an argument of the "
-                    "optimiser and applies to all groups"
-                )
-        if (self.defaults | param_group)["differentiable"]:
+    def _choose(self, name: str, value: object) -> None:
+        chosen = self._chosen | {name: value}
+        self._options, before = self._options.overridden_by(chosen), self._options
+        self._chosen = chosen
+        if self._options.precision != before.precision:
+            self._convert_state()
+
+    def add_param_group(self, param_group: Group) -> None:
+        settings = self.defaults | param_group
+        self._check_options_in(param_group)
+        _check_numbers(settings)
+        if settings["differentiable"]:
             raise ValueError("onepass.optim: a step is not differentiable; use torch's optimiser")
         super().add_param_group(param_group)
+        if not all(isinstance(own, nn.Parameter) for own in self.param_groups[-1]["params"]):
+            self._was_given_plain_tensors = True
+
+    def _check_options_in(self, group: Group) -> None:
+        """ZeroRedundancyOptimizer copies the constructor's arguments into every group."""
+        for name in group.keys() & _options.NAMES:
+            if name in ("max_grad_norm", "skip_nonfinite") and group[name]:
+                raise ValueError(
+                    f"onepass.optim: a parameter group has {name}, which needs the norm of all the "
+                    "gradients. Pass it to the optimiser. ZeroRedundancyOptimizer gives each rank "
+                    "only some of them, so there call clip_grad_norm_ on the model's parameters"
+                )
+            if group[name] != getattr(self._options, name):
+                raise ValueError(
+                    f"onepass.optim: a parameter group has {name}={group[name]}, but the optimiser "
+                    f"has {getattr(self._options, name)}. It applies to all groups, so pass it to "
+                    "the optimiser"
+                )
 
     def _step(self, closure: _Closure = None) -> float | None:
         loss = None
@@ -155,69 +207,90 @@ class Adam(torch.optim.Adam):
 
     def state_dict(self) -> dict[str, Any]:
         saved = super().state_dict()
-        for group, own in zip(saved["param_groups"], self.param_groups, strict=False):
-            # torch's unfused kernels would read each step count back from the GPU.
-            is_on_gpu = own["params"] and all(parameter.is_cuda for parameter in own["params"])
-            if is_on_gpu and not (own["capturable"] or own["foreach"]) and own["fused"] is None:
-                group["fused"] = True
+        _checkpoint.record_options(saved, self.param_groups, self._options)
         return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         rates = [group["lr"] for group in self.param_groups]
         saved: dict[str, Any] = {}
+        options = self._options
+
+        def read(_: object, final: dict[str, Any]) -> None:
+            nonlocal options
+            options = _checkpoint.options_after_loading(final, self.param_groups, self._chosen)
+            saved.update(final)
+
+        def mend(_: object) -> None:
+            self._options = options
+            _checkpoint.remove_options(self.param_groups, self.defaults["fused"])
+            _checkpoint.keep_rate_tensors(self.param_groups, rates)
+            for parameter, state in _checkpoint.saved_states(saved, self.param_groups):
+                if options.has_master(parameter.dtype):
+                    _state.restore_float32(self.state[parameter], state, parameter)
+            self._convert_state()
+
         # Between the caller's own hooks, which may rewrite what is loaded or read the result.
         with (
-            self.register_load_state_dict_pre_hook(lambda _, final: saved.update(final)),
-            self.register_load_state_dict_post_hook(lambda _: self._restore(saved, rates), True),
+            self.register_load_state_dict_pre_hook(read),
+            self.register_load_state_dict_post_hook(mend, prepend=True),
         ):
             super().load_state_dict(state_dict)
 
-    def _restore(self, saved: dict[str, Any], rates: list[float | Tensor]) -> None:
-        for group, rate in zip(self.param_groups, rates, strict=True):
-            if isinstance(rate, Tensor):  # a graph or a scheduler may hold on to it
-                is_shared = sum(other is rate for other in rates) > 1
-                differs = any(
-                    old is rate and float(other["lr"]) != float(group["lr"])
-                    for other, old in zip(self.param_groups, rates, strict=True)
-                )
-                own = rate.clone() if is_shared and differs else rate
-                group["lr"] = own.fill_(float(group["lr"]))
-        keys = chain.from_iterable(group["params"] for group in saved["param_groups"])
-        parameters = chain.from_iterable(group["params"] for group in self.param_groups)
-        for key, parameter in zip(keys, parameters, strict=True):
-            if state := self.state.get(parameter):
-                _state.restore(state, saved["state"][key], parameter, self._master_weights)
-
     def _update(self) -> None:
+        options = self._options
+        maybe_sharded = []
+        if options.needs_norm and is_distributed():
+            maybe_sharded = self._parameters()
+            refuse_hidden_shards(
+                maybe_sharded, expects_parameters=not self._was_given_plain_tensors
+            )
         batches = _C.Batches(
             self.param_groups,
             self.state,
             self._complete_state,
             _placed_gradient,
-            self._master_weights,
-            self._rounding_seed is not None,
+            *options.precision,
             self._leaves_frozen,
         )
-        places = [(device, self._options(group, device)) for group, device in batches.places()]
+        places = [(device, self._settings(group, device)) for group, device in batches.places()]
         scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
-        norm = None
-        if self.max_grad_norm is not None or self._skip_nonfinite:
-            norms = batches.plain_norms() + mesh_norms(batches.sharded_gradients(), is_max=False)
+        norm = counter = None
+        if options.needs_norm:
+            norms = batches.plain_norms()
+            norms += mesh_norms(maybe_sharded, batches.sharded_gradients(), is_max=False)
             norm = combined(norms, is_max=False)
             norm = self.grad_norm = norm if scale is None else norm / scale.to(norm.device)
-        for index, (device, options) in enumerate(places):
+        if places and (options.skips or found_inf is not None):
+            counter = self._counter_on(places[0][0])
+        for index, (device, settings) in enumerate(places):
             batches.step(
                 index,
-                *options,
-                self._rounding_seed,
+                *settings,
+                options.signed_seed,
                 _on(device, norm),
-                self.max_grad_norm,
-                self._skip_nonfinite,
+                options.max_grad_norm,
+                options.skips,
                 _on(device, scale),
                 _on(device, found_inf),
+                None if index else counter,
             )
+        if scale is not None:
+            # As torch leaves them. Only now, since small float16 gradients round to 0 in this.
+            gradients = [grad for own in self._parameters() if (grad := own.grad) is not None]
+            scale_gradients(gradients, scale.reciprocal())
 
-    def _options(self, group: _Group, device: torch.device) -> tuple[Any, ...]:
+    def _parameters(self) -> list[Tensor]:
+        return [parameter for group in self.param_groups for parameter in group["params"]]
+
+    def _counter_on(self, device: torch.device) -> Tensor:
+        if self.skipped_steps.device != device:
+            self._refuse_capture(device)
+            self.skipped_steps = self.skipped_steps.to(device)
+        return self.skipped_steps
+
+    def _settings(self, group: Group, device: torch.device) -> tuple[Any, ...]:
+        if not group.keys().isdisjoint(_options.NAMES):
+            self._check_options_in(group)
         rate, (first_beta, second_beta) = group["lr"], group["betas"]
         is_tensor = isinstance(rate, Tensor)
         if is_tensor and not rate.is_cpu:
@@ -241,15 +314,25 @@ class Adam(torch.optim.Adam):
             group["maximize"],
         )
 
-    def _complete_state(self, parameter: Tensor, group: _Group) -> dict[str, Any]:
-        if is_captured(local_part(parameter).device):
+    def _refuse_capture(self, device: torch.device) -> None:
+        if is_captured(device):
             raise RuntimeError(
                 "onepass.optim: a CUDA graph would reset the optimiser at every replay; "
                 + self._warm_up_advice
             )
+
+    def _complete_state(self, parameter: Tensor, group: Group) -> dict[str, Any]:
+        self._refuse_capture(local_part(parameter).device)
         state: dict[str, Any] = self.state[parameter]
-        _state.complete(state, parameter, group["amsgrad"], self._master_weights)
+        has_master = self._options.has_master(parameter.dtype)
+        _state.complete(state, parameter, group["amsgrad"], has_master)
         return state
+
+    def _convert_state(self) -> None:
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                if self.state.get(parameter):
+                    self._complete_state(parameter, group)
 
 
 # Where torch's AdamW is a class apart, the last base keeps it out of the super() calls of its Adam.
@@ -270,11 +353,11 @@ class AdamW(Adam, torch.optim.AdamW, torch.optim.Adam):
         capturable: bool = False,
         differentiable: bool = False,
         fused: bool | None = None,
-        max_grad_norm: float | None = None,
-        skip_nonfinite: bool = False,
-        stochastic_rounding: bool = False,
-        seed: int = 0,
-        master_weights: bool = False,
+        max_grad_norm: float | _Unset | None = _Unset.UNSET,
+        skip_nonfinite: bool | None = None,
+        stochastic_rounding: bool | None = None,
+        seed: int | None = None,
+        master_weights: bool | None = None,
     ) -> None:
         super().__init__(
             params,
@@ -295,6 +378,16 @@ class AdamW(Adam, torch.optim.AdamW, torch.optim.Adam):
             seed=seed,
             master_weights=master_weights,
         )
+
+
+def _check_numbers(group: Group) -> None:
+    betas = group["betas"]
+    if not isinstance(betas, Sized) or len(betas) != 2:
+        raise TypeError(f"onepass.optim: betas is {betas!r}, expected two numbers")
+    for name in "lr", "eps", "weight_decay":
+        check_constant("optim", name, group[name])
+    for index, beta in enumerate(group["betas"]):
+        check_constant("optim", f"betas[{index}]", beta)
 
 
 def _on(device: torch.device, tensor: Tensor | None) -> Tensor | None:

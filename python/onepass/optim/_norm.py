@@ -3,19 +3,18 @@
 # DTensor has no types to import cheaply.
 # ruff: noqa: ANN401
 
-import math
 from collections.abc import Iterable, Sequence
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, distributed
 
-from onepass._dtensor import local_part
+from onepass._dtensor import is_dtensor, local_part
 from onepass._native import ops
 
-# For each world, the groups that were made here, by their ranks.
-_mesh_groups: WeakKeyDictionary[Any, dict[tuple[int, ...], Any]] = WeakKeyDictionary()
+
+def is_distributed() -> bool:
+    return distributed.is_available() and distributed.is_initialized()
 
 
 def by_device(tensors: Iterable[Tensor]) -> dict[torch.device, list[Tensor]]:
@@ -37,27 +36,33 @@ def combined(norms: Sequence[Tensor], is_max: bool) -> Tensor:
     return total
 
 
-def mesh_norms(gradients: Iterable[Any], is_max: bool) -> list[Tensor]:
-    """For each mesh, the norms of its ranks' shards. Every rank of a mesh must call this."""
-    by_mesh: dict[Any, list[Any]] = {}
-    for gradient in gradients:
-        by_mesh.setdefault(gradient.device_mesh, []).append(gradient)
+def mesh_norms(
+    parameters: Iterable[Tensor], gradients: Iterable[Any], is_max: bool
+) -> list[Tensor]:
+    """For each mesh, the norms of its ranks' shards. Every rank of a mesh must call this.
+
+    The trainable parameters decide what is reduced, so a rank that lacks some of the gradients
+    still takes part, and nobody waits for it in vain.
+    """
+    by_mesh: dict[Any, dict[tuple[Any, ...], list[Tensor]]] = {}
+    sharded: Iterable[Any] = filter(is_dtensor, parameters)
+    for parameter in sharded:
+        if parameter.requires_grad:
+            by_mesh.setdefault(parameter.device_mesh, {}).setdefault(parameter.placements, [])
+    for gradient in map(_summed, gradients):
+        shards = by_mesh.setdefault(gradient.device_mesh, {})
+        shards.setdefault(gradient.placements, []).append(local_part(gradient))
     return [
-        _rank_norms(mesh, own, is_max)
-        for mesh, own in by_mesh.items()
+        _rank_norms(mesh, shards, is_max)
+        for mesh, shards in by_mesh.items()
         if mesh.get_coordinate() is not None
     ]
 
 
-def _rank_norms(mesh: Any, gradients: Sequence[Any], is_max: bool) -> Tensor:
-    shards: dict[tuple[Any, ...], list[Tensor]] = {}
-    for gradient in map(_summed, gradients):
-        shards.setdefault(gradient.placements, []).append(local_part(gradient))
+def _rank_norms(mesh: Any, shards: dict[tuple[Any, ...], list[Tensor]], is_max: bool) -> Tensor:
     axes = [axis for axis in range(mesh.ndim) if not all(of[axis].is_replicate() for of in shards)]
-    if len(axes) > 1:
-        axes = list(range(mesh.ndim))
 
-    # Of the copies that one reduction meets, only the first counts.
+    # Of the copies that the reductions meet, only the first counts.
     here = mesh.get_coordinate()
     counted = [
         shard
@@ -65,17 +70,17 @@ def _rank_norms(mesh: Any, gradients: Sequence[Any], is_max: bool) -> Tensor:
         if not any(here[axis] and placements[axis].is_replicate() for axis in axes)
         for shard in own
     ]
-    norm = combined(device_norms(counted, is_max), is_max) if counted else None
 
     # A slot for each rank, since a maximum may lose a NaN and a square may overflow.
-    slots = torch.zeros(
-        math.prod(mesh.size(axis) for axis in axes), dtype=torch.float32, device=mesh.device_type
-    )
-    group = None if len(slots) == 1 else mesh.get_group(axes[0]) if len(axes) == 1 else _whole(mesh)
-    if norm is not None:
-        slots[0 if group is None else group.rank()].copy_(norm)
-    if group is not None:
-        distributed.all_reduce(slots, group=group)
+    sizes = [mesh.size(axis) for axis in axes]
+    slots = torch.zeros(sizes, dtype=torch.float32, device=mesh.device_type)
+    if counted:
+        norm = combined(device_norms(counted, is_max), is_max)
+        slots[tuple(here[axis] for axis in axes)].copy_(norm)
+    # An axis at a time. Making one group for several can hang, if ranks have made different ones.
+    for axis in axes:
+        if mesh.size(axis) > 1:
+            distributed.all_reduce(slots, group=mesh.get_group(axis))
     return slots
 
 
@@ -87,15 +92,3 @@ def _summed(gradient: Any) -> Any:
 
     placements = [Replicate() if own.is_partial() else own for own in gradient.placements]
     return gradient.detach().redistribute(placements=placements)
-
-
-def _whole(mesh: Any) -> Any:
-    """A group of all the mesh's ranks. The mesh itself has one for each axis only."""
-    world = distributed.group.WORLD
-    if mesh.size() == distributed.get_world_size():
-        return world
-    ranks = tuple(sorted(mesh.mesh.flatten().tolist()))
-    known = _mesh_groups.setdefault(world, {})
-    if ranks not in known:
-        known[ranks] = distributed.new_group(list(ranks), use_local_synchronization=True)
-    return known[ranks]

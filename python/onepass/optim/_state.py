@@ -10,16 +10,11 @@ from onepass._dtensor import local_part
 
 _MOMENTS = "exp_avg", "exp_avg_sq"
 _AMSGRAD_MOMENTS = *_MOMENTS, "max_exp_avg_sq"
-_MASTER = "master_weight"
+MASTER = "master_weight"
 
 
-def _has_master(parameter: Tensor, keeps_masters: bool) -> bool:
-    return keeps_masters and parameter.dtype in (torch.bfloat16, torch.float16)
-
-
-def complete(state: dict[str, Any], parameter: Tensor, amsgrad: bool, keeps_masters: bool) -> None:
-    """Adds what is missing, and brings the step count to the parameter's device."""
-    has_master = _has_master(parameter, keeps_masters)
+def complete(state: dict[str, Any], parameter: Tensor, amsgrad: bool, has_master: bool) -> None:
+    """Adds what is missing, converts the rest, and brings the step count to the right device."""
     dtype = torch.float32 if has_master else parameter.dtype
     device = local_part(parameter).device
     # Stored only once all of it exists, in case memory runs out.
@@ -28,17 +23,13 @@ def complete(state: dict[str, Any], parameter: Tensor, amsgrad: bool, keeps_mast
         known = state.get(key)
         new[key] = torch.zeros_like(parameter, dtype=dtype) if known is None else known.to(dtype)
     if has_master:
-        new[_MASTER] = state.get(_MASTER, parameter.detach()).to(dtype)
+        new[MASTER] = state.get(MASTER, parameter.detach()).to(dtype)
+    else:
+        state.pop(MASTER, None)
     state.update(new)
 
 
-def restore(
-    state: dict[str, Any], saved: Mapping[str, Any], parameter: Tensor, keeps_masters: bool
-) -> None:
+def restore_float32(state: dict[str, Any], saved: Mapping[str, Any], parameter: Tensor) -> None:
     """Mends what torch's loading did: it rounds every state to the parameter's dtype."""
-    if _has_master(parameter, keeps_masters):
-        for key in saved.keys() & {*_AMSGRAD_MOMENTS, _MASTER}:
-            state[key] = saved[key].to(parameter.device, torch.float32)
-    else:
-        state.pop(_MASTER, None)
-    state["step"] = state["step"].to(local_part(parameter).device, torch.float32, copy=True)
+    for key in saved.keys() & {*_AMSGRAD_MOMENTS, MASTER}:
+        state[key] = saved[key].to(parameter.device, torch.float32)

@@ -54,6 +54,7 @@ struct UpdateSettings {
   GradientControl gradients = {};
   Storage storage = Storage::kNearest;
   uint64_t seed = 0;
+  int64_t* skipped_steps = nullptr;  // optional, on the device; a skipped call adds 1
 };
 
 void update(const CpuContext& context, const UpdateLists& lists, const UpdateSettings& settings);

@@ -6,6 +6,9 @@ namespace onepass::multi_tensor {
 void update(const CpuContext& context, const UpdateLists& lists, const UpdateSettings& settings) {
   constexpr int64_t kChunksPerThread = 4;
   if (settings.gradients.is_skipped()) {
+    if (settings.skipped_steps != nullptr) {
+      ++*settings.skipped_steps;
+    }
     return;
   }
   for (const FlatView<void>& steps : lists.steps) {

@@ -91,6 +91,12 @@ void check_options(const AdamOptions& options, at::Device device) {
           .is_on(device, "params[0]");
     }
   }
+  if (options.skipped_steps.has_value()) {
+    Argument(kName, "skipped_steps", *options.skipped_steps)
+        .has_dtype({at::kLong}, "int64")
+        .is_single()
+        .is_on(device, "params[0]");
+  }
   TORCH_CHECK_VALUE(
       options.grad_norm.has_value() || !(options.max_grad_norm || options.skip_nonfinite),
       "onepass.", kName, ": grad_norm is None, but clipping and skipping need it");
@@ -113,7 +119,10 @@ multi_tensor::UpdateSettings read_settings(Call& call, const AdamOptions& option
            read(options.grad_norm), static_cast<float>(options.max_grad_norm.value_or(kInfinity)),
            options.skip_nonfinite},
           storage,
-          static_cast<uint64_t>(options.rounding_seed.value_or(0))};
+          static_cast<uint64_t>(options.rounding_seed.value_or(0)),
+          options.skipped_steps.has_value()
+              ? static_cast<int64_t*>(Call::write_single(*options.skipped_steps))
+              : nullptr};
 }
 
 // Views of `tensors` in the order of their parameters' memory, so that a channels-last parameter
@@ -173,7 +182,7 @@ void kernel(TensorList params, TensorList grads, TensorList steps, TensorList ex
 #define ONEPASS_ADAM_OPTIONS                                                      \
   double, const OptionalTensor&, double, double, double, double, bool, bool,      \
       std::optional<int64_t>, const OptionalTensor&, std::optional<double>, bool, \
-      const OptionalTensor&, const OptionalTensor&
+      const OptionalTensor&, const OptionalTensor&, const OptionalTensor&
 
 constexpr Operator<kernel<ONEPASS_ADAM_OPTIONS>> kAdam(
     "adam_",
@@ -182,7 +191,7 @@ constexpr Operator<kernel<ONEPASS_ADAM_OPTIONS>> kAdam(
     "float lr, Tensor? device_lr, float beta1, float beta2, float eps, float weight_decay=0., "
     "bool decoupled_weight_decay=False, bool maximize=False, int? rounding_seed=None, "
     "Tensor? grad_norm=None, float? max_grad_norm=None, bool skip_nonfinite=False, "
-    "Tensor? grad_scale=None, Tensor? found_inf=None) -> ()");
+    "Tensor? grad_scale=None, Tensor? found_inf=None, Tensor(g!)? skipped_steps=None) -> ()");
 
 // An optimiser's step is no part of any graph, whatever the gradient mode.
 template <typename... Options>
@@ -217,7 +226,7 @@ void adam_(const AdamTensors& tensors, const AdamOptions& options) {
       tensors.max_exp_avg_sqs, tensors.master_weights, options.lr, options.device_lr, options.beta1,
       options.beta2, options.eps, options.weight_decay, options.decoupled_weight_decay,
       options.maximize, options.rounding_seed, options.grad_norm, options.max_grad_norm,
-      options.skip_nonfinite, options.grad_scale, options.found_inf);
+      options.skip_nonfinite, options.grad_scale, options.found_inf, options.skipped_steps);
 }
 
 }  // namespace onepass::ops

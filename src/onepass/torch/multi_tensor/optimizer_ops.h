@@ -28,6 +28,7 @@ struct AdamOptions {
   std::optional<double> max_grad_norm;
   bool skip_nonfinite;
   std::optional<at::Tensor> grad_scale, found_inf;  // a GradScaler's
+  std::optional<at::Tensor> skipped_steps;          // an int64 count, which a skipped step advances
 };
 
 // Raises for tensors that adam_ would refuse, other than for overlapping.
