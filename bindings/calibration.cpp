@@ -78,6 +78,9 @@ py::object to_python(const Value& value) {
 void bind_calibration(py::module_& module) {
   py::register_local_exception<calibration::BadCalibration>(module, "BadCalibration",
                                                             PyExc_ValueError);
+  module.attr("MAX_CALIBRATION_BYTES") = calibration::kMaxFileBytes;
+  module.def("check_calibration_images", &calibration::check_image_count);
+  module.def("check_calibration_bytes", &calibration::check_file_size);
   py::class_<Camera>(module, "Camera")
       .def(py::init<std::string, decltype(Camera::vignetting), decltype(Camera::crf)>())
       .def_readonly("vignetting", &Camera::vignetting)

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import ppisp as package
 from onepass import isp
-from onepass._files import PathLike, write_json_atomically
-from onepass.isp._calibration import to_calibration
+from onepass._files import PathLike
+from onepass.isp._calibration import to_calibration, write_document
 from onepass.isp._layout import file_labels
 
 __all__ = ["export_ppisp_report"]
@@ -43,5 +43,5 @@ def export_ppisp_report(
     unnamed = [""] * ppisp.num_frames
     calibration = to_calibration(ppisp._tables(), unnamed, file_labels(names), frame_cameras)
     document = calibration.to_ppisp_document(package.__version__)
-    write_json_atomically(Path(output_dir, "ppisp_params.json"), document)
+    write_document(Path(output_dir, "ppisp_params.json"), document)
     return paths

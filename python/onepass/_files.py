@@ -1,4 +1,3 @@
-import json
 import os
 import shutil
 import uuid
@@ -7,9 +6,8 @@ from pathlib import Path
 PathLike = str | os.PathLike[str]
 
 
-def write_json_atomically(path: PathLike, document: object) -> None:
+def write_atomically(path: PathLike, content: bytes) -> None:
     """A reader, or a crash, finds the whole of the old file or the whole of the new."""
-    content = (json.dumps(document, indent=2, ensure_ascii=False) + "\n").encode()
     target = Path(path).resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
     draft = target.with_name(f".{uuid.uuid4().hex}.tmp")

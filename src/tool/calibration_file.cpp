@@ -12,7 +12,6 @@ namespace {
 using calibration::Value;
 using Json = nlohmann::ordered_json;
 
-constexpr uintmax_t kMaxBytes = uintmax_t{64} << 20;
 constexpr size_t kMaxDepth = 32;
 
 // The library's own tree would drop a repeated name, which the format refuses.
@@ -85,7 +84,8 @@ Json to_json(const Value& value) {
         } else if constexpr (std::is_same_v<Content, Value::Object>) {
           json = Json::object();
           for (const auto& [name, item] : content) {
-            json[name] = to_json(item);
+            // The names are distinct, and json[name] would search all of them for each.
+            json.get_ref<Json::object_t&>().emplace_back(name, to_json(item));
           }
         } else {
           json = content;
@@ -101,9 +101,7 @@ calibration::Calibration read(const std::filesystem::path& file) {
   if (error) {
     stop(error.message());
   }
-  if (size > kMaxBytes) {
-    stop("it is over the limit of 64 MiB");
-  }
+  calibration::check_file_size(static_cast<int64_t>(size));
   std::ifstream stream(file, std::ios::binary);
   if (!stream) {
     stop(std::generic_category().message(errno));
@@ -135,7 +133,9 @@ calibration::Calibration read_calibration(const std::filesystem::path& file) {
 }
 
 std::string calibration_text(const calibration::Calibration& calibration) {
-  return to_json(calibration::write_document(calibration)).dump(1) + "\n";
+  std::string text = to_json(calibration::write_document(calibration)).dump(1) + "\n";
+  calibration::check_file_size(std::ssize(text));
+  return text;
 }
 
 }  // namespace onepass::tool

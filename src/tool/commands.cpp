@@ -1,7 +1,6 @@
 #include "tool/commands.h"
 
 #include <algorithm>
-#include <set>
 
 #include "tool/batch.h"
 #include "tool/calibration_file.h"
@@ -71,25 +70,21 @@ void run_correct(const Options& options, Report& report) {
     calibration = read_calibration(options.calibration);
   }
   Batch batch(options, {std::nullopt, "correct"}, report);
-  std::set<std::string> lone_photos;
   if (options.calibration.empty()) {
     if (!options.reference.empty()) {
       named(batch.inputs, options.reference, "--reference");  // before the fit takes its time
     }
-    calibration::Fit fit = fit_photos(batch.inputs, options, report);
-    calibration = std::move(fit.calibration);
-    for (const int32_t photo : fit.gaps.lone_photos) {
-      lone_photos.insert(calibration.images[photo].name);
-    }
+    calibration = fit_photos(batch.inputs, options, report).calibration;
   }
-  const Look wanted =
-      options.reference.empty()
-          ? average_look(calibration)
-          : look_of(calibration, named(calibration.images, options.reference, "--reference"));
+  auto wanted = average_looks(calibration);
+  if (!options.reference.empty()) {
+    const auto& reference = named(calibration.images, options.reference, "--reference");
+    wanted[reference.group] = look_of(calibration, reference);
+  }
   const Looks looks(calibration, options);
   batch.write([&](const Input& input, Photo& photo) {
     const Look own = looks.of(input.name);
-    correct(photo, own, lone_photos.contains(own.frame.name) ? own : shared_look(own, wanted));
+    correct(photo, own, shared_look(own, wanted.at(own.frame.group)));
   });
 }
 

@@ -91,7 +91,7 @@ void warn_of_gaps(const PhotoSet& set, const calibration::Gaps& gaps, Report& re
   }
   if (gaps.groups > 1) {
     report.warn("the photos form " + std::to_string(gaps.groups) +
-                " groups that do not overlap; only EXIF can make one agree with another");
+                " groups that do not overlap; each keeps its own exposure and colour");
   }
   warn(gaps.cameras_without_vignetting, set.cameras, "the vignetting of ",
        " is not determined, and is left alone: points must move about the frame");

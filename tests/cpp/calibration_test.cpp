@@ -3,6 +3,7 @@
 
 #include <gtest/gtest.h>
 
+#include <string>
 #include <vector>
 
 #include "onepass/calibration/file_format.h"
@@ -23,6 +24,22 @@ TEST(Calibration, ADocumentReadsBackAndMatchesByName) {
 TEST(Calibration, WhatCouldNotBeReadIsNotWritten) {
   Calibration calibration = two_cameras();
   calibration.images[1].name = "a.jpg";
+  EXPECT_THROW(write_document(calibration), BadCalibration);
+}
+
+TEST(Calibration, GroupsAreKept) {
+  Calibration calibration = two_cameras();
+  calibration.images[1].group = 3;
+  const Calibration read = read_document(write_document(calibration));
+  EXPECT_EQ(read.images[0].group, 0);
+  EXPECT_EQ(read.images[1].group, 3);
+}
+
+TEST(Calibration, TooManyImagesAreNotWritten) {
+  Calibration calibration = two_cameras();
+  while (std::ssize(calibration.images) <= kMaxImages) {
+    calibration.images.push_back({std::to_string(calibration.images.size())});
+  }
   EXPECT_THROW(write_document(calibration), BadCalibration);
 }
 

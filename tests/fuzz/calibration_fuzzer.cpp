@@ -18,7 +18,7 @@ bool is_same(const Calibration& first, const Calibration& second) {
   };
   const auto is_same_image = [](const Image& a, const Image& b) {
     return a.name == b.name && a.camera == b.camera && a.exposure == b.exposure &&
-           a.color == b.color;
+           a.color == b.color && a.group == b.group;
   };
   return std::ranges::equal(first.cameras, second.cameras, is_same_camera) &&
          std::ranges::equal(first.images, second.images, is_same_image);

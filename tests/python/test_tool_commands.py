@@ -150,7 +150,6 @@ def test_a_name_stays_text_in_the_tables_title(tmp_path):
         (lambda text: text.replace('"exposure": 0', '"exposure": 0, "exposure": 1'), "exposure"),
         (lambda text: text.replace('"exposure": 0', '"exposure": 1e99'), "exposure"),
         (lambda text: "[" * 10**6, "nested"),
-        (lambda text: text + " " * 2**26, "64 MiB"),
     ],
 )
 def test_a_bad_calibration_is_refused_with_its_cause(tmp_path, damage, cause):

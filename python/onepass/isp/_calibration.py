@@ -1,12 +1,14 @@
 """Moves values between a module's tables and a calibration file. The format is in C++."""
 
 import json
-from collections.abc import Iterable, Sequence
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from torch import Tensor
 
-from onepass._files import PathLike, write_json_atomically
+from onepass._files import PathLike, write_atomically
 from onepass._native import _C
 from onepass.isp._layout import (
     checked_frame_cameras,
@@ -14,8 +16,6 @@ from onepass.isp._layout import (
     default_camera_names,
     file_labels,
 )
-
-_MAX_FILE_BYTES = 64 * 2**20
 
 
 def to_calibration(
@@ -31,6 +31,21 @@ def to_calibration(
     )
 
 
+@contextmanager
+def _explained(action: str, path: PathLike) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"Cannot {action} the calibration {path}: {error}") from None
+
+
+def write_document(path: PathLike, document: object) -> None:
+    content = (json.dumps(document, indent=2, ensure_ascii=False) + "\n").encode()
+    with _explained("save", path):
+        _C.check_calibration_bytes(len(content))
+    write_atomically(path, content)
+
+
 def save(
     tables: Sequence[Tensor],
     path: PathLike,
@@ -39,6 +54,8 @@ def save(
     frame_cameras: Iterable[int] | None,
 ) -> None:
     frames, cameras = len(tables[0]), len(tables[1])
+    with _explained("save", path):
+        _C.check_calibration_images(frames)
     if camera_names is None:
         camera_names = default_camera_names(cameras)
     calibration = to_calibration(
@@ -47,18 +64,16 @@ def save(
         checked_names("camera_names", camera_names, cameras),
         checked_frame_cameras(frame_cameras, frames, cameras),
     )
-    try:
+    with _explained("save", path):
         document = calibration.to_document()
-    except ValueError as error:
-        raise ValueError(f"Cannot save the calibration {path}: {error}") from None
-    write_json_atomically(path, document)
+    write_document(path, document)
 
 
 def _read(path: PathLike) -> _C.Calibration:
     with Path(path).open("rb") as file:
-        content = file.read(_MAX_FILE_BYTES + 1)
-    if len(content) > _MAX_FILE_BYTES:
-        raise ValueError(f"it is larger than the limit of {_MAX_FILE_BYTES >> 20} MiB")
+        _C.check_calibration_bytes(os.fstat(file.fileno()).st_size)
+        content = file.read(_C.MAX_CALIBRATION_BYTES + 1)  # a pipe has no size
+    _C.check_calibration_bytes(len(content))
     try:
         document = json.loads(content, object_pairs_hook=tuple, parse_int=float)
     except (ValueError, RecursionError) as error:
@@ -89,14 +104,12 @@ def load(
     taken_by = None
     if frame_cameras is not None:
         taken_by = checked_frame_cameras(frame_cameras, frames, cameras)
-    try:
+    with _explained("load", path):
         calibration = _read(path)
         keys = names if names is None or calibration.names_images else file_labels(names)
         camera_places, frame_places = calibration.match(
             cameras, frames, keys, images, taken_by, not strict
         )
-    except ValueError as error:
-        raise ValueError(f"Cannot load the calibration {path}: {error}") from None
 
     exposure, vignetting, color, crf = tables
     _fill(exposure, frame_places, [image.exposure for image in calibration.images])

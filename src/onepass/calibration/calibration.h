@@ -22,6 +22,9 @@ struct Image {
   int64_t camera = 0;
   float exposure = 0;
   std::array<float, isp::kColorValues> color{};
+  // Images of different groups show nothing in common, so their exposures and colours cannot be
+  // compared.
+  int64_t group = 0;
 };
 
 struct Calibration {

@@ -9,6 +9,22 @@ namespace {
 
 bool is_linear(const Camera& camera) { return camera.crf == linear_look().camera.crf; }
 
+Look average_look(const Calibration& calibration, const std::vector<const Image*>& images) {
+  const auto share = 1 / static_cast<float>(images.size());
+  Image mean;
+  std::map<int64_t, int64_t> photos;
+  for (const Image* image : images) {
+    mean.exposure += share * image->exposure;
+    for (int value = 0; value < isp::kColorValues; ++value) {
+      mean.color[value] += share * image->color[value];
+    }
+    photos[image->camera] += is_linear(calibration.cameras[image->camera]) ? 0 : 1;
+  }
+  mean.camera =
+      std::ranges::max_element(photos, {}, [](const auto& entry) { return entry.second; })->first;
+  return look_of(calibration, mean);
+}
+
 }  // namespace
 
 std::array<float, isp::kCrfValues> plain_response(float exponent) {
@@ -28,19 +44,16 @@ Look linear_look() {
   return look;
 }
 
-Look average_look(const Calibration& calibration) {
-  const auto share = 1 / static_cast<float>(calibration.images.size());
-  Image mean;
-  std::vector<int64_t> photos(calibration.cameras.size());
+std::map<int64_t, Look> average_looks(const Calibration& calibration) {
+  std::map<int64_t, std::vector<const Image*>> groups;
   for (const Image& image : calibration.images) {
-    mean.exposure += share * image.exposure;
-    for (int value = 0; value < isp::kColorValues; ++value) {
-      mean.color[value] += share * image.color[value];
-    }
-    photos[image.camera] += is_linear(calibration.cameras[image.camera]) ? 0 : 1;
+    groups[image.group].push_back(&image);
   }
-  mean.camera = std::ranges::max_element(photos) - photos.begin();
-  return look_of(calibration, mean);
+  std::map<int64_t, Look> looks;
+  for (const auto& [group, images] : groups) {
+    looks.emplace(group, average_look(calibration, images));
+  }
+  return looks;
 }
 
 Look shared_look(const Look& own, Look wanted) {

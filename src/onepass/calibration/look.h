@@ -2,6 +2,8 @@
 #pragma once
 
 #include <array>
+#include <cstdint>
+#include <map>
 
 #include "onepass/calibration/calibration.h"
 
@@ -27,8 +29,8 @@ Look look_of(const Calibration& calibration, const Image& image);
 // Radiance as it is.
 Look linear_look();
 
-// The mean exposure and colour, through the camera that took the most photos.
-Look average_look(const Calibration& calibration);
+// For each group, its mean exposure and colour, through the camera that took most of its photos.
+std::map<int64_t, Look> average_looks(const Calibration& calibration);
 
 // What a photo that has `own` becomes when its set is corrected to `wanted`. A linear camera's
 // photos stay linear, and the others do not become so.

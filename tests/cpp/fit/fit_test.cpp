@@ -183,6 +183,51 @@ TEST(Fit, LeavesVignettingAloneWhenNothingMoves) {
   EXPECT_LT(world.exposure_error(found.calibration), 0.01);
 }
 
+// Adds the other world's photos, as if they had needed six more stops of exposure.
+PhotoSet beside(PhotoSet set, const PhotoSet& other, bool shares_the_camera) {
+  const auto first_photo = static_cast<int32_t>(set.photos.size());
+  set.cameras.resize(shares_the_camera ? 1 : 2);
+  for (PhotoSet::Photo photo : other.photos) {
+    photo.camera = shares_the_camera ? 0 : 1;
+    photo.stops = photo.stops ? std::optional(*photo.stops + 6) : std::nullopt;
+    set.photos.push_back(photo);
+  }
+  for (int64_t point = 0; point < other.fitted.points(); ++point) {
+    std::vector track(other.fitted[point].begin(), other.fitted[point].end());
+    for (Observation& seen : track) {
+      seen.photo += first_photo;
+    }
+    set.fitted.add(track);
+  }
+  return set;
+}
+
+TEST(Fit, GivesTwoScenesOfOneCameraALevelEach) {
+  const World first({});
+  const World second({.photos = 14});
+  OneThread thread;
+  const Calibration both = fit(beside(first.set, second.set, true), thread).calibration;
+  const Calibration alone = solved(second).calibration;
+  for (int photo = 0; photo < 14; ++photo) {
+    EXPECT_NEAR(both.images[12 + photo].exposure, alone.images[photo].exposure, 0.01);
+    EXPECT_EQ(both.images[12 + photo].group, 1);
+  }
+  EXPECT_LT(first.exposure_error(both), 0.01);
+  EXPECT_NEAR(average_looks(both).at(0).frame.exposure, 0, 1e-6);
+}
+
+TEST(Fit, FitsAnotherCamerasSceneExactlyAsItDoesAlone) {
+  const World first({});
+  const World second({.photos = 14, .noise = 0.02F, .has_exif = false});
+  OneThread thread;
+  const Fit both = fit(beside(first.set, second.set, false), thread);
+  const Calibration alone = solved(second).calibration;
+  EXPECT_TRUE(both.gaps.is_power_assumed);
+  EXPECT_EQ(both.gaps.groups, 2);
+  EXPECT_EQ(both.calibration.images[17].exposure, alone.images[5].exposure);
+  EXPECT_EQ(average_looks(both.calibration).at(1).camera.crf, alone.cameras[0].crf);
+}
+
 TEST(Fit, DoesNotDependOnTheThreads) {
   const World world({});
   OneThread thread;

@@ -35,11 +35,11 @@ std::optional<Disagreement> disagreement(const PhotoSet& set, const Calibration&
   if (set.held_out.points() < 2) {
     return std::nullopt;
   }
-  const Look average = average_look(calibration);
+  const auto averages = average_looks(calibration);
   std::vector<isp::RecastConstants> corrections;
   for (const Image& image : calibration.images) {
     const Look own = look_of(calibration, image);
-    corrections.emplace_back(own.tables(), shared_look(own, average).tables(),
+    corrections.emplace_back(own.tables(), shared_look(own, averages.at(image.group)).tables(),
                              !set.cameras[image.camera].is_linear);
   }
   const Disagreement result{spread(set, [](const Observation& seen) { return seen.color; }),

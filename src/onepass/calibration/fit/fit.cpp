@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "onepass/calibration/fit/parts.h"
 #include "onepass/calibration/fit/power.h"
 #include "onepass/calibration/fit/scene.h"
 #include "onepass/calibration/fit/survey.h"
@@ -69,19 +70,30 @@ int minimise(const PhotoSet& set, const Priors& priors, const PowerPrior& power,
   }
 }
 
-// Gives the lone photos the others' mean, and makes the mean exposure 0 as a trainer's is.
-void centre_photos(int64_t photos, const std::vector<int32_t>& lone, BlockVectors& unknowns) {
+// Gives the lone photos the others' mean colour, and makes each group's mean exposure 0, as a
+// trainer's is. Between groups, EXIF tells how much light there was, not how bright the photos are.
+void centre_photos(const PhotoSet& set, const std::vector<int32_t>& lone, BlockVectors& unknowns) {
+  const int64_t photos = std::ssize(set.photos);
   auto frames = unknowns.leftCols(photos);
   frames(Eigen::all, lone).setZero();
   const BlockVector mean =
       frames.rowwise().sum() / static_cast<double>(std::max<int64_t>(photos - std::ssize(lone), 1));
   frames(Eigen::all, lone).colwise() = mean;
-  frames.row(kExposure).array() -= mean[kExposure];
+
+  const std::vector<int64_t> groups = Overlaps(set).groups.numbers();
+  std::vector<double> totals(photos);
+  std::vector<double> counts(photos);
+  for (int64_t photo = 0; photo < photos; ++photo) {
+    totals[groups[photo]] += frames(kExposure, photo);
+    counts[groups[photo]] += 1;
+  }
+  for (int64_t photo = 0; photo < photos; ++photo) {
+    frames(kExposure, photo) -= totals[groups[photo]] / counts[groups[photo]];
+  }
 }
 
-}  // namespace
-
-Fit fit(const PhotoSet& set, ThreadPool& threads, const std::function<void(int)>& on_iteration) {
+Fit fit_part(const PhotoSet& set, ThreadPool& threads,
+             const std::function<void(int)>& on_iteration) {
   Priors priors(set);
   BlockVectors unknowns = starting_point(set, priors);
   Fit result{{}, find_gaps(set, unknowns)};
@@ -91,9 +103,47 @@ Fit fit(const PhotoSet& set, ThreadPool& threads, const std::function<void(int)>
   if (set.fitted.points() > 0) {
     result.iterations = minimise(set, priors, power, unknowns, threads, on_iteration);
   }
-  centre_photos(std::ssize(set.photos), result.gaps.lone_photos, unknowns);
+  centre_photos(set, result.gaps.lone_photos, unknowns);
   result.calibration = to_calibration(set, unknowns);
   return result;
+}
+
+void add_part(const Part& part, const Fit& own, Fit& whole) {
+  for (size_t camera = 0; camera < part.cameras.size(); ++camera) {
+    whole.calibration.cameras[part.cameras[camera]] = own.calibration.cameras[camera];
+  }
+  for (size_t photo = 0; photo < part.photos.size(); ++photo) {
+    Image& image = whole.calibration.images[part.photos[photo]] = own.calibration.images[photo];
+    image.camera = part.cameras[image.camera];
+  }
+  const auto add = [&](std::vector<int32_t> Gaps::* list, const std::vector<int32_t>& places) {
+    std::vector<int32_t>& all = whole.gaps.*list;
+    for (const int32_t index : own.gaps.*list) {
+      all.insert(std::ranges::lower_bound(all, places[index]), places[index]);
+    }
+  };
+  add(&Gaps::lone_photos, part.photos);
+  add(&Gaps::cameras_without_vignetting, part.cameras);
+  add(&Gaps::cameras_without_response, part.cameras);
+  whole.gaps.groups += own.gaps.groups;
+  whole.gaps.is_power_assumed = whole.gaps.is_power_assumed || own.gaps.is_power_assumed;
+  whole.iterations += own.iterations;
+}
+
+}  // namespace
+
+Fit fit(const PhotoSet& set, ThreadPool& threads, const std::function<void(int)>& on_iteration) {
+  Fit whole;
+  whole.calibration.cameras.resize(set.cameras.size());
+  whole.calibration.images.resize(set.photos.size());
+  for (const Part& part : independent_parts(set)) {
+    add_part(part, fit_part(part.set, threads, on_iteration), whole);
+  }
+  const std::vector<int64_t> groups = Overlaps(set).groups.numbers();
+  for (size_t photo = 0; photo < groups.size(); ++photo) {
+    whole.calibration.images[photo].group = groups[photo];
+  }
+  return whole;
 }
 
 }  // namespace onepass::calibration

@@ -1,4 +1,4 @@
-// Fits the camera model to photos of one scene. docs/photo-fit.md describes the method.
+// Fits the camera model to overlapping photos. docs/photo-fit.md describes the method.
 #pragma once
 
 #include <algorithm>
@@ -14,9 +14,9 @@ namespace onepass::calibration {
 
 // What the photos cannot tell, and the fit therefore leaves alone.
 struct Gaps {
-  std::vector<int32_t> lone_photos;  // they have the others' mean exposure and colour
+  std::vector<int32_t> lone_photos;  // each is a group of its own
   std::vector<int32_t> cameras_without_vignetting, cameras_without_response;
-  int64_t groups = 0;  // of photos that overlap; between them there is only EXIF to go by
+  int64_t groups = 0;             // of photos that overlap; each has a mean exposure of 0
   bool is_power_assumed = false;  // see power.h
 
   [[nodiscard]] bool fits_response(const PhotoSet& set, int32_t camera) const {

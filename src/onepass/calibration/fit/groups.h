@@ -26,6 +26,18 @@ class Groups {
     parents_[leader(a)] = leader_of_b;
   }
 
+  // Each item's group, counted from 0 in the order of their first items.
+  std::vector<int64_t> numbers() {
+    std::vector<int64_t> numbers(parents_.size(), -1);
+    int64_t count = 0;
+    for (int64_t item = 0; item < std::ssize(numbers); ++item) {
+      int64_t& number = numbers[leader(item)];
+      number = number < 0 ? count++ : number;
+      numbers[item] = number;
+    }
+    return numbers;
+  }
+
  private:
   std::vector<int64_t> parents_;
 };
