@@ -13,7 +13,8 @@ from torch import Tensor
 from examples.splatting.settings import InputError
 
 _SSIM_WINDOW = 11
-_EXPOSURE_TAGS = ExifTags.Base.ExposureTime, ExifTags.Base.ISOSpeedRatings, ExifTags.Base.FNumber
+_SATURATED_ISO = 65535  # the usual tag has 16 bits, and a higher ISO goes in one of the others
+_ISO_TAGS = "ISOSpeedRatings", "StandardOutputSensitivity", "RecommendedExposureIndex", "ISOSpeed"
 
 
 class Lens:
@@ -72,6 +73,14 @@ def _positive(value: object) -> float | None:
     return number if 0 < number < math.inf else None
 
 
+def _exposure(tags: dict[int, object]) -> list[float | None]:
+    def number(name: str) -> float | None:
+        return _positive(tags.get(ExifTags.Base[name]))
+
+    iso = next((own for own in map(number, _ISO_TAGS) if own not in (None, _SATURATED_ISO)), None)
+    return [number("ExposureTime"), iso, number("FNumber")]
+
+
 def read_photo(path: Path, lens: Lens) -> tuple[Tensor, list[float | None]]:
     """The undistorted bytes, and the shutter time, ISO and f-number as far as EXIF has them."""
     try:
@@ -86,7 +95,7 @@ def read_photo(path: Path, lens: Lens) -> tuple[Tensor, list[float | None]]:
             if image.mode.startswith(("I", "F")):  # Pillow would clip these, not scale them
                 raise InputError(f"The photo {path} has mode {image.mode}; convert it to 8 bits")
             exif = image.getexif()
-            # onepass-isp keeps the exposure tags of a photo whose brightness it has changed.
+            # onepass-isp has evened such photos out, whatever their exposure tags say.
             is_corrected = str(exif.get(ExifTags.Base.ProcessingSoftware)).startswith("onepass-isp")
             tags = {} if is_corrected else exif.get_ifd(ExifTags.IFD.Exif)
             pixels = np.array(image.convert("RGB").resize(lens.size, Image.Resampling.LANCZOS))
@@ -99,4 +108,4 @@ def read_photo(path: Path, lens: Lens) -> tuple[Tensor, list[float | None]]:
     except (OSError, Image.DecompressionBombError) as error:
         raise InputError(f"Cannot read the photo {path}: {error}") from error
     photo = lens.undistort(torch.from_numpy(pixels).to(lens.matrix.device))
-    return photo, [_positive(tags.get(tag)) for tag in _EXPOSURE_TAGS]
+    return photo, _exposure(tags)

@@ -61,6 +61,25 @@ def test_odd_exif_counts_as_absent_and_orientation_is_ignored(tmp_path):
     assert torch.equal(photo, torch.full((80, 120, 3), 9, dtype=torch.uint8))
 
 
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ({"FNumber": 0}, [0.5, None, None]),
+        ({"ISOSpeedRatings": 65535, "FNumber": 2}, [0.5, None, 2]),
+        ({"ISOSpeedRatings": 65535, "RecommendedExposureIndex": 102_400}, [0.5, 102_400, None]),
+        ({"ISOSpeedRatings": 65535, "StandardOutputSensitivity": 80_000}, [0.5, 80_000, None]),
+        ({"ISOSpeedRatings": 0, "ISOSpeed": 400}, [0.5, 400, None]),
+    ],
+    ids=str,
+)
+def test_an_unknown_setting_is_none_and_a_high_iso_is_found(given, expected, tmp_path):
+    exif = Image.Exif()
+    tags = given | {"ExposureTime": 0.5}
+    exif[ExifTags.IFD.Exif] = {ExifTags.Base[name]: value for name, value in tags.items()}
+    Image.new("L", (120, 80)).save(tmp_path / "a.jpg", exif=exif)
+    assert read_photo(tmp_path / "a.jpg", make_lens("PINHOLE", 90, 90, 60, 40))[1] == expected
+
+
 @pytest.mark.parametrize("downscale", [1, 2])
 @pytest.mark.parametrize(
     ("model", "parameters"),
