@@ -1,4 +1,5 @@
-cmake_minimum_required(VERSION 3.25)
+# The tool is built with the system's CMake, which is 3.22 on Ubuntu 22.04.
+cmake_minimum_required(VERSION 3.22...3.25)
 project(onepass VERSION 0.1.0 LANGUAGES CXX)
 
 # pip builds the libraries and the Python package, and plain CMake by default the photo tool.
@@ -13,6 +14,9 @@ set(ONEPASS_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO whe
 option(ONEPASS_TESTS "Build the C++ tests" OFF)
 option(ONEPASS_WERROR "Treat warnings as errors" OFF)
 
+if(ONEPASS_KERNELS)
+  cmake_minimum_required(VERSION 3.25)
+endif()
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()

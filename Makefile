@@ -55,8 +55,8 @@ tool-environment:
 	@scripts/set_up_tool.sh
 
 # TORCH=system has to work offline, so it installs nothing for the tool.
-optional-tool: environment $(if $(filter system,$(TORCH)),,tool-environment)
-	@if scripts/set_up_tool.sh --check; then scripts/build_tool.sh; fi
+optional-tool: environment
+	@scripts/build_optional_tool.sh $(if $(filter system,$(TORCH)),--offline)
 
 readers-environment: environment
 	@.venv/bin/python -m pip install --quiet --disable-pip-version-check -r requirements-readers.txt

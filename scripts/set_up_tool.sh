@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs the system packages that onepass-isp needs. With --check, only says whether they are there.
+# Installs the system packages that onepass-isp needs. With --missing, only lists those it lacks.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 source scripts/apt.sh
@@ -11,8 +11,8 @@ for package in g++ cmake ninja-build pkg-config libcli11-dev libeigen3-dev libex
   [[ $(dpkg-query -Wf '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] ||
     missing+=("$package")
 done
-if [[ ${1-} == --check ]]; then
-  ((${#missing[@]} == 0))
+if [[ ${1-} == --missing ]]; then
+  echo "${missing[*]}"
 else
   install_packages "${missing[@]}"
 fi

@@ -1,9 +1,20 @@
 find_package(JPEG REQUIRED)
 find_package(PNG REQUIRED)
-find_package(TIFF 4.5 REQUIRED)  # for error handlers that belong to one file
+find_package(TIFF REQUIRED)
 find_package(ZLIB REQUIRED)
 find_package(PkgConfig REQUIRED)
-pkg_check_modules(PHOTO_LIBRARIES REQUIRED IMPORTED_TARGET exiv2>=0.27 libwebp libwebpmux OpenEXR>=3)
+unset(PHOTO_LIBRARIES_FOUND CACHE)  # or the old versions would be remembered after an upgrade
+pkg_check_modules(PHOTO_LIBRARIES REQUIRED IMPORTED_TARGET exiv2 libwebp libwebpmux OpenEXR)
+
+# Names every library that is too old, where a version in the searches would stop at the first.
+function(require_version library found least)
+  if(found VERSION_LESS least)
+    message(SEND_ERROR "onepass-isp needs ${library} ${least} or newer, and found ${found}.")
+  endif()
+endfunction()
+require_version(Exiv2 "${PHOTO_LIBRARIES_exiv2_VERSION}" 0.27)
+require_version(libtiff "${TIFF_VERSION_STRING}" 4.5)  # for error handlers that belong to one file
+require_version(OpenEXR "${PHOTO_LIBRARIES_OpenEXR_VERSION}" 3)
 
 add_library(onepass_photo_files STATIC
   exr.cpp jpeg.cpp mapped_file.cpp metadata.cpp photo.cpp png.cpp samples.cpp tiff.cpp webp.cpp)
