@@ -18,6 +18,8 @@ add_executable(onepass-isp
   calibration_file.cpp
   commands.cpp
   develop.cpp
+  earlier_outputs.cpp
+  exposures.cpp
   fitting.cpp
   inputs.cpp
   lut.cpp

@@ -5,6 +5,7 @@
 
 #include "tool/error.h"
 #include "tool/files/bytes.h"
+#include "tool/files/mapped_file.h"
 #include "tool/names.h"
 
 namespace onepass::tool {
@@ -31,16 +32,21 @@ Destination Batch::output_of(const Input& input) const {
   return {file, OutputKind::kPhoto, input.path};
 }
 
-void Batch::write_one(const Input& input, const Change& change,
+void Batch::write_one(int32_t index, const Change& change,
                       const std::function<void()>& wait_for_turn) {
-  Photo photo = read_photo(input.path);
-  change(input, photo);
-  const Bytes file = encode(photo, encoding_);
+  const Input& input = inputs[index];
   const Destination output = output_of(input);
-  wait_for_turn();
-  outputs_.write(output, text_of(file));
-  for (const std::string& notice : photo.notices) {
-    report_->notice(input.name, notice);
+  Photo photo = read_photo(input.path);
+  if (change(index, photo)) {
+    const Bytes file = encode(photo, encoding_);
+    wait_for_turn();
+    outputs_.write(output, text_of(file));
+    for (const std::string& notice : photo.notices) {
+      report_->notice(input.name, notice);
+    }
+  } else {
+    wait_for_turn();
+    outputs_.write(output, MappedFile(input.path).content());
   }
   report_->wrote(as_text(output.file));
 }
@@ -53,11 +59,11 @@ void Batch::write(const Change& change) {
   const std::shared_future<void> may_write = first_is_settled.get_future();
   for_each_photo(inputs, "Writing photos", *report_, [&](int32_t index) {
     if (index != first) {
-      write_one(inputs[index], change, [may_write] { may_write.get(); });
+      write_one(index, change, [may_write] { may_write.get(); });
       return;
     }
     try {
-      write_one(inputs[index], change, [] {});
+      write_one(index, change, [] {});
     } catch (const Conflict&) {
       first_is_settled.set_exception(std::current_exception());
       throw;

@@ -12,7 +12,8 @@ namespace onepass::tool {
 
 class Batch {
  public:
-  using Change = std::function<void(const Input&, Photo&)>;
+  // Takes an input's index and its photo. Returns false if the file should be copied as it is.
+  using Change = std::function<bool(int32_t, Photo&)>;
 
   // Finds the photos, and checks that their outputs may be written.
   Batch(const Options& options, Encoding encoding, Report& report);
@@ -23,8 +24,7 @@ class Batch {
 
  private:
   [[nodiscard]] Destination output_of(const Input& input) const;
-  void write_one(const Input& input, const Change& change,
-                 const std::function<void()>& wait_for_turn);
+  void write_one(int32_t index, const Change& change, const std::function<void()>& wait_for_turn);
 
   std::filesystem::path folder_;
   Encoding encoding_;

@@ -6,6 +6,7 @@
 #include "tool/calibration_file.h"
 #include "tool/develop.h"
 #include "tool/error.h"
+#include "tool/exposures.h"
 #include "tool/files/bytes.h"
 #include "tool/fitting.h"
 #include "tool/lut.h"
@@ -39,9 +40,16 @@ class Looks {
     if (!options.frame.empty()) {
       chosen_ = look_of(calibration, named(calibration.images, options.frame, "--frame"));
     } else if (!options.camera.empty()) {
-      chosen_ = Look{named(calibration.cameras, options.camera, "--camera"), {}};
+      const auto& camera = named(calibration.cameras, options.camera, "--camera");
+      chosen_ = Look{camera, {}};
+      // The name of one of its photos tells whether they hold linear light.
+      const auto image = std::ranges::find(calibration.images, &camera - calibration.cameras.data(),
+                                           &calibration::Image::camera);
+      chosen_->frame.name = image != calibration.images.end() ? image->name : "";
     }
   }
+
+  [[nodiscard]] bool has(const std::string& name) const { return chosen_ || images_.find(name); }
 
   [[nodiscard]] Look of(const std::string& name) const {
     if (chosen_) {
@@ -59,6 +67,32 @@ class Looks {
   NameIndex images_;
   std::optional<Look> chosen_;
 };
+
+// `wanted` has a look for each group.
+void write_corrected(Batch& batch, const Looks& looks, const std::map<int64_t, Look>& wanted) {
+  const auto wanted_for = [&](const Look& own) {
+    return shared_look(own, wanted.at(own.frame.group));
+  };
+  std::vector<Brightening> changes(batch.inputs.size());
+  for (size_t index = 0; index < changes.size(); ++index) {
+    if (const Input& input = batch.inputs[index]; !input.is_skipped && looks.has(input.name)) {
+      const Look own = looks.of(input.name);
+      changes[index] = {input.description.exposure, own.frame.group,
+                        wanted_for(own).frame.exposure - own.frame.exposure};
+    }
+  }
+  const auto shutter_seconds = agreeing_shutter_seconds(changes);
+  batch.write([&](int32_t index, Photo& photo) {
+    const Look own = looks.of(batch.inputs[index].name);
+    const Look shared = wanted_for(own);
+    if (is_left_alone(photo, own, shared)) {
+      return false;
+    }
+    correct(photo, own, shared);
+    photo.shutter_seconds = shutter_seconds[index];
+    return true;
+  });
+}
 
 int depth_in(Format format) { return format == Format::kExr ? CV_32F : CV_16U; }
 
@@ -81,11 +115,7 @@ void run_correct(const Options& options, Report& report) {
     const auto& reference = named(calibration.images, options.reference, "--reference");
     wanted[reference.group] = look_of(calibration, reference);
   }
-  const Looks looks(calibration, options);
-  batch.write([&](const Input& input, Photo& photo) {
-    const Look own = looks.of(input.name);
-    correct(photo, own, shared_look(own, wanted.at(own.frame.group)));
-  });
+  write_corrected(batch, Looks(calibration, options), wanted);
 }
 
 void run_fit(const Options& options, Report& report) {
@@ -101,9 +131,10 @@ void run_apply(const Options& options, Report& report) {
   const Calibration calibration = read_calibration(options.calibration);
   const Looks looks(calibration, options);
   Batch batch(options, {options.format, "apply", false}, report);
-  batch.write([&](const Input& input, Photo& photo) {
-    apply(photo, looks.of(input.name),
+  batch.write([&](int32_t index, Photo& photo) {
+    apply(photo, looks.of(batch.inputs[index].name),
           options.format ? depth_in(*options.format) : photo.pixels.depth());
+    return true;
   });
 }
 
@@ -112,8 +143,9 @@ void run_undo(const Options& options, Report& report) {
   const Looks looks(calibration, options);
   const Format format = options.format.value_or(Format::kExr);
   Batch batch(options, {format, "undo", false}, report);
-  batch.write([&](const Input& input, Photo& photo) {
-    undo(photo, looks.of(input.name), depth_in(format));
+  batch.write([&](int32_t index, Photo& photo) {
+    undo(photo, looks.of(batch.inputs[index].name), depth_in(format));
+    return true;
   });
 }
 
@@ -123,7 +155,7 @@ void run_lut(const Options& options, Report& report) {
   const Look look = Looks(calibration, options).of({});
   const Destination table{options.output, OutputKind::kCube, {}};
   const Destination picture{
-      fs::path(options.output).replace_extension(".vignetting.png"), OutputKind::kPhoto, {}};
+      fs::path(options.output).replace_extension(kVignettingSuffix), OutputKind::kPhoto, {}};
   Outputs outputs(options, {});
   outputs.claim(table);
   outputs.claim(picture);

@@ -56,6 +56,48 @@ void recast(Photo& photo, const Look& from, const Look& to, bool keeps_white) {
   });
 }
 
+// Whether the camera model's values for this look are linear light, as floats in files are. It
+// gives what the calibration's own photos hold, which a name tells for every format but TIFF.
+bool gives_linear_light(const Look& look) {
+  const auto format = format_of_name(look.frame.name);
+  return format == Format::kExr ||
+         (format == Format::kTiff && look.camera.crf == calibration::linear_look().camera.crf);
+}
+
+bool needs_srgb_conversion(const Look& look, int depth) {
+  return gives_linear_light(look) != (depth == CV_32F);
+}
+
+// The curve that viewers put on floats. It works on CV_32F values.
+void convert_srgb(cv::Mat& pixels, bool to_linear) {
+  pixels.reshape(1).forEach<float>([&](float& value, const int* /*place*/) {
+    if (to_linear) {
+      value = value <= 0.04045F ? value / 12.92F : std::pow((value + 0.055F) / 1.055F, 2.4F);
+    } else {
+      value = value <= 0.0031308F ? value * 12.92F : 1.055F * std::pow(value, 1 / 2.4F) - 0.055F;
+    }
+  });
+}
+
+// From a file's values to the model's, as CV_32F, and back.
+void to_model_values(cv::Mat& pixels, const Look& look, bool is_converted) {
+  convert(pixels, CV_32F);
+  if (is_converted) {
+    convert_srgb(pixels, gives_linear_light(look));
+  }
+}
+
+void from_model_values(cv::Mat& pixels, const Look& look, bool is_converted, int depth) {
+  if (is_converted) {
+    convert_srgb(pixels, !gives_linear_light(look));
+  }
+  convert(pixels, depth);
+}
+
+bool was_converted(const Photo& photo, const Look& look) {
+  return photo.is_srgb_converted && needs_srgb_conversion(look, photo.pixels.depth());
+}
+
 void notice_narrower_alpha(Photo& photo, int depth) {
   if (!photo.alpha.empty() && photo.alpha.depth() == CV_32F && depth != CV_32F) {
     photo.notices.emplace_back("its floating-point alpha became 16-bit");
@@ -92,8 +134,33 @@ cv::Mat photo_of(const cv::Mat& radiance, const Look& look) {
   return photo;
 }
 
+bool is_left_alone(const Photo& photo, const Look& own, const Look& wanted) {
+  const auto stays = [&](const cv::Mat& pixels) {
+    Photo trial;
+    trial.pixels = pixels.clone();
+    recast(trial, own, wanted, true);
+    return cv::norm(trial.pixels, pixels, cv::NORM_INF) <= 1;
+  };
+  if (photo.pixels.depth() != CV_8U) {
+    return false;
+  }
+  // A sample rules out nearly every photo, at no cost.
+  constexpr int kStride = 32;
+  cv::Mat sample;
+  cv::resize(photo.pixels, sample, photo.pixels.size() / kStride + cv::Size(1, 1), 0, 0,
+             cv::INTER_NEAREST);
+  return stays(sample) && stays(photo.pixels);
+}
+
 void correct(Photo& photo, const Look& own, const Look& wanted) {
   constexpr float kNoisyStops = 4;
+  if (was_converted(photo, own)) {
+    const int depth = photo.pixels.depth();
+    to_model_values(photo.pixels, own, true);
+    recast(photo, own, wanted, !gives_linear_light(own));
+    from_model_values(photo.pixels, own, true, depth);
+    return;
+  }
   if (photo.pixels.depth() == CV_32F) {
     recast(photo, own, wanted, false);
     return;
@@ -115,12 +182,14 @@ void apply(Photo& photo, const Look& look, int depth) {
   const Look suited = suited_to(photo, look);
   convert(photo.pixels, CV_32F);
   change_as_rgb(photo.pixels, [&](cv::Mat& rgb) { rgb = photo_of(rgb, suited); });
-  convert(photo.pixels, depth);
+  photo.is_srgb_converted = needs_srgb_conversion(look, depth);
+  from_model_values(photo.pixels, look, photo.is_srgb_converted, depth);
 }
 
 void undo(Photo& photo, const Look& look, int depth) {
   notice_narrower_alpha(photo, depth);
-  convert(photo.pixels, CV_32F);
+  to_model_values(photo.pixels, look, was_converted(photo, look));
+  photo.is_srgb_converted = false;
   recast(photo, look, calibration::linear_look(), false);
   if (depth != CV_32F) {
     const double rounding = 0.5 / full_scale(depth);

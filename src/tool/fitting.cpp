@@ -4,6 +4,7 @@
 #include <set>
 
 #include "tool/context.h"
+#include "tool/error.h"
 #include "tool/names.h"
 #include "tool/tracks/tracks.h"
 
@@ -118,12 +119,14 @@ calibration::Fit fit_photos(std::vector<Input>& inputs, const Options& options, 
   calibration::Fit fit = calibration::fit(set, threads, [&](int) { report.advance(); });
   warn_of_gaps(set, fit.gaps, report);
   const auto disagreement = calibration::disagreement(set, fit.calibration);
-  if (disagreement && disagreement->after > 1.1 * disagreement->before + 0.005) {
-    report.warn("the held-out points agree less after the fit than before; check the result");
-  }
   report.fitted({source, std::ssize(set.photos), std::ssize(set.cameras),
                  std::ssize(set.fitted.observations()), set.held_out.points(), fit.iterations,
                  disagreement});
+  if (disagreement && disagreement->after > 1.1 * disagreement->before + 0.005) {
+    stop(
+        "the photos would agree less after the fit than before, so nothing was written; check "
+        "that the light did not change between them, and that any COLMAP model is theirs");
+  }
   return fit;
 }
 

@@ -6,7 +6,9 @@
 #include <set>
 #include <thread>
 
+#include "tool/earlier_outputs.h"
 #include "tool/error.h"
+#include "tool/exposures.h"
 #include "tool/names.h"
 #include "tool/paths.h"
 
@@ -84,6 +86,8 @@ std::vector<Input> find_photos(const fs::path& photos, const fs::path& output, R
   std::ranges::sort(inputs, {}, &Input::name);
   for_each_photo(inputs, "Reading headers", report,
                  [&](int32_t index) { inputs[index].description = describe(inputs[index].path); });
+  pass_over_earlier_outputs(inputs, report);
+  find_comparable_stops(inputs);
   return inputs;
 }
 

@@ -20,7 +20,7 @@ struct Input {
 };
 
 // A single photo, or those of a folder and its subfolders, in order of name. It passes over
-// `output`, hidden folders and macOS's "._" companions.
+// `output`, earlier outputs of the same photos, hidden folders and macOS's "._" companions.
 std::vector<Input> find_photos(const std::filesystem::path& photos,
                                const std::filesystem::path& output, Report& report);
 

@@ -12,6 +12,8 @@ namespace onepass::tool {
 // Every table has this line, by which the tool knows its own.
 inline constexpr std::string_view kCubeComment = "# Input: radiance times vignetting";
 
+inline constexpr std::string_view kVignettingSuffix = ".vignetting.png";
+
 struct Cube {
   std::string text;
   double largest_error;  // of trilinear interpolation, at the centres of its cells

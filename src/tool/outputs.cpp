@@ -19,7 +19,7 @@ bool is_named(const fs::path& file) { return fs::exists(fs::symlink_status(file)
 bool is_own_output(const fs::path& file, OutputKind kind) {
   try {
     if (kind == OutputKind::kPhoto) {
-      return describe(file).is_output;
+      return describe(file).passes > 0;
     }
     const std::string_view mark = kind == OutputKind::kCube ? kCubeComment : "onepass-calibration";
     return MappedFile(file).content().find(mark) != std::string_view::npos;
@@ -29,7 +29,7 @@ bool is_own_output(const fs::path& file, OutputKind kind) {
 }
 
 bool is_copy_of(const fs::path& file, const fs::path& source) {
-  return !source.empty() && have_same_bytes(file, source);
+  return !source.empty() && access(file.c_str(), R_OK) == 0 && have_same_bytes(file, source);
 }
 
 [[noreturn]] void refuse_second_use(const fs::path& file) {

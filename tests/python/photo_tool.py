@@ -19,6 +19,14 @@ TOOL = Path(os.environ.get("ONEPASS_TOOL", correct_photos.TOOL))
 needs_tool = pytest.mark.skipif(not TOOL.exists(), reason="needs `make tool`")
 
 FAILED, BAD_ARGUMENTS, SOME_SKIPPED = 1, 2, 3
+DIMMED = 0.5 ** (1 / 2.2)  # what a stop less does to a photo's values
+XMP = (
+    b'<x:xmpmeta xmlns:x="adobe:ns:meta/">'
+    b'<rdf:RDF xmlns:rdf="http://www.w3.org/1999/02/22-rdf-syntax-ns#">'
+    b'<rdf:Description rdf:about="Drone" xmlns:drone="http://example.org/drone/"'
+    b' drone:Yaw="+12.5"/>'
+    b"</rdf:RDF></x:xmpmeta>"
+)
 
 
 def reader(name):
@@ -74,6 +82,28 @@ def write_calibration(path, images, falloff=0.0, exponent=1 / 2.2):
     }
     path.write_text(json.dumps(document, indent=1))
     return path
+
+
+def correct(photos, folder, names, falloff=0.0, code=0, **frame):
+    """Writes them to `folder`/out, with `frame`'s exposure and colour taken away."""
+    images = dict.fromkeys(names, frame) | {"neutral": {}}
+    calibration = write_calibration(folder / "c.json", images, falloff)
+    options = "--calibration", calibration, "--reference", "neutral"
+    return run("correct", photos, "-o", folder / "out", *options, code=code)
+
+
+def correct_one(photo, **changes):
+    assert correct(photo, photo.parent, [photo.name], **changes)["notices"] == []
+    return photo.parent / "out" / photo.name
+
+
+def linear_of(encoded):
+    """The sRGB curve's inverse, for values from 0 to 1."""
+    return np.where(encoded <= 0.04045, encoded / 12.92, ((encoded + 0.055) / 1.055) ** 2.4)
+
+
+def read_exr(path):
+    return reader("OpenEXR").File(str(path)).channels()["RGB"].pixels
 
 
 class Beach:

@@ -9,7 +9,18 @@ from PIL import Image
 
 from assets.make_photo_set import places_on_grid
 from onepass.isp import PPISP, PPISPConfig
-from photo_tool import Beach, error_of, needs_tool, pixels, reader, run, write_calibration
+from photo_tool import (
+    DIMMED,
+    Beach,
+    error_of,
+    linear_of,
+    needs_tool,
+    pixels,
+    read_exr,
+    reader,
+    run,
+    write_calibration,
+)
 from support import unsettled
 
 pytestmark = needs_tool
@@ -29,10 +40,6 @@ def trained(tmp_path):
 def write_exr(path, values):
     path.parent.mkdir(parents=True, exist_ok=True)
     reader("OpenEXR").File({}, {"RGB": values.numpy()}).write(str(path))
-
-
-def read_exr(path):
-    return reader("OpenEXR").File(str(path)).channels()["RGB"].pixels
 
 
 def read_words(path):
@@ -69,7 +76,7 @@ def test_apply_is_the_modules_forward_and_undo_its_inverse(trained, tmp_path):
     run("undo", tmp_path / "words", "-o", tmp_path / "back", *calibration, "--format", "tiff")
     for index, stem in enumerate(["a", "more/b"]):
         expected = trained(light, camera_idx=index, frame_idx=index).numpy()
-        assert np.abs(read_exr(tmp_path / f"floats/{stem}.exr") - expected).max() < 1e-5
+        assert np.abs(read_exr(tmp_path / f"floats/{stem}.exr") - linear_of(expected)).max() < 1e-5
         assert np.abs(read_words(tmp_path / f"words/{stem}.png") - expected).max() < 2e-5
         assert np.abs(read_exr(tmp_path / f"back/{stem}.exr") - light.numpy()).max() < 1e-4
         assert np.abs(read_words(tmp_path / f"back/{stem}.tif") - light.numpy()).max() < 2e-4
@@ -88,6 +95,38 @@ def test_one_look_serves_renders_of_any_name(trained, tmp_path, option, name, fr
     run(*command, option, name)
     expected = 255 * trained(render / 255, camera_idx=1, frame_idx=frame).numpy()
     assert np.abs(pixels(tmp_path / "out/novel.png") - expected).max() < 0.51
+
+
+@pytest.mark.parametrize("form", ["exr", "tif"])
+def test_a_photo_in_floats_is_linear_light_and_looks_like_the_photo(tmp_path, form):
+    photo = np.linspace([20, 117, 60], [240, 117, 200], 24).round().astype(np.uint8)[None]
+    Image.fromarray(photo).save(tmp_path / "a.png")
+    images = {"a.png": {"exposure": 1}, "dim.png": {}}
+    saved = "--calibration", write_calibration(tmp_path / "c.json", images)
+    run("undo", tmp_path / "a.png", "-o", tmp_path / "light", *saved)
+    read = read_exr
+    if form == "tif":
+        light = read_exr(tmp_path / "light/a.exr")
+        reader("tifffile").imwrite(tmp_path / "light/a.tif", light, photometric="rgb")
+        read = reader("tifffile").imread
+    run("apply", tmp_path / f"light/a.{form}", "-o", tmp_path / "out", *saved)
+    assert read(tmp_path / f"out/a.{form}") == pytest.approx(linear_of(photo / 255), abs=1e-4)
+    run("correct", tmp_path / "out", "-o", tmp_path / "dim", *saved, "--reference", "dim.png")
+    expected = linear_of(DIMMED * photo / 255)
+    assert read(tmp_path / f"dim/a.{form}") == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize("choice", [(), ("--camera", "only")])
+def test_a_camera_of_linear_photos_stays_linear_in_floats_and_is_encoded_in_png(tmp_path, choice):
+    light = mid_tones()
+    write_exr(tmp_path / "a.exr", light)
+    saved = "--calibration", write_calibration(tmp_path / "c.json", {"a.exr": {}}, exponent=1)
+    for form in "exr", "png":
+        run("apply", tmp_path / "a.exr", "-o", tmp_path / form, *saved, *choice, "--format", form)
+        run("undo", tmp_path / form, "-o", tmp_path / "back", *saved, *choice, "--force")
+        assert read_exr(tmp_path / "back/a.exr") == pytest.approx(light.numpy(), abs=1e-4)
+    assert read_exr(tmp_path / "exr/a.exr") == pytest.approx(light.numpy(), abs=1e-4)
+    assert linear_of(read_words(tmp_path / "png/a.png")) == pytest.approx(light.numpy(), abs=1e-4)
 
 
 def test_radiance_that_16_bits_cannot_hold_is_noticed(tmp_path):

@@ -5,30 +5,9 @@ import pytest
 from PIL import ExifTags, Image, ImageCms, JpegImagePlugin
 from PIL.PngImagePlugin import PngInfo
 
-from photo_tool import needs_tool, pixels, reader, real_data, rms, run, write_calibration
+from photo_tool import DIMMED, XMP, correct, correct_one, needs_tool, pixels, reader, real_data, rms
 
 pytestmark = needs_tool
-
-DIMMED = 0.5 ** (1 / 2.2)  # what a stop less does to a photo's values
-XMP = (
-    b'<x:xmpmeta xmlns:x="adobe:ns:meta/">'
-    b'<rdf:RDF xmlns:rdf="http://www.w3.org/1999/02/22-rdf-syntax-ns#">'
-    b'<rdf:Description rdf:about="" xmlns:drone="http://example.org/drone/" drone:Yaw="+12.5"/>'
-    b"</rdf:RDF></x:xmpmeta>"
-)
-
-
-def correct(photos, folder, names, falloff=0.0, **frame):
-    """Writes them to `folder`/out, with `frame`'s exposure and colour taken away."""
-    images = dict.fromkeys(names, frame) | {"neutral": {}}
-    calibration = write_calibration(folder / "c.json", images, falloff)
-    options = "--calibration", calibration, "--reference", "neutral"
-    return run("correct", photos, "-o", folder / "out", *options)
-
-
-def correct_one(photo, **changes):
-    assert correct(photo, photo.parent, [photo.name], **changes)["notices"] == []
-    return photo.parent / "out" / photo.name
 
 
 def test_a_turned_photo_keeps_its_layout_and_its_vignetting_follows_the_sensor(tmp_path):
@@ -60,10 +39,11 @@ def test_metadata_is_kept_and_says_that_the_photo_was_corrected(tmp_path, name):
     with Image.open(correct_one(tmp_path / name, exposure=1)) as photo:
         kept = photo.getexif()
         assert kept[ExifTags.Base.Make] == "Maker"
-        assert kept.get_ifd(ExifTags.IFD.Exif)[ExifTags.Base.ExposureTime] == 0.25
+        assert kept.get_ifd(ExifTags.IFD.Exif)[ExifTags.Base.ExposureTime] == 0.125
         assert kept.get_ifd(ExifTags.IFD.GPSInfo)[ExifTags.GPS.GPSLatitude] == (30, 19, 43.5)
         assert photo.info["icc_profile"] == profile
         assert b'drone:Yaw="+12.5"' in photo.info["xmp"]
+        assert b'rdf:about="Drone"' in photo.info["xmp"]
         assert b'onepass:Operation="correct"' in photo.info["xmp"]
         assert kept[ExifTags.Base.ProcessingSoftware] == "onepass-isp correct"
         assert photo.getpixel((9, 9)) == pytest.approx(DIMMED * np.array([90, 120, 150]), abs=3)
@@ -75,11 +55,11 @@ def test_the_splatting_example_ignores_a_corrected_photos_exposure(tmp_path):
 
     exif = Image.Exif()
     exif[ExifTags.IFD.Exif] = {ExifTags.Base.ExposureTime: 0.25}
-    Image.new("RGB", (32, 16)).save(tmp_path / "a.jpg", exif=exif)
+    Image.new("RGB", (32, 16), "grey").save(tmp_path / "a.jpg", exif=exif)
     camera = pycolmap.Camera(model="SIMPLE_PINHOLE", width=32, height=16, params=[30, 16, 8])
     lens = Lens(camera, 1, "cpu")
     assert read_photo(tmp_path / "a.jpg", lens)[1][0] == 0.25
-    assert read_photo(correct_one(tmp_path / "a.jpg"), lens)[1][0] is None
+    assert read_photo(correct_one(tmp_path / "a.jpg", exposure=1), lens)[1][0] is None
 
 
 @pytest.mark.parametrize("exposure", [-1, 0, 1])
@@ -102,7 +82,8 @@ def test_brightening_that_clips_or_shows_noise_is_noticed(tmp_path):
 def test_a_jpeg_keeps_its_subsampling_and_at_least_its_quality(tmp_path, subsampling):
     noise = np.random.default_rng(0).integers(80, 160, (32, 48, 3), np.uint8)
     Image.fromarray(noise).save(tmp_path / "a.jpg", quality=99, subsampling=subsampling)
-    with Image.open(correct_one(tmp_path / "a.jpg")) as new, Image.open(tmp_path / "a.jpg") as old:
+    output = correct_one(tmp_path / "a.jpg", exposure=1)
+    with Image.open(output) as new, Image.open(tmp_path / "a.jpg") as old:
         assert JpegImagePlugin.get_sampling(new) == subsampling
         for table, steps in old.quantization.items():
             assert np.all(np.array(new.quantization[table]) <= steps)
@@ -144,7 +125,11 @@ def test_every_sample_format_is_dimmed_and_otherwise_the_same(tmp_path):
     summary = correct(folder, tmp_path, names, exposure=1)
     assert len(summary["written"]) == len(names) >= 41
     noticed = {notice["photo"].split("/")[1] for notice in summary["notices"]}
-    assert {"pil_sample_cmyk.jpg", "pil123p.png", "basn3p08.png", "basn0g01.png"} <= noticed
+    assert {"pil_sample_cmyk.jpg", "pil123p.png", "basn3p08.png"} <= noticed
+    black_and_white = "pngsuite/basn0g01.png"  # which a change of exposure leaves alone
+    assert (tmp_path / "out" / black_and_white).read_bytes() == (
+        folder / black_and_white
+    ).read_bytes()
     for name in names:
         old, new = stored_samples(folder / name), stored_samples(tmp_path / "out" / name)
         assert (new.shape, new.dtype) == (old.shape, old.dtype), name

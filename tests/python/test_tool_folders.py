@@ -21,6 +21,7 @@ from photo_tool import (
     needs_tool,
     run,
     run_plainly,
+    write_calibration,
 )
 
 pytestmark = needs_tool
@@ -70,6 +71,53 @@ def test_an_image_past_the_limit_is_refused_from_its_header(tmp_path):
     (tmp_path / "vast.png").write_bytes(png)
     summary = run("correct", tmp_path / "vast.png", "-o", tmp_path / "out", code=FAILED, timeout=10)
     assert "100000 x 100000 is over the limit" in summary["skipped"][0]["message"]
+
+
+def names_written(summary, folder):
+    return [os.path.relpath(file, folder) for file in summary["written"]]
+
+
+def test_earlier_outputs_among_the_photos_are_not_fitted(tmp_path):
+    names = ["a.png", "b.jpg", "more/a.png", "more/d.webp"]
+    photos = Beach(tmp_path, places_on_grid(2, 2), names=names).photos
+    run("correct", photos, "-o", photos / "first")
+    run("fit", photos, "-o", photos / "fit.json")
+    saved = "--calibration", photos / "fit.json"
+    run("undo", photos, "-o", photos / "other/linear", *saved)
+    run("apply", photos / "other/linear", "-o", photos / "again", *saved, "--format", "png")
+    run(
+        "lut",
+        *saved,
+        "--frame",
+        "a.png",
+        "--size",
+        2,
+        "--resolution",
+        "6x4",
+        "-o",
+        photos / "a.cube",
+    )
+    summary = run("correct", photos, "-o", photos / "second")
+    assert "passed over: a.vignetting.png, again/a.png" in summary["warnings"][0]
+    assert contents(photos / "second") == contents(photos / "first")
+
+    (photos / "b.jpg").unlink()
+    summary = run("correct", photos, "-o", tmp_path / "culled", *saved)
+    assert names_written(summary, tmp_path / "culled") == ["a.png", "more/a.png", "more/d.webp"]
+
+
+def test_outputs_are_photos_where_their_originals_are_not(tmp_path):
+    names = ["a.png", "b.png", "more/a.png", "more/b.png"]
+    photos, once = Beach(tmp_path, places_on_grid(2, 2), names=names).photos, tmp_path / "once"
+    run("correct", photos, "-o", once)
+    saved = "--calibration", write_calibration(tmp_path / "c.json", {"a": {}}), "--frame", "a"
+    for output in once / "first", once / "second":
+        assert names_written(run("apply", once, "-o", output, *saved), output) == names
+
+
+def test_outputs_beside_a_scenes_photos_are_not_fitted(beach, tmp_path):
+    run("correct", beach.photos, "-o", tmp_path / "corrected")
+    assert run("fit", tmp_path, "-o", tmp_path / "fit.json")["fit"]["photos"] == 4
 
 
 def test_a_missing_or_empty_folder_is_named(tmp_path):

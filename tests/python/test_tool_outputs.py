@@ -198,7 +198,7 @@ class HeldRun:
         return int.from_bytes(waiting, sys.byteorder) == self.size and state == "S"
 
     def finish(self):
-        with open(self.reader) as errors:
+        with os.fdopen(self.reader) as errors:
             return errors.read(), self.process.wait()
 
 
@@ -237,7 +237,7 @@ def test_a_race_leaves_one_runs_results_and_no_mixture(beach, calibration, tmp_p
 def test_a_summary_that_cannot_be_written_is_an_error(beach, calibration, tmp_path, sink, form):
     reader, writer = os.pipe()
     os.close(reader)
-    with open("/dev/full", "w") as full, open(writer, "w") as pipe:
+    with Path("/dev/full").open("w") as full, os.fdopen(writer, "w") as pipe:
         result = subprocess.run(
             [
                 TOOL,
@@ -273,3 +273,41 @@ def test_a_replaced_output_stays_private(beach, tmp_path):
     (tmp_path / "fit.json").touch(0o600)
     run("fit", beach.photos, "-o", tmp_path / "fit.json", "--force", umask=0o022)
     assert mode_of(tmp_path / "fit.json") == 0o600
+
+
+def test_a_photo_that_is_left_alone_is_copied_and_the_run_can_be_repeated(tmp_path):
+    beach = Beach(tmp_path, [(0, 0)], names=["a.jpg"])
+    (beach.photos / "a.jpg").chmod(0o600)
+    original = contents(beach.photos)
+    for output in tmp_path / "out", beach.photos / "first", beach.photos / "second":
+        for force in (), ("--force",):
+            run("correct", beach.photos, "-o", output, *force)
+            assert contents(output) == original
+            assert mode_of(output / "a.jpg") == 0o600
+
+
+def test_the_reference_of_a_bracket_is_copied_and_can_be_replaced(tmp_path):
+    names = ["a.jpg", "b.webp", "c.jpg"]
+    beach = Beach(tmp_path, [(0, 0)] * 3, drift=1.5, names=names)
+    originals = contents(beach.photos)
+    for reference in names:
+        output = beach.photos / "out"
+        run("correct", beach.photos, "-o", output, "--tripod", "--reference", reference, "--force")
+        assert [name for name in names if contents(output)[name] == originals[name]] == [reference]
+
+
+def test_a_fit_that_makes_the_photos_agree_less_writes_nothing(tmp_path):
+    """The photos agree, but for a lamp on just the points that the fit uses."""
+    beach = Beach(tmp_path, [(0, 0)] * 2, drift=0, has_exif=False)
+    photo = pixels(beach.photos / "01.png")
+    for line in (beach.model / "points3D.txt").read_text().splitlines()[1:]:
+        point, x, y = map(int, line.split()[:3])
+        if point % 2 == 0:
+            photo[y - 8 : y + 8, x - 8 : x + 8] *= 0.7
+    Image.fromarray(photo.astype(np.uint8)).save(beach.photos / "01.png")
+    for command in "correct", "fit":
+        options = "-o", tmp_path / "out", "--colmap", beach.model
+        summary = run(command, beach.photos, *options, code=FAILED)
+        assert "agree less" in summary["error"]
+        assert summary["fit"]["disagreement"]["after"] > summary["fit"]["disagreement"]["before"]
+        assert not (tmp_path / "out").exists()

@@ -20,12 +20,7 @@ struct Origin {
   Metadata metadata;
   std::any settings;                 // of a type that only the format's own file knows
   std::set<std::string> unportable;  // names for the metadata in `settings`, for a notice
-};
-
-// A piece of a file that is copied without being understood.
-struct Chunk {
-  std::string name;
-  std::string data;
+  std::set<std::string> unkeepable;  // names for what no output could hold
 };
 
 struct Output {
@@ -40,6 +35,9 @@ struct Output {
     return origin != nullptr ? std::any_cast<const Settings&>(origin->settings) : defaults;
   }
 };
+
+inline constexpr const char* kStaleCredentials =
+    "its content credentials were signed for the old pixels, and will no longer verify";
 
 enum class Extent : uint8_t { kHeader, kWhole };
 

@@ -22,6 +22,11 @@ namespace {
 
 using Planes = std::map<std::string, cv::Mat>;
 
+// The format has no place for EXIF or XMP, so they go in text attributes, EXIF in hexadecimal.
+constexpr const char* kExifAttribute = "onepass:exif";
+constexpr const char* kXmpAttribute = "onepass:xmp";
+constexpr const char* kSoftwareAttribute = "processingSoftware";
+
 struct Settings {
   Imf::Header header;
   Planes other_channels;
@@ -96,11 +101,39 @@ Imf::FrameBuffer frame_of(const Planes& planes, const Imf::Header& header) {
   return frame;
 }
 
+bool is_written_anew(std::string_view attribute) {
+  return attribute == "type" || attribute == kExifAttribute || attribute == kXmpAttribute ||
+         attribute == kSoftwareAttribute;
+}
+
+void read_metadata(const Imf::Header& header, Origin& origin) {
+  const auto text = [&](const char* name) {
+    const auto* attribute = header.findTypedAttribute<Imf::StringAttribute>(name);
+    return attribute != nullptr ? attribute->value() : "";
+  };
+  origin.is_marked = text(kSoftwareAttribute).starts_with(software_name(""));
+  origin.metadata.xmp = text(kXmpAttribute);
+  if (const std::string exif = text(kExifAttribute); !exif.empty()) {
+    read_exif_block(from_hex(exif), origin.metadata);
+  }
+}
+
+void write_metadata(Imf::Header& header, const Output& output, Notices& notices) {
+  const Metadata& metadata = output.metadata;
+  const std::string& operation = output.encoding.operation;
+  header.insert(kSoftwareAttribute, Imf::StringAttribute(software_name(operation)));
+  header.insert(kXmpAttribute, Imf::StringAttribute(metadata.xmp));
+  if (!metadata.exif.empty() || !metadata.exif_block.empty()) {
+    header.insert(kExifAttribute,
+                  Imf::StringAttribute(to_hex(marked_exif(metadata, operation, notices))));
+  }
+}
+
 void notice_attributes(const Imf::Header& header, Origin& origin) {
   const Imf::Header plain;
   for (auto attribute = header.begin(); attribute != header.end(); ++attribute) {
     const std::string name = attribute.name();
-    if (plain.find(name) == plain.end() && name != "type" && name != "processingSoftware") {
+    if (plain.find(name) == plain.end() && !is_written_anew(name)) {
       origin.unportable.insert("header attributes");
     }
   }
@@ -109,7 +142,7 @@ void notice_attributes(const Imf::Header& header, Origin& origin) {
   }
 }
 
-cv::Mat read_part(std::string_view file, Extent extent, Origin& origin, Notices& notices) {
+cv::Mat read_part(std::string_view file, Extent extent, Origin& origin) {
   // The header comes first, alone, because opening the file allocates by the size it states.
   Source source(file);
   int version = static_cast<int>(load_integer(file, 4, 4, Endian::kLittle));
@@ -121,8 +154,7 @@ cv::Mat read_part(std::string_view file, Extent extent, Origin& origin, Notices&
   origin.size = checked_size(int64_t{window.max.x} - window.min.x + 1,
                              int64_t{window.max.y} - window.min.y + 1);
   origin.is_float = true;
-  const auto* software = header.findTypedAttribute<Imf::StringAttribute>("processingSoftware");
-  origin.is_marked = software != nullptr && software->value().starts_with(software_name(""));
+  read_metadata(header, origin);
   if (Imf::isMultiPart(version) || Imf::isNonImage(version)) {
     throw std::runtime_error("EXR with several parts or deep pixels is not supported");
   }
@@ -149,7 +181,7 @@ cv::Mat read_part(std::string_view file, Extent extent, Origin& origin, Notices&
   cv::merge(picture, samples);
 
   if (header.hasTileDescription() && header.tileDescription().mode != Imf::ONE_LEVEL) {
-    notices.emplace_back("its smaller levels of detail were left out");
+    origin.unkeepable.insert("smaller levels of detail");
   }
   if (!planes.empty()) {
     origin.unportable.insert("further channels");
@@ -163,10 +195,10 @@ cv::Mat read_part(std::string_view file, Extent extent, Origin& origin, Notices&
 // Scan lines and a lossless compression, which keeps alpha and further channels exact.
 Imf::Header header_like(const Imf::Header& source) {
   // Attributes are copied one by one, because Header::erase leaks them in OpenEXR 3.1.
-  const std::set<std::string_view> outdated{"tiles", "type", "chunkCount", "processingSoftware"};
+  const std::set<std::string_view> outdated{"tiles", "chunkCount"};
   Imf::Header header;
   for (auto attribute = source.begin(); attribute != source.end(); ++attribute) {
-    if (!outdated.contains(attribute.name())) {
+    if (!outdated.contains(attribute.name()) && !is_written_anew(attribute.name())) {
       header.insert(attribute.name(), attribute.attribute());
     }
   }
@@ -181,12 +213,12 @@ Imf::Header header_like(const Imf::Header& source) {
 
 }  // namespace
 
-cv::Mat read_exr(std::string_view file, Extent extent, Origin& origin, Notices& notices) {
+cv::Mat read_exr(std::string_view file, Extent extent, Origin& origin, Notices& /*notices*/) {
   if (file.size() < 8) {
     throw std::runtime_error("damaged EXR: the file is truncated");
   }
   try {
-    return read_part(file, extent, origin, notices);
+    return read_part(file, extent, origin);
   } catch (const Iex::BaseExc& error) {
     throw std::runtime_error("damaged EXR: " + printable(error.what()));
   }
@@ -198,8 +230,7 @@ Bytes write_exr(const Output& output, Notices& notices) {
   Imf::Header header = output.origin != nullptr ? header_like(settings.header)
                                                 : Imf::Header(samples.cols, samples.rows);
   CV_Assert(output.origin == nullptr || output.origin->size == samples.size());
-  header.insert("processingSoftware",
-                Imf::StringAttribute(software_name(output.encoding.operation)));
+  write_metadata(header, output, notices);
   Planes planes = settings.other_channels;
   for (int c = 0; const auto& name : channel_names(samples.channels() >= 3, has_alpha(samples))) {
     if (header.channels().findChannel(name) == nullptr) {

@@ -11,6 +11,7 @@
 #include <stdexcept>
 
 #include "tool/files/codec.h"
+#include "tool/files/multi_picture.h"
 
 namespace onepass::tool {
 namespace {
@@ -38,6 +39,9 @@ struct Settings {
   std::vector<Component> components;  // none after a conversion from CMYK
   bool is_rgb = false;                // as opposed to YCbCr
   bool is_progressive = false;
+  std::string trailer;  // whatever follows the picture: a gain map, a preview or a video
+  std::string index;    // of the pictures in the trailer; it is among the segments too
+  IndexPlace index_place{};
 };
 
 std::string last_message(j_common_ptr codec) {
@@ -61,10 +65,7 @@ void on_message(j_common_ptr codec, int level) {
     case JWRN_ADOBE_XFORM:
     case JWRN_JFIF_MAJOR:
     case JWRN_NOT_SEQUENTIAL:
-      return;
-    case JWRN_BOGUS_ICC:
-      static_cast<Notices*>(codec->client_data)
-          ->emplace_back("its ICC profile is damaged, and was left out");
+    case JWRN_BOGUS_ICC:  // its segments are then copied as they are
       return;
     case JWRN_EXTRANEOUS_DATA:
       if (codec->err->num_warnings++ == 0) {
@@ -121,20 +122,23 @@ void read_segments(jpeg_decompress_struct& jpeg, Origin& origin, Settings& setti
     const auto is = [&](int application, std::string_view prefix) {
       return saved->marker == JPEG_APP0 + application && data.starts_with(prefix);
     };
-    if (is(1, kExifPrefix) && origin.metadata.exif.empty()) {
-      read_exif_block(data, origin.metadata, notices);
+    const bool is_written_anew =
+        is(14, "Adobe") || (is(2, "ICC_PROFILE") && !origin.metadata.profile.empty());
+    if (is(1, kExifPrefix) && origin.metadata.exif_block.empty()) {
+      read_exif_block(data, origin.metadata);
     } else if (is(1, kXmpPrefix) && origin.metadata.xmp.empty()) {
       origin.metadata.xmp = data.substr(kXmpPrefix.size());
-    } else if (is(11, "JP")) {
-      notices.emplace_back("its content credentials (JUMBF) no longer apply, and were left out");
-    } else if (!is(2, "ICC_PROFILE") && !is(2, "MPF") && !is(2, "urn:iso:std:iso:ts:21496") &&
-               !is(14, "Adobe")) {
-      // Those four are written anew, or describe the pictures that follow this one.
+    } else if (!is_written_anew) {
       settings.segments.push_back({saved->marker, std::string(data)});
+      if (is(11, "JP") && data.find("c2pa") != std::string_view::npos) {
+        notices.emplace_back(kStaleCredentials);
+      }
       if (saved->marker == JPEG_COM) {
         origin.unportable.insert("comments");
       } else if (is(13, "Photoshop")) {
         origin.unportable.insert("IPTC and Photoshop data");
+      } else if (is(2, "MPF\0"sv)) {
+        settings.index = data;
       } else if (!is(0, "JF")) {
         origin.unportable.insert("application segments");
       } else if (jpeg.density_unit != 0) {
@@ -142,6 +146,36 @@ void read_segments(jpeg_decompress_struct& jpeg, Origin& origin, Settings& setti
       }
     }
   }
+}
+
+void read_trailer(std::string_view file, size_t picture_end, Origin& origin, Settings& settings) {
+  settings.trailer = file.substr(picture_end);
+  if (settings.trailer.find_first_not_of("\0\xff\r\n"sv) == std::string::npos) {
+    settings.index.clear();  // an editor has dropped what it listed
+    return;
+  }
+  origin.unportable.insert("the gain map, preview or video after the picture");
+  if (settings.index.empty()) {
+    return;
+  }
+  settings.index_place = {file.find(settings.index), picture_end};
+  try {
+    if (lists_further_views(settings.index)) {
+      origin.unkeepable.insert("match with the further views that it holds");
+    }
+  } catch (const std::out_of_range&) {
+    origin.unkeepable.insert("further pictures, whose index is damaged");
+  }
+}
+
+// Videos are found from the end of the file, and so need no change.
+void append_trailer(Bytes& file, const Settings& settings) {
+  if (!settings.index.empty()) {
+    const IndexPlace place{text_of(file).find(settings.index), file.size()};
+    std::ranges::copy(moved_index(settings.index, settings.index_place, place),
+                      &file.at(place.start));
+  }
+  file.insert(file.end(), settings.trailer.begin(), settings.trailer.end());
 }
 
 std::string read_profile(jpeg_decompress_struct& jpeg) {
@@ -215,8 +249,10 @@ void write_segments(jpeg_compress_struct& jpeg, const Output& output, Notices& n
   copy_segments(true);
   write(JPEG_APP0 + 1, std::string(kExifPrefix) + marked_exif(metadata, operation, notices,
                                                               kSegmentLimit - kExifPrefix.size()));
-  write(JPEG_APP0 + 1, std::string(kXmpPrefix) + marked_xmp(metadata, operation, notices,
-                                                            kSegmentLimit - kXmpPrefix.size()));
+  if (kXmpPrefix.size() + metadata.xmp.size() > kSegmentLimit) {
+    throw std::runtime_error("its XMP is full, so what this run changes cannot be recorded");
+  }
+  write(JPEG_APP0 + 1, std::string(kXmpPrefix) + metadata.xmp);
   if (!metadata.profile.empty()) {
     jpeg_write_icc_profile(&jpeg, bytes_of(metadata.profile), metadata.profile.size());
   }
@@ -253,16 +289,16 @@ cv::Mat read_jpeg(std::string_view file, Extent extent, Origin& origin, Notices&
   while (jpeg_input_complete(&jpeg) == FALSE) {
     jpeg_consume_input(&jpeg);  // segments may follow the pixels
   }
+  origin.metadata.profile = read_profile(jpeg);
   read_segments(jpeg, origin, settings, notices);
-  const auto trailer = text_of({jpeg.src->next_input_byte, jpeg.src->bytes_in_buffer});
-  if (trailer.find_first_not_of("\0\xff\r\n"sv) != std::string_view::npos) {
-    notices.emplace_back("data after the picture (a preview, gain map or video) was left out");
-  }
+  read_trailer(file, file.size() - jpeg.src->bytes_in_buffer, origin, settings);
   if (jpeg.out_color_space == JCS_CMYK) {
-    notices.emplace_back("CMYK became RGB, without its colour profile");
+    notices.emplace_back("CMYK became RGB");
+    if (!origin.metadata.profile.empty()) {
+      origin.unkeepable.insert("CMYK profile");
+    }
     samples = rgb_of_inks(samples);
   } else {
-    origin.metadata.profile = read_profile(jpeg);
     settings.components = components_of(jpeg);
   }
   settings.is_rgb = jpeg.jpeg_color_space == JCS_RGB;
@@ -303,6 +339,7 @@ Bytes write_jpeg(const Output& output, Notices& notices) {
     jpeg_write_scanlines(&jpeg, &row, 1);
   }
   jpeg_finish_compress(&jpeg);
+  append_trailer(destination.bytes, settings);
   return std::move(destination.bytes);
 }
 

@@ -4,9 +4,10 @@
 
 #include <exiv2/exif.hpp>
 #include <exiv2/iptc.hpp>
-#include <optional>
+#include <set>
 
 #include "tool/files/bytes.h"
+#include "tool/files/photo.h"
 
 namespace onepass::tool {
 
@@ -18,25 +19,26 @@ struct Metadata {
   std::string profile;  // ICC
 };
 
-// Damage gives a notice, not an error.
-void read_exif_block(std::string_view block, Metadata& metadata, Notices& notices);
-void read_tiff_tags(std::string_view file, Metadata& metadata, Notices& notices);
+// A block is kept as it is, however damaged.
+void read_exif_block(std::string_view block, Metadata& metadata);
+// Adds a name to `unkeepable` for whatever cannot be written back.
+void read_tiff_tags(std::string_view file, bool is_big, Metadata& metadata,
+                    std::set<std::string>& unkeepable);
 
 // A tag's values, by its name in the EXIF directory or else in the first one. Empty if absent.
 std::vector<float> exif_numbers(const Metadata& metadata, const std::string& name);
 std::string camera_of(const Metadata& metadata);
-std::optional<float> stops_of(const Metadata& metadata);
+Exposure exposure_of(const Metadata& metadata);
 
 // What an output names as the software that processed it.
 std::string software_name(const std::string& operation);
-bool is_marked(const Metadata& metadata);
+bool names_this_tool(const Metadata& metadata);
 
-// These add the record of `operation`. A block or packet has at most `limit` bytes.
+// The block with the name of the software, unless that would take it over `limit` bytes.
 std::string marked_exif(const Metadata& metadata, const std::string& operation, Notices& notices,
                         size_t limit = SIZE_MAX);
-std::string marked_xmp(const Metadata& metadata, const std::string& operation, Notices& notices,
-                       size_t limit = SIZE_MAX);
+// The file with all of the metadata. `losses` gets a message if some of it found no place.
 Bytes marked_tiff(std::string_view file, const Metadata& metadata, const std::string& operation,
-                  Notices& notices);
+                  Notices& losses);
 
 }  // namespace onepass::tool

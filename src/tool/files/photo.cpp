@@ -7,6 +7,7 @@
 
 #include "tool/files/codec.h"
 #include "tool/files/mapped_file.h"
+#include "tool/files/record.h"
 
 namespace onepass::tool {
 namespace {
@@ -72,28 +73,18 @@ cv::Mat read_file(const std::filesystem::path& path, Extent extent, Origin& orig
   return codec_of(origin.format).read(file.content(), extent, origin, notices);
 }
 
-void notice_what_stays_behind(const Origin& origin, const Metadata& metadata, Format format,
-                              Notices& notices) {
-  std::set<std::string> lost = origin.unportable;
-  if (format == Format::kExr) {
-    const auto orientation = exif_numbers(metadata, "Orientation");
-    if (!metadata.exif.empty()) {
-      lost.insert(orientation.empty() || orientation[0] == 1 ? "EXIF" : "EXIF with orientation");
-    }
-    if (!metadata.xmp.empty()) {
-      lost.insert("XMP");
-    }
-    if (!metadata.profile.empty()) {
-      lost.insert("ICC profile");
-    }
-  }
+Record record_of(const Origin& origin) {
+  Record record = record_of(origin.metadata);
+  record.passes = std::max(record.passes, origin.is_marked ? 1 : 0);
+  return record;
+}
+
+std::string joined(const std::set<std::string>& names) {
   std::string list;
-  for (const std::string& name : lost) {
+  for (const std::string& name : names) {
     list += (list.empty() ? "" : ", ") + name;
   }
-  if (!list.empty()) {
-    notices.push_back("not carried over to " + std::string(codec_of(format).name) + ": " + list);
-  }
+  return list;
 }
 
 }  // namespace
@@ -118,9 +109,12 @@ Description describe(const std::filesystem::path& path) {
   Origin origin;
   Notices repeated_by_read_photo;
   read_file(path, Extent::kHeader, origin, repeated_by_read_photo);
-  const bool is_output = origin.is_marked || is_marked(origin.metadata);
-  return {origin.size, origin.is_float, is_output, camera_of(origin.metadata),
-          is_output ? std::nullopt : stops_of(origin.metadata)};
+  return {.size = origin.size,
+          .is_float = origin.is_float,
+          .passes = record_of(origin).passes,
+          .camera = camera_of(origin.metadata),
+          .exposure = exposure_of(origin.metadata),
+          .stops = std::nullopt};
 }
 
 Photo read_photo(const std::filesystem::path& path) {
@@ -135,6 +129,7 @@ Photo read_photo(const std::filesystem::path& path) {
     photo.notices.push_back("its content is " + std::string(codec_of(origin->format).name) +
                             ", whatever its name says");
   }
+  photo.is_srgb_converted = record_of(*origin).is_srgb_converted;
   photo.origin = std::move(origin);
   return photo;
 }
@@ -151,17 +146,21 @@ std::vector<uint8_t> encode(Photo& photo, const Encoding& encoding) {
   }
 
   Output output{joined_with_alpha(photo), {}, nullptr, encoding};
+  int passes = 1;
   if (origin != nullptr) {
-    output.metadata = origin->metadata;
-    if (!encoding.keeps_profile) {
-      output.metadata.profile.clear();
+    if (!origin->unkeepable.empty()) {
+      throw std::runtime_error("an output would lose its " + joined(origin->unkeepable));
     }
+    output.metadata = origin->metadata;
+    passes += record_of(*origin).passes;
     if (origin->format == format) {
       output.origin = origin;
-    } else {
-      notice_what_stays_behind(*origin, output.metadata, format, photo.notices);
+    } else if (!origin->unportable.empty()) {
+      photo.notices.push_back("not carried over to " + std::string(codec.name) + ": " +
+                              joined(origin->unportable));
     }
   }
+  bring_up_to_date(output.metadata, photo, encoding, passes, output.origin != nullptr);
   const bool was_premultiplied = origin != nullptr && origin->is_premultiplied;
   if (has_alpha(output.samples) &&
       (format == Format::kExr || (was_premultiplied && origin->format == format))) {

@@ -22,15 +22,20 @@ enum class Format : uint8_t { kJpeg, kPng, kTiff, kWebp, kExr };
 std::optional<Format> format_of_name(const std::filesystem::path& name);
 std::string_view extension_of(Format format);
 
+// The settings that EXIF records, each as the stops of light that it adds.
+struct Exposure {
+  std::optional<float> shutter, sensitivity, aperture;
+};
+
 // What a file says of itself, without decoding it.
 struct Description {
   cv::Size size;  // as stored, whatever the orientation tag says
   bool is_float = false;
-  bool is_output = false;  // of this tool
+  int passes = 0;  // through this tool; an original has had none
   // Make, model, lens and focal length, as far as EXIF has them.
   std::string camera;
-  // log2(shutter * ISO / f-number^2). Absent without a shutter time, and in this tool's own
-  // outputs, whose EXIF no longer describes their brightness.
+  Exposure exposure;
+  // Its exposure by EXIF, up to a constant that its set shares. `describe` leaves it out.
   std::optional<float> stops;
 };
 
@@ -52,6 +57,10 @@ struct Photo {
   cv::Mat pixels;
   cv::Mat alpha;                         // empty, or one channel of the same size and depth
   std::shared_ptr<const Origin> origin;  // null for a picture that came from no file
+  // For its exposure tags, if they should change.
+  std::optional<double> shutter_seconds;
+  // Whether `apply` took the camera model's values through the sRGB curve, to suit the depth.
+  bool is_srgb_converted = false;
   // What the user should hear about, such as a palette that became RGB.
   std::vector<std::string> notices;
 };
@@ -67,7 +76,8 @@ struct Encoding {
   bool keeps_profile = true;
 };
 
-// The bytes of the whole file. Adds a notice for anything that the file cannot keep.
+// The bytes of the whole file. It throws if something that the origin holds would be lost, unless
+// another format was asked for and has no place for it, which gets a notice.
 std::vector<uint8_t> encode(Photo& photo, const Encoding& encoding);
 
 }  // namespace onepass::tool

@@ -20,10 +20,19 @@ using namespace std::string_view_literals;
 constexpr size_t kInflatedLimit = size_t{64} << 20;
 constexpr auto kXmpKeyword = "XML:com.adobe.xmp"sv;
 
+// One that is copied without being understood.
+struct Chunk {
+  std::string name;
+  std::string data;
+};
+
 struct Settings {
   std::vector<Chunk> chunks;
   int bits = 0;  // of a sample; 0 for a palette
   bool is_interlaced = false;
+  std::string palette;
+  std::vector<size_t> background;  // grey or RGB, out of 65535
+  std::string trailer;
 };
 
 bool is_one_of(std::string_view name, std::initializer_list<std::string_view> names) {
@@ -113,11 +122,25 @@ std::string raw_profile_in(const std::string& text) {
   std::string data;
   words >> word >> word;
   while (words >> word) {
-    for (size_t i = 0; i + 1 < word.size(); i += 2) {
-      data += static_cast<char>(std::stoi(word.substr(i, 2), nullptr, 16));
-    }
+    data += from_hex(word);
   }
   return data;
+}
+
+std::vector<size_t> background_in(std::string_view data, const Settings& settings) {
+  std::vector<size_t> colour;
+  if (settings.bits == 0) {
+    for (size_t c = 0; c < 3; ++c) {
+      const size_t place = 3 * load_integer(data, 0, 1, Endian::kBig) + c;
+      colour.push_back(257 * load_integer(settings.palette, place, 1, Endian::kBig));
+    }
+    return colour;
+  }
+  const size_t white = (size_t{1} << std::clamp(settings.bits, 1, 16)) - 1;
+  for (size_t at = 0; at < data.size(); at += 2) {
+    colour.push_back(load_integer(data, at, 2, Endian::kBig) * 65535 / white);
+  }
+  return colour;
 }
 
 void read_ancillary(std::string_view name, std::string_view data, Origin& origin,
@@ -125,24 +148,31 @@ void read_ancillary(std::string_view name, std::string_view data, Origin& origin
   const bool is_text = is_one_of(name, {"tEXt", "zTXt", "iTXt"});
   const std::string_view keyword = is_text ? data.substr(0, data.find('\0')) : "";
   const bool is_safe_to_copy = (name[3] & 0x20) != 0;
+  Metadata& metadata = origin.metadata;
   if (name == "eXIf") {
-    read_exif_block(data, origin.metadata, notices);
+    metadata.exif.clear();  // any from a text chunk, which came before this standard one
+    read_exif_block(data, metadata);
   } else if (name == "iCCP") {
-    origin.metadata.profile = text_in(name, data);
-  } else if (keyword == kXmpKeyword) {
-    origin.metadata.xmp = text_in(name, data);
+    metadata.profile = text_in(name, data);
+  } else if (keyword == kXmpKeyword && metadata.xmp.empty()) {
+    metadata.xmp = text_in(name, data);
   } else if (is_one_of(keyword, {"Raw profile type exif", "Raw profile type APP1"}) &&
-             origin.metadata.exif.empty()) {
-    read_exif_block(raw_profile_in(text_in(name, data)), origin.metadata, notices);
+             metadata.exif_block.empty()) {
+    read_exif_block(raw_profile_in(text_in(name, data)), metadata);
+  } else if (name == "bKGD") {
+    settings.background = background_in(data, settings);
+    origin.unportable.insert("background colour");
   } else if (name == "acTL") {
     throw std::runtime_error("animated PNG is not supported");
   } else if (is_safe_to_copy || describes_colour(name) ||
-             is_one_of(name, {"tIME", "sCAL", "sTER", "sPLT"}) ||
-             (name == "bKGD" && settings.bits >= 8)) {
+             is_one_of(name, {"tIME", "sCAL", "sTER", "sPLT", "caBX"})) {
+    if (name == "caBX") {
+      notices.emplace_back(kStaleCredentials);
+    }
     settings.chunks.push_back({std::string(name), std::string(data)});
     origin.unportable.insert(is_text ? "text" : printable(name));
   } else if (!is_one_of(name, {"sBIT", "hIST", "iDOT"})) {  // these only describe the old samples
-    notices.push_back("its " + printable(name) + " chunk no longer applies, and was left out");
+    origin.unkeepable.insert(printable(name) + " chunk, which depends on the old pixels");
   }
 }
 
@@ -152,7 +182,9 @@ Settings read_chunks(std::string_view file, Origin& origin, Notices& notices) {
   }
   origin.size = checked_size(load_integer(file, 16, 4, Endian::kBig),
                              load_integer(file, 20, 4, Endian::kBig));
-  Settings settings{{}, file[25] == PNG_COLOR_TYPE_PALETTE ? 0 : file[24], file[28] != 0};
+  Settings settings;
+  settings.bits = file[25] == PNG_COLOR_TYPE_PALETTE ? 0 : file[24];
+  settings.is_interlaced = file[28] != 0;
   for (file.remove_prefix(8);;) {
     const size_t size = file.size() < 12 ? 0 : load_integer(file, 0, 4, Endian::kBig);
     if (size + 12 > file.size()) {
@@ -160,7 +192,14 @@ Settings read_chunks(std::string_view file, Origin& origin, Notices& notices) {
     }
     const std::string_view name = file.substr(4, 4);
     if (name == "IEND") {
+      settings.trailer = file.substr(size + 12);
+      if (!settings.trailer.empty()) {
+        origin.unportable.insert("the data after the picture");
+      }
       return settings;
+    }
+    if (name == "PLTE") {
+      settings.palette = file.substr(8, size);
     }
     const bool is_ancillary = (name[0] & 0x20) != 0;
     try {
@@ -171,7 +210,7 @@ Settings read_chunks(std::string_view file, Origin& origin, Notices& notices) {
         read_ancillary(name, file.substr(8, size), origin, settings, notices);
       }
     } catch (const std::logic_error&) {
-      notices.push_back("its " + printable(name) + " chunk is damaged, and was left out");
+      origin.unkeepable.insert("damaged " + printable(name) + " chunk");
     }
     file.remove_prefix(size + 12);
   }
@@ -187,12 +226,16 @@ void write_chunks(png_structp png, const Output& output, int bits, Notices& noti
     write("iCCP", std::string("ICC profile\0\0"sv) + deflated(metadata.profile));
   }
   write("eXIf", marked_exif(metadata, output.encoding.operation, notices));
-  write("iTXt", std::string(kXmpKeyword) + std::string(5, '\0') +
-                    marked_xmp(metadata, output.encoding.operation, notices));
+  write("iTXt", std::string(kXmpKeyword) + std::string(5, '\0') + metadata.xmp);
+  std::string background;
+  for (const size_t value : settings.background) {
+    background += stored_integer(bits == 16 ? value : (value + 128) / 257, 2, Endian::kBig);
+  }
+  if (!background.empty()) {
+    write("bKGD", background);
+  }
   for (const Chunk& chunk : settings.chunks) {
-    if (chunk.name == "bKGD" && bits != settings.bits) {
-      notices.emplace_back("its bKGD chunk no longer applies, and was left out");
-    } else if (output.encoding.keeps_profile || !describes_colour(chunk.name)) {
+    if (output.encoding.keeps_profile || !describes_colour(chunk.name)) {
       write(chunk.name, chunk.data);
     }
   }
@@ -265,6 +308,8 @@ Bytes write_png(const Output& output, Notices& notices) {
   }
   png_write_image(png, rows_of(samples).data());
   png_write_end(png, nullptr);
+  const std::string& trailer = output.settings<Settings>().trailer;
+  file.insert(file.end(), trailer.begin(), trailer.end());
   return file;
 }
 

@@ -196,8 +196,10 @@ cv::Mat read_samples(const Tiff& tiff, Origin& origin, Notices& notices) {
   if (model == PHOTOMETRIC_PALETTE && channels == 1 && depth == CV_8U) {
     notices.emplace_back("its palette became 8-bit RGB");
   } else if (model == PHOTOMETRIC_SEPARATED && channels == 4 && depth == CV_8U) {
-    notices.emplace_back("CMYK became RGB, without its colour profile");
-    origin.metadata.profile.clear();
+    notices.emplace_back("CMYK became RGB");
+    if (!origin.metadata.profile.empty()) {
+      origin.unkeepable.insert("CMYK profile");
+    }
   } else if (model != PHOTOMETRIC_YCBCR || channels != 3 || depth != CV_8U) {
     throw std::runtime_error("TIFF with " + std::to_string(channels) + " channels of " +
                              std::to_string(bits) + " bits in colour model " +
@@ -208,10 +210,10 @@ cv::Mat read_samples(const Tiff& tiff, Origin& origin, Notices& notices) {
 
 void read_metadata(const Tiff& tiff, Origin& origin, Notices& notices) {
   Metadata& metadata = origin.metadata;
-  if (TIFFIsBigTIFF(tiff.get()) != 0) {  // Exiv2 cannot read these
-    notices.emplace_back("BigTIFF became TIFF, with only its orientation, XMP and ICC profile");
-  } else {
-    read_tiff_tags(tiff.content(), metadata, notices);
+  const bool is_big = TIFFIsBigTIFF(tiff.get()) != 0;
+  read_tiff_tags(tiff.content(), is_big, metadata, origin.unkeepable);
+  if (is_big) {
+    notices.emplace_back("BigTIFF became TIFF, with the same tags");
   }
   if (const uint16_t orientation = tiff.field(TIFFTAG_ORIENTATION); orientation > 1) {
     metadata.exif["Exif.Image.Orientation"] = orientation;
@@ -225,7 +227,7 @@ void read_metadata(const Tiff& tiff, Origin& origin, Notices& notices) {
   const toff_t* offsets = nullptr;
   if (TIFFLastDirectory(tiff.get()) == 0 ||
       TIFFGetField(tiff.get(), TIFFTAG_SUBIFD, &count, &offsets) != 0) {
-    notices.emplace_back("its further pages or previews were left out");
+    origin.unkeepable.insert("further pages or previews");
   }
 }
 
@@ -248,7 +250,7 @@ Settings settings_of(const Tiff& tiff) {
 }
 
 // Exiv2 counts these among a file's layout, and will not add them afterwards.
-void set_resolution_and_colour(Tiff& tiff, const Output& output) {
+void set_layout_tags(Tiff& tiff, const Output& output) {
   const auto numbers = [&](const char* name) { return exif_numbers(output.metadata, name); };
   const auto across = numbers("XResolution");
   const auto down = numbers("YResolution");
@@ -258,6 +260,10 @@ void set_resolution_and_colour(Tiff& tiff, const Output& output) {
   }
   if (const auto unit = numbers("ResolutionUnit"); !unit.empty()) {
     TIFFSetField(tiff.get(), TIFFTAG_RESOLUTIONUNIT, cv::saturate_cast<uint16_t>(unit[0]));
+  }
+  if (const auto page = numbers("PageNumber"); page.size() == 2) {
+    tiff.set(TIFFTAG_PAGENUMBER, cv::saturate_cast<uint16_t>(page[0]),
+             cv::saturate_cast<uint16_t>(page[1]));
   }
   if (const auto white = numbers("WhitePoint"); white.size() == 2) {
     tiff.set(TIFFTAG_WHITEPOINT, white.data());
@@ -313,7 +319,7 @@ Bytes write_tiff(const Output& output, Notices& notices) {
   if (has_alpha(samples)) {
     tiff.set(TIFFTAG_EXTRASAMPLES, 1, &settings.alpha_kind);
   }
-  set_resolution_and_colour(tiff, output);
+  set_layout_tags(tiff, output);
   cv::Mat strip;  // a copy, since libtiff may apply the predictor in place
   for (int y = 0; y < samples.rows; y += strip_rows) {
     samples.rowRange(y, std::min(y + strip_rows, samples.rows)).copyTo(strip);
@@ -322,7 +328,13 @@ Bytes write_tiff(const Output& output, Notices& notices) {
                  0);
   }
   tiff.require(TIFFFlush(tiff.get()) != 0);
-  return marked_tiff(tiff.content(), output.metadata, output.encoding.operation, notices);
+  Notices losses;
+  Bytes file = marked_tiff(tiff.content(), output.metadata, output.encoding.operation, losses);
+  if (output.origin != nullptr && !losses.empty()) {
+    throw std::runtime_error(losses.front());
+  }
+  notices.insert(notices.end(), losses.begin(), losses.end());
+  return file;
 }
 
 }  // namespace onepass::tool

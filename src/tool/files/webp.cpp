@@ -3,6 +3,7 @@
 #include <webp/encode.h>
 #include <webp/mux.h>
 
+#include <algorithm>
 #include <stdexcept>
 
 #include "tool/files/codec.h"
@@ -14,13 +15,20 @@ constexpr float kLossyQuality = 98;
 constexpr float kLosslessEffort = 25;
 
 struct Settings {
-  std::vector<Chunk> chunks;
+  std::string other_chunks;  // as they are stored
+  std::string trailer;
   bool is_lossless = true;
 };
 
-Settings read_chunks(std::string_view file, Origin& origin, Notices& notices) {
+Settings read_chunks(std::string_view file, Origin& origin) {
   Settings settings;
-  file = file.substr(0, load_integer(file, 4, 4, Endian::kLittle) + size_t{8});
+  Metadata& metadata = origin.metadata;
+  const size_t end = std::min<size_t>(load_integer(file, 4, 4, Endian::kLittle) + 8, file.size());
+  settings.trailer = file.substr(end);
+  if (!settings.trailer.empty()) {
+    origin.unportable.insert("the data after the picture");
+  }
+  file = file.substr(0, end);
   for (size_t at = 12; at + 8 <= file.size();) {
     const std::string_view name = file.substr(at, 4);
     const size_t size = load_integer(file, at + 4, 4, Endian::kLittle);
@@ -28,16 +36,16 @@ Settings read_chunks(std::string_view file, Origin& origin, Notices& notices) {
     if (data.size() < size) {
       throw std::runtime_error("damaged WebP: the file is truncated");
     }
-    if (name == "EXIF") {
-      read_exif_block(data, origin.metadata, notices);
-    } else if (name == "XMP ") {
-      origin.metadata.xmp = data;
+    if (name == "EXIF" && metadata.exif_block.empty()) {
+      read_exif_block(data, metadata);
+    } else if (name == "XMP " && metadata.xmp.empty()) {
+      metadata.xmp = data;
     } else if (name == "ICCP") {
-      origin.metadata.profile = data;
+      metadata.profile = data;
     } else if (name == "VP8 ") {
       settings.is_lossless = false;
     } else if (!name.starts_with("VP8") && name != "ALPH") {
-      settings.chunks.push_back({std::string(name), std::string(data)});
+      settings.other_chunks.append(file.substr(at, 8 + size)).append(size % 2, '\0');
       origin.unportable.insert(printable(name));
     }
     at += 8 + size + size % 2;
@@ -78,7 +86,7 @@ Bytes encode_pixels(const cv::Mat& samples, bool is_lossless) {
 
 }  // namespace
 
-cv::Mat read_webp(std::string_view file, Extent extent, Origin& origin, Notices& notices) {
+cv::Mat read_webp(std::string_view file, Extent extent, Origin& origin, Notices& /*notices*/) {
   WebPBitstreamFeatures features;
   if (WebPGetFeatures(bytes_of(file), file.size(), &features) != VP8_STATUS_OK) {
     throw std::runtime_error("damaged WebP: its header cannot be read");
@@ -87,7 +95,7 @@ cv::Mat read_webp(std::string_view file, Extent extent, Origin& origin, Notices&
   if (features.has_animation != 0) {
     throw std::runtime_error("animated WebP is not supported");
   }
-  origin.settings = read_chunks(file, origin, notices);
+  origin.settings = read_chunks(file, origin);
   if (extent == Extent::kHeader) {
     return {};
   }
@@ -112,14 +120,15 @@ Bytes write_webp(const Output& output, Notices& notices) {
   };
   add("ICCP", output.metadata.profile);
   add("EXIF", marked_exif(output.metadata, output.encoding.operation, notices));
-  add("XMP ", marked_xmp(output.metadata, output.encoding.operation, notices));
-  for (const Chunk& chunk : settings.chunks) {
-    add(chunk.name, chunk.data);
-  }
+  add("XMP ", output.metadata.xmp);
   WebPData file{};
   const std::unique_ptr<WebPData, decltype(&WebPDataClear)> assembled(&file, WebPDataClear);
   require(WebPMuxAssemble(mux.get(), &file) == WEBP_MUX_OK);
-  return {file.bytes, file.bytes + file.size};
+  // libwebp would keep only the last chunk of each name.
+  std::string whole = std::string(text_of({file.bytes, file.size})) + settings.other_chunks;
+  whole.replace(4, 4, stored_integer(whole.size() - 8, 4, Endian::kLittle));
+  whole += settings.trailer;
+  return {whole.begin(), whole.end()};
 }
 
 }  // namespace onepass::tool

@@ -1,0 +1,13 @@
+// Telling photos from what earlier runs made of them and left in the same folder.
+#pragma once
+
+#include <vector>
+
+#include "tool/inputs.h"
+
+namespace onepass::tool {
+
+// Outputs whose own photos are elsewhere stay, since a run's results may be the next one's inputs.
+void pass_over_earlier_outputs(std::vector<Input>& inputs, Report& report);
+
+}  // namespace onepass::tool
