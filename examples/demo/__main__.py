@@ -9,8 +9,10 @@ from PIL.Image import DecompressionBombError
 
 from examples.demo.compare_speed import compare_speed
 from examples.demo.correct_photos import TOOL, correct_photos
+from examples.demo.folder import CORRECTED, MOSAICS, PICTURE, outputs_in
 from examples.demo.recover_camera import load_photo, recover_camera
 from examples.demo.train_on_text import train_on_text
+from examples.outputs import Outputs
 from onepass import _build_info
 
 
@@ -19,19 +21,26 @@ def main() -> None:
     parser.add_argument("--photo", type=Path, help="a photograph of your own")
     parser.add_argument("--output", type=Path, default=Path("output"), help="the pictures' folder")
     args = parser.parse_args()
-    picture = args.output / "camera.png"
+    outputs = outputs_in(args.output.expanduser())
+    path = args.photo and args.photo.expanduser()
     try:
-        photo = load_photo(args.photo and args.photo.expanduser())
+        photo = load_photo(path)
     except (OSError, DecompressionBombError) as error:
         sys.exit(f"Cannot read the photo {args.photo}: {error}")
-    mosaics, corrected = args.output / "photo_set.png", args.output / "photo_set"
-    if args.photo and any(
-        args.photo.resolve().is_relative_to(path.resolve())
-        for path in (picture, mosaics, corrected)
-    ):
+    if path and any(path.samefile(own) for own in outputs.found() if own.exists()):
         sys.exit(f"The photo {args.photo} would be overwritten; copy it elsewhere first")
-    args.output.mkdir(parents=True, exist_ok=True)
+    try:
+        with outputs.claimed():
+            failures = show(photo, outputs)
+    except OSError as error:
+        sys.exit(str(error))
+    if failures:
+        sys.exit(f"The demo failed: {', '.join(failures)}")
 
+
+def show(photo: torch.Tensor, outputs: Outputs) -> list[str]:
+    """Returns what went wrong."""
+    picture, mosaics = outputs.folder / PICTURE, outputs.folder / MOSAICS
     if _build_info.CPU_ONLY_REASON:
         print(f"onepass was built for the CPU alone, because {_build_info.CPU_ONLY_REASON}.")
     is_gpu = torch.cuda.is_available() and not _build_info.CPU_ONLY_REASON
@@ -40,7 +49,8 @@ def main() -> None:
     torch.manual_seed(0)
 
     print("\n1. Recovering a hidden camera from a photograph", flush=True)
-    before, after = recover_camera(photo.to(device), picture)
+    before, after = recover_camera(photo.to(device), outputs.draft / PICTURE)
+    outputs.publish()
     print(f"PSNR went from {before:.1f} dB to {after:.1f} dB. Before, after and target: {picture}")
 
     print("\n2. Training a next-word model on the Python language reference")
@@ -57,14 +67,13 @@ def main() -> None:
 
     print("\n4. Making nine overlapping photos agree, with onepass-isp", flush=True)
     if TOOL.exists():
-        first, last = correct_photos(corrected, mosaics)
+        first, last = correct_photos(outputs.draft / CORRECTED, outputs.draft / MOSAICS)
+        outputs.publish(keeps_the_rest=True)
         print(f"Overlaps differed by {first:.1f} levels, and now by {last:.1f}. Both: {mosaics}")
         checks["the photos do not agree to 4 levels"] = last < 4
     else:
-        print("Passed over, because the tool is not built. `make tool` builds it.")
-
-    if failures := [message for message, passed in checks.items() if not passed]:
-        sys.exit(f"The demo failed: {', '.join(failures)}")
+        print("Left out, because the tool is not built. `make tool` builds it, or says why not.")
+    return [message for message, passed in checks.items() if not passed]
 
 
 if __name__ == "__main__":

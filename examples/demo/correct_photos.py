@@ -29,7 +29,7 @@ def _mosaic(folder: Path) -> tuple[Image.Image, float]:
 
 def correct_photos(folder: Path, picture: Path) -> tuple[float, float]:
     """Returns how far overlapping photos differ, before and after."""
-    command = [TOOL, "correct", PHOTO_SET / "images", "--output", folder.absolute(), "--force"]
+    command = [TOOL, "correct", PHOTO_SET / "images", "--output", folder.absolute()]
     subprocess.run(list(map(str, command)), check=True)
     (first, before), (second, after) = _mosaic(PHOTO_SET / "images"), _mosaic(folder)
     Image.fromarray(np.hstack([np.asarray(first), np.asarray(second)])).save(picture)

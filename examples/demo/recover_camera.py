@@ -13,6 +13,7 @@ from tqdm import trange
 import onepass
 
 _LONGEST_SIDE = 512
+_CAPTION_HEIGHT = 32
 
 
 def load_photo(path: Path | None) -> Tensor:
@@ -82,15 +83,32 @@ def fit(camera: Camera, photo: Tensor, target: Tensor, steps: int = 800) -> None
             progress.set_postfix_str(f"{psnr(image, target):.1f} dB", refresh=False)
 
 
+def _caption(label: str, width: int) -> Image.Image:
+    caption = Image.new("RGB", (width, _CAPTION_HEIGHT), "white")
+    ImageDraw.Draw(caption).text((8, 6), label, "black", font_size=18)
+    return caption
+
+
 def save_side_by_side(images: dict[str, Tensor], path: Path) -> None:
     height, width, _ = next(iter(images.values())).shape
-    column, caption = max(width, 200), 32
-    sheet = Image.new("RGB", (column * len(images), height + caption), "white")
+    column = max(width, 200)
+    sheet = Image.new("RGB", (column * len(images), height + _CAPTION_HEIGHT), "white")
     for index, (label, image) in enumerate(images.items()):
         pixels = (255 * image).round().byte().cpu().numpy()
-        sheet.paste(Image.fromarray(pixels), (index * column, caption))
-        ImageDraw.Draw(sheet).text((index * column + 8, 6), label, "black", font_size=18)
+        sheet.paste(Image.fromarray(pixels), (index * column, _CAPTION_HEIGHT))
+        sheet.paste(_caption(label, column), (index * column, 0))
     sheet.save(path)
+
+
+def is_side_by_side(path: Path) -> bool:
+    """Whether `recover_camera` made this picture."""
+    try:
+        with Image.open(path) as sheet:
+            column = sheet.width // 3
+            last = sheet.crop((2 * column, 0, sheet.width, _CAPTION_HEIGHT))
+    except (OSError, Image.DecompressionBombError):
+        return False
+    return last.tobytes() == _caption("Target", column).tobytes()
 
 
 def recover_camera(photo: Tensor, picture: Path) -> tuple[float, float]:

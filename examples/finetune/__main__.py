@@ -33,7 +33,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--compare", action="store_true", help="also train without onepass, and plot both losses")
     add("--device", choices=["cpu", "cuda"], help="default: the GPU, where there is one")
     add("--save-every", type=int, default=200, help="steps between checkpoints")
-    add("--restart", action="store_true", help="delete the checkpoints instead of resuming them")
+    add("--restart", action="store_true", help="delete its own checkpoints, and start anew")
     return parser
 
 

@@ -1,8 +1,8 @@
 """Saves a run so that no crash can lose it, and resumes only the run that was saved."""
 
 import json
-import shutil
 import warnings
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -18,47 +18,99 @@ from torch.distributed.checkpoint.state_dict_saver import save as save_shards
 from examples.finetune.model import trained_weights
 from examples.finetune.settings import InputError
 from examples.finetune.trainer import Trainer
+from examples.outputs import Outputs, in_the_way
 
 _FORMAT = "onepass-finetune 1"
 _PREFIX = "checkpoint-"
+_RECORD = "run.json"
 _REMEDY = "Choose another --output, or delete it with --restart."
 
 warnings.filterwarnings("ignore", "torch.distributed is disabled")  # one process is no mistake
 
 
+def _record(path: Path) -> dict[str, Any] | None:
+    """None for what this trainer did not save: transformers' own has checkpoints of such names."""
+    try:
+        record = json.loads((path / _RECORD).read_text(encoding="utf-8"))
+    except (OSError, ValueError):
+        return None
+    return record if isinstance(record, dict) and record.get("format") == _FORMAT else None
+
+
+def _numbered(folder: Path) -> dict[Path, int]:
+    numbers = {path: path.name[len(_PREFIX) :] for path in folder.glob(f"{_PREFIX}*")}
+    return {path: int(number) for path, number in numbers.items() if number.isdecimal()}
+
+
 def saved_in(folder: Path) -> list[Path]:
-    """Oldest first."""
-    paths = [own for own in folder.glob(f"{_PREFIX}*") if own.name[len(_PREFIX) :].isdecimal()]
-    return sorted(paths, key=lambda path: int(path.name[len(_PREFIX) :]))
+    """This trainer's checkpoints, oldest first."""
+    steps = _numbered(folder)
+    return sorted(filter(_record, steps), key=steps.__getitem__)
 
 
-def save(trainer: Trainer, folder: Path) -> None:
-    draft, older = folder / f"{_PREFIX}draft", saved_in(folder)
-    if trainer.ranks.is_first:
-        shutil.rmtree(draft, ignore_errors=True)
-    trainer.ranks.wait()
-    state = _state(trainer)
+def _files_of(path: Path) -> list[Path]:
+    """The record comes last, so that a deletion that is cut short can be finished."""
+    return [*path.glob("__*_*.distcp"), path / ".metadata", path / _RECORD]
+
+
+def check_names(folder: Path, is_due: Callable[[int], bool], restarts: bool) -> None:
+    """Stops the run now if a checkpoint that it will save has no room."""
+    steps, own = _numbered(folder), saved_in(folder)
+    done = steps[own[-1]] if own and not restarts else 0
+    for path, step in steps.items():
+        if path in own:
+            others = [] if path.is_symlink() else sorted({*path.iterdir()} - {*_files_of(path)})
+        else:
+            others = [path]
+        if others and step > done and is_due(step):
+            raise in_the_way(others[0])
+        if path not in own:
+            print(f"{path} is not a checkpoint of this trainer, and is left alone.", flush=True)
+
+
+def is_finished(folder: Path) -> bool:
+    records = filter(None, map(_record, _numbered(folder)))
+    return any(len(record["losses"]) == record["run"]["--steps"] for record in records)
+
+
+def _delete(path: Path) -> None:
+    """Whatever somebody has put in its folder stays. Of a link, only the link goes."""
+    if path.is_symlink():
+        path.unlink()
+        return
+    for file in _files_of(path):
+        file.unlink(missing_ok=True)
+    if not any(path.iterdir()):
+        path.rmdir()
+
+
+def delete_all(folder: Path) -> None:
+    for path in saved_in(folder):
+        _delete(path)
+
+
+def save(trainer: Trainer, outputs: Outputs) -> None:
+    draft, state = outputs.draft / "checkpoint", _state(trainer)
     try:
         save_shards(state, checkpoint_id=draft)
     except CheckpointException as error:
         raise InputError(f"{draft} cannot be written: {_cause(error)}") from error
-    if trainer.ranks.is_first:
+
+    def replace_older() -> None:
+        older = saved_in(outputs.folder)
         record = {"format": _FORMAT, "run": _identity(trainer), "losses": trainer.losses}
         record["stepped"] = list(state["optimizer"]["state"])
-        (draft / "run.json").write_text(json.dumps(record), encoding="utf-8")
-        draft.rename(folder / f"{_PREFIX}{len(trainer.losses)}")
+        (draft / _RECORD).write_text(json.dumps(record), encoding="utf-8")
+        # A folder cannot be renamed over a file, or over a folder that holds anything.
+        draft.rename(outputs.folder / f"{_PREFIX}{len(trainer.losses)}")
         for path in older:
-            shutil.rmtree(path)
-    trainer.ranks.wait()
+            _delete(path)
+
+    trainer.ranks.on_first(replace_older)
 
 
 def resume(trainer: Trainer, path: Path) -> None:
-    try:
-        record = json.loads((path / "run.json").read_text(encoding="utf-8"))
-    except (OSError, ValueError) as error:
-        raise InputError(f"{path} is damaged or no checkpoint. {_REMEDY}") from error
-    if not isinstance(record, dict) or record.get("format") != _FORMAT:
-        raise InputError(f"{path} is not a checkpoint of this trainer. {_REMEDY}")
+    record = json.loads((path / _RECORD).read_text(encoding="utf-8"))
     if changes := [
         "other data" if name == "data" else f"{name} {record['run'][name]}, not {value}"
         for name, value in _identity(trainer).items()

@@ -1,7 +1,7 @@
 """This process's place among those that torchrun started, or its being alone."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -28,6 +28,19 @@ class Ranks:
     def wait(self) -> None:
         if self.count > 1:
             distributed.barrier()
+
+    def on_first(self, action: Callable[[], object]) -> None:
+        """The others wait for it, and all stop with its error."""
+        failure: list[str | None] = [None]
+        if self.is_first:
+            try:
+                action()
+            except (InputError, OSError) as error:
+                failure = [str(error)]
+        if self.count > 1:
+            distributed.broadcast_object_list(failure)
+        if failure[0] is not None:
+            raise InputError(failure[0])
 
 
 @contextmanager

@@ -42,6 +42,16 @@ def peak_bytes(device: torch.device) -> int:
     return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
 
 
+def has_results(folder: Path) -> bool:
+    """Whether `write_results` made the folder's results.json."""
+    try:
+        record = json.loads((folder / "results.json").read_text(encoding="utf-8"))
+        Result(**record["onepass"])
+    except (OSError, ValueError, LookupError, TypeError):
+        return False
+    return True
+
+
 def write_results(results: dict[str, Result], folder: Path) -> None:
     record = {name: asdict(result) for name, result in results.items()}
     (folder / "results.json").write_text(json.dumps(record, indent=1), encoding="utf-8")

@@ -1,9 +1,10 @@
 """A whole run: data, training with checkpoints, the saved model and the results."""
 
-import shutil
 import statistics
 import time
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from tqdm import tqdm
@@ -11,11 +12,13 @@ from tqdm import tqdm
 import onepass
 from examples.finetune import checkpoint
 from examples.finetune.data import read_examples
+from examples.finetune.folder import outputs_in
 from examples.finetune.model import load_model, load_tokenizer, save_model
 from examples.finetune.ranks import joined
 from examples.finetune.results import Result, peak_bytes, reset_peak, write_results
 from examples.finetune.settings import InputError, Settings
 from examples.finetune.trainer import Trainer
+from examples.outputs import Outputs
 
 
 @dataclass(frozen=True)
@@ -28,39 +31,51 @@ class Run:
 
     def start(self, data: Path | None, device_type: str, compares: bool) -> None:
         folders = {"onepass": self.output} | ({"stock": self.output / "stock"} if compares else {})
-        if Path(self.settings.model) in [(own / "model").resolve() for own in folders.values()]:
+        base, models = Path(self.settings.model), [own / "model" for own in folders.values()]
+        if base.exists() and any(own.exists() and own.samefile(base) for own in models):
             raise InputError("The result would overwrite --model. Choose another --output.")
-        with joined(device_type) as ranks:
+        outputs = {name: outputs_in(folder, self.settings) for name, folder in folders.items()}
+        with joined(device_type) as ranks, ExitStack() as claims:
             tokenizer = load_tokenizer(self.settings)
             examples = read_examples(data, tokenizer, self.settings.length)
             ranks.say(examples.summary())
+            for own in outputs.values():
+                ranks.on_first(
+                    partial(checkpoint.check_names, own.folder, self._is_due, self.restarts)
+                )
+                ranks.on_first(partial(claims.enter_context, own.claimed()))
             results = {}
-            for name, folder in folders.items():
+            for name, own in outputs.items():
                 model = load_model(self.settings, ranks, self.checkpoints_gradients)
                 trainer = Trainer(model, examples, self.settings, ranks, name == "stock")
-                results[name] = self._train(trainer, name, folder)
-                save_model(model, tokenizer, folder / "model", ranks)
+                results[name] = self._train(trainer, name, own)
+                save_model(model, tokenizer, own.draft / "model", ranks)
+                if ranks.is_first and name == "onepass":
+                    write_results(results, own.draft)
+                ranks.on_first(own.publish)
                 ranks.say(f"{name}: {results[name].summary()}")
                 del model, trainer
                 onepass.memory.release_host_memory()  # or the next run's peak would count this one
             if compares:
                 pairs = zip(*(result.losses for result in results.values()), strict=True)
                 ranks.say(f"The losses differ by at most {max(abs(a - b) for a, b in pairs):.1e}.")
-            if ranks.is_first:
-                write_results(results, self.output)
+                if ranks.is_first:
+                    write_results(results, outputs["onepass"].draft)
+                ranks.on_first(partial(outputs["onepass"].publish, keeps_the_rest=True))
             ranks.say(f"The model and losses.png are in {self.output}")
 
-    def _train(self, trainer: Trainer, name: str, folder: Path) -> Result:
-        ranks, steps, saved = trainer.ranks, self.settings.steps, checkpoint.saved_in(folder)
-        folder.mkdir(parents=True, exist_ok=True)
-        ranks.wait()
-        if saved and not self.restarts:
+    def _is_due(self, step: int) -> bool:
+        """Whether a checkpoint follows this step."""
+        steps = self.settings.steps
+        return step == steps or (step < steps and step % self.save_every == 0)
+
+    def _train(self, trainer: Trainer, name: str, outputs: Outputs) -> Result:
+        ranks, steps = trainer.ranks, self.settings.steps
+        if self.restarts:
+            ranks.on_first(partial(checkpoint.delete_all, outputs.folder))
+        elif saved := checkpoint.saved_in(outputs.folder):
             checkpoint.resume(trainer, saved[-1])
             ranks.say(f"{name}: resuming after step {len(trainer.losses)}")
-        elif ranks.is_first:
-            for path in saved:
-                shutil.rmtree(path)
-        ranks.wait()
 
         rates, peak, done = [], 0, len(trainer.losses)
         with tqdm(desc=name, total=steps, initial=done, disable=not ranks.is_first) as progress:
@@ -72,6 +87,6 @@ class Run:
                 status = f"loss {loss:.3f}, {rates[-1]:,.0f} tokens/s, peak {peak / 2**30:.2f} GiB"
                 progress.set_postfix_str(status, refresh=False)
                 progress.update()
-                if step % self.save_every == 0 or step == steps:
-                    checkpoint.save(trainer, folder)
+                if self._is_due(step):
+                    checkpoint.save(trainer, outputs)
         return Result(trainer.losses, statistics.median(rates) if rates else None, peak or None)

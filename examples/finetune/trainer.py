@@ -31,6 +31,10 @@ class Trainer:
     ) -> None:
         self.model, self.examples, self.settings, self.ranks = model, examples, settings, ranks
         self.losses: list[float] = []
+        # Before Ampere, as on a T4, torch only emulates bfloat16, more slowly than float32 runs.
+        self._autocasts = ranks.device.type == "cuda" and torch.cuda.is_bf16_supported(
+            including_emulation=False
+        )
         self._weights = [weight for weight in model.parameters() if weight.requires_grad]
         self.optimizer: torch.optim.Optimizer
         if is_stock:
@@ -38,9 +42,7 @@ class Trainer:
             self.optimizer = torch.optim.AdamW(self._weights, fused=is_on_gpu or None)
         else:
             onepass.integrations.transformers.patch(model)
-            self.optimizer = onepass.optim.AdamW(
-                self._weights, max_grad_norm=_MAX_GRAD_NORM, stochastic_rounding=True
-            )
+            self.optimizer = onepass.optim.AdamW(self._weights, max_grad_norm=_MAX_GRAD_NORM)
 
     def step(self) -> int:
         """Returns the number of tokens that all ranks have read, without padding."""
@@ -52,7 +54,7 @@ class Trainer:
         own = chosen[ranks.rank :: ranks.count]
         for start in range(0, len(own), settings.batch):
             indices = own[start : start + settings.batch]
-            with torch.autocast("cuda", torch.bfloat16, enabled=ranks.device.type == "cuda"):
+            with torch.autocast("cuda", torch.bfloat16, enabled=self._autocasts):
                 mean = self.model(**self._batch(indices), use_cache=False).loss
             share = mean * (self._targets(indices) / total)
             (share * ranks.count).backward()  # FSDP takes the mean over the ranks

@@ -26,7 +26,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--hold-out-every", type=int, default=Settings.hold_out_every, help="0 trains on all")
     add("--device", choices=["cpu", "cuda"], help="default: the GPU, where there is one")
     add("--save-every", type=int, default=1000, help="steps between checkpoints")
-    add("--restart", action="store_true", help="delete the checkpoint instead of resuming it")
+    add("--restart", action="store_true", help="delete its own checkpoint, and start anew")
     return parser
 
 

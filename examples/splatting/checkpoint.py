@@ -4,6 +4,7 @@ import os
 import pickle
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -12,6 +13,7 @@ from examples.splatting.trainer import Trainer
 
 _FORMAT = "onepass-splatting 1"
 _REMEDY = "Choose another --output, or delete it with --restart."
+_MOVE_IT = "Move it, or choose another --output."
 
 
 def save(trainer: Trainer, path: Path) -> None:
@@ -27,15 +29,23 @@ def save(trainer: Trainer, path: Path) -> None:
         draft.unlink(missing_ok=True)
 
 
-def resume(trainer: Trainer, path: Path) -> None:
-    # A GPU's checkpoint must open on a CPU, if only to say that it does not belong there.
-    location = "cpu" if trainer.settings.device == "cpu" else None
+def _load(path: Path, location: str | None) -> dict[str, Any]:
     try:
         saved = torch.load(path, location, weights_only=True)
     except (OSError, RuntimeError, EOFError, LookupError, ValueError, pickle.PickleError) as error:
-        raise InputError(f"{path} is damaged or no checkpoint. {_REMEDY}") from error
+        raise InputError(f"{path} is damaged or no checkpoint. {_MOVE_IT}") from error
     if not isinstance(saved, dict) or saved.get("format") != _FORMAT:
-        raise InputError(f"{path} is not a checkpoint of this trainer. {_REMEDY}")
+        raise InputError(f"{path} is not a checkpoint of this trainer. {_MOVE_IT}")
+    return saved
+
+
+def check_is_own(path: Path) -> None:
+    _load(path, "cpu")
+
+
+def resume(trainer: Trainer, path: Path) -> None:
+    # A GPU's checkpoint must open on a CPU, if only to say that it does not belong there.
+    saved = _load(path, "cpu" if trainer.settings.device == "cpu" else None)
     if changes := [
         f"--{name.replace('_', '-')} {saved['settings'][name]}, not {value}"
         for name, value in asdict(trainer.settings).items()

@@ -3,6 +3,8 @@
 import json
 import re
 import statistics
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import gsplat
@@ -11,10 +13,33 @@ from PIL import Image, ImageDraw
 from torch import Tensor
 
 import onepass
+from examples.outputs import Outputs
 from examples.splatting.scene import View
+from examples.splatting.settings import Settings
 from examples.splatting.trainer import Trainer
 
 Scores = dict[str, float]
+
+_SCENE_FILES = ["scene.ply", "scores.json", "pictures/held_out_*.png", "pictures/training_*.png"]
+_CAMERA_FILES = ["calibration.json", "report/camera_*_ppisp_report.p[dn][fg]"]
+
+
+def _unrecorded(folder: Path) -> Iterator[Path]:
+    """The scores are written last, and a calibration only ever with its report."""
+    try:
+        scores = json.loads((folder / "scores.json").read_bytes())
+        is_finished = "aligned_psnr" in scores["training"] and "held_out" in scores
+    except (OSError, ValueError, LookupError, TypeError):
+        is_finished = False
+    if is_finished:
+        has_report = any(folder.glob(_CAMERA_FILES[1]))
+        for pattern in _SCENE_FILES + (_CAMERA_FILES if has_report else []):
+            yield from folder.glob(pattern)
+
+
+def outputs_in(folder: Path, settings: Settings) -> Outputs:
+    patterns = _SCENE_FILES + ([] if settings.correction == "none" else _CAMERA_FILES)
+    return Outputs(folder, "splatting", patterns, partial(_unrecorded, folder))
 
 
 def _psnr(image: Tensor, photo: Tensor) -> float:

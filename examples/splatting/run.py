@@ -1,5 +1,6 @@
 """A whole run: read, resume, train, write."""
 
+import os
 from importlib import import_module
 from pathlib import Path
 
@@ -41,16 +42,19 @@ def run(folder: Path, output: Path, settings: Settings, save_every: int, restart
     )
     if settings.device == "cpu" and max(scene.training[0].lens.size) > 200:
         print("The CPU renderer is meant for photos about 100 pixels wide: see --downscale.")
-    output.mkdir(parents=True, exist_ok=True)
-    path = output / "checkpoint.pt"
-    if restart:
-        path.unlink(missing_ok=True)
-    if path.exists():
-        checkpoint.resume(trainer, path)
-        print(f"Resuming {path} after step {trainer.step:,} of {settings.steps:,}")
-    _train(trainer, path, save_every)
+    outputs, path = results.outputs_in(output, settings), output / "checkpoint.pt"
+    with outputs.claimed():
+        if restart and os.path.lexists(path):
+            checkpoint.check_is_own(path)
+            path.unlink()
+        if os.path.lexists(path):
+            checkpoint.resume(trainer, path)
+            print(f"Resuming {path} after step {trainer.step:,} of {settings.steps:,}")
+        _train(trainer, path, save_every)
+        all_scores = results.write(trainer, outputs.draft)
+        outputs.publish()
 
-    for kind, scores in results.write(trainer, output).items():
+    for kind, scores in all_scores.items():
         if scores:
             line = "{} views: PSNR {psnr:.2f} dB, {aligned_psnr:.2f} once aligned; SSIM {ssim:.3f}"
             print(line.format(kind.replace("_", "-").capitalize(), **scores))

@@ -10,22 +10,15 @@ import torch
 
 pytest.importorskip("peft", reason="needs `make finetune-environment`")
 
-import peft
 import transformers
 
 from examples.finetune import checkpoint
-from examples.finetune.__main__ import main
 from examples.finetune.data import IGNORED, read_examples
 from examples.finetune.settings import InputError
-from examples.finetune.trainer import Trainer
-from language_models import make_model, make_tokenizer
+from finetune_runs import SUMS, Command, as_lines, interrupt
+from language_models import make_tokenizer
 
 ROOT = Path(__file__).parents[2]
-SUMS = [{"prompt": f"{a} + {b} =", "completion": f" {a + b}" * b} for a in range(5) for b in (1, 7)]
-
-
-def as_lines(records):
-    return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
 
 
 @pytest.fixture
@@ -102,39 +95,6 @@ def test_a_bad_file_names_the_cause(content, pattern, read):
         read(content)
 
 
-class Command:
-    def __init__(self, folder, device="cpu", family="llama"):
-        self.folder, self.data, self.model = folder, folder / "my [sums] $1.jsonl", folder / "base"
-        self.data.write_text(as_lines(SUMS))
-        make_model(family, tie_word_embeddings=True, initializer_range=0.1).save_pretrained(
-            self.model
-        )
-        make_tokenizer().save_pretrained(self.model)
-        self.common = [self.data, "--model", self.model, "--device", device]
-        self.common += ["--steps", "6", "--length", "32", "--lr", "1e-2", "--save-every", "2"]
-
-    def arguments(self, output, flags=""):
-        return [*map(str, self.common), "--output", str(self.folder / output), *flags.split()]
-
-    def run(self, output, flags=""):
-        main(self.arguments(output, flags))
-        return self.results(output)
-
-    def results(self, output):
-        return json.loads((self.folder / output / "results.json").read_text())
-
-    def weights(self, output):
-        """Through the ordinary loaders, with any adapter merged."""
-        folder = self.folder / output / "model"
-        if (folder / "adapter_config.json").exists():
-            return (
-                peft.AutoPeftModelForCausalLM.from_pretrained(folder)
-                .merge_and_unload()
-                .state_dict()
-            )
-        return transformers.AutoModelForCausalLM.from_pretrained(folder).state_dict()
-
-
 @pytest.mark.parametrize("flags", ["", "--lora 4 --gradient-checkpointing --accumulate 2"])
 def test_the_loss_falls_as_the_stock_one_does(flags, device, tmp_path, capsys):
     command = Command(tmp_path, device)
@@ -150,18 +110,22 @@ def test_the_loss_falls_as_the_stock_one_does(flags, device, tmp_path, capsys):
     assert not torch.equal(command.weights("out")[key], base[key])
 
 
-def interrupt(command, output, flags, monkeypatch):
-    step = Trainer.step
+@pytest.mark.gpu
+@pytest.mark.parametrize(("major", "expected"), [(7, torch.float32), (8, torch.bfloat16)])
+def test_products_are_bfloat16_only_where_the_gpu_has_it(major, expected, tmp_path, monkeypatch):
+    def is_supported(including_emulation=True):
+        return major >= 8 or including_emulation
 
-    def interrupted(trainer):
-        if len(trainer.losses) == 3:
-            raise KeyboardInterrupt
-        return step(trainer)
+    def note(module, _, output):
+        if type(module).__name__ == "LlamaMLP":
+            seen.add(output.dtype)
 
-    with monkeypatch.context() as context:
-        context.setattr(Trainer, "step", interrupted)
-        with pytest.raises(SystemExit, match="Interrupted"):
-            command.run(output, flags)
+    seen = set()
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", is_supported)
+    with torch.nn.modules.module.register_module_forward_hook(note):
+        losses = Command(tmp_path, "cuda").run("out")["onepass"]["losses"]
+    assert seen == {expected}
+    assert losses[-1] < losses[0] - 0.1
 
 
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")

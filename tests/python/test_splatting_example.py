@@ -161,6 +161,7 @@ def test_an_interrupted_command_resumes(folder, monkeypatch, capsys):
     output = run_briefly(folder.rename(folder.with_name("moved")), "--correction=none")
     assert "after step 2 of 5" in capsys.readouterr().out
     assert {path.name for path in output.iterdir()} == {
+        ".onepass-splatting.sha256",
         "checkpoint.pt",
         "pictures",
         "scene.ply",
