@@ -180,8 +180,10 @@ Settings read_chunks(std::string_view file, Origin& origin, Notices& notices) {
   if (file.size() < 33 || file.substr(12, 4) != "IHDR") {
     fail(nullptr, "it has no header");
   }
-  origin.size = checked_size(load_integer(file, 16, 4, Endian::kBig),
-                             load_integer(file, 20, 4, Endian::kBig));
+  const auto side = [&](size_t at) {
+    return static_cast<int64_t>(load_integer(file, at, 4, Endian::kBig));
+  };
+  origin.size = checked_size(side(16), side(20));
   Settings settings;
   settings.bits = file[25] == PNG_COLOR_TYPE_PALETTE ? 0 : file[24];
   settings.is_interlaced = file[28] != 0;

@@ -63,8 +63,11 @@ std::string take(Exiv2::XmpData& xmp, const std::string& key) {
   return value;
 }
 
-// To six digits.
+// To six digits. EXIF writes 0/0 for what is unknown.
 Fraction fraction_of(double value) {
+  if (!(std::abs(value) < INT32_MAX)) {
+    return {0, 0};
+  }
   const double digits = std::clamp(5 - std::floor(std::log10(std::abs(value))), 0.0, 9.0);
   const int64_t denominator = std::llround(std::pow(10, digits));
   const int64_t numerator = std::llround(value * static_cast<double>(denominator));
