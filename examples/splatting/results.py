@@ -21,7 +21,7 @@ from examples.splatting.trainer import Trainer
 Scores = dict[str, float]
 
 _SCENE_FILES = ["scene.ply", "scores.json", "pictures/held_out_*.png", "pictures/training_*.png"]
-_CAMERA_FILES = ["calibration.json", "report/camera_*_ppisp_report.p[dn][fg]"]
+_CAMERA_FILES = ["calibration.json", "report/camera_*_ppisp_report.*"]
 
 
 def _unrecorded(folder: Path) -> Iterator[Path]:

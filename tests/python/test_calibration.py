@@ -135,6 +135,7 @@ def test_what_the_file_lacks_is_an_error_or_left_alone(source, path):
         (["images", "a.jpg", "camera"], "drone", r'camera is "drone", which is not among'),
         (["images", "a.jpg", "group"], 0.5, r"group is 0.5, expected a whole number from 0"),
         (["images", "a.jpg", "group"], 1e30, r"group is 1e\+30, expected a whole number"),
+        (["images", "a.jpg", "group"], float("nan"), r"group is nan, expected a whole number"),
         (["cameras", "tele", "crf", 2, 1], None, r'cameras\["tele"\].crf\[2\]\[1\] is null'),
         (["cameras", "tele", "vignetting", 0, 0], 1e39, r"vignetting\[0\]\[0\] is 1e\+39"),
     ],

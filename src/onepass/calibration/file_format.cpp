@@ -25,7 +25,7 @@ void check_version(const Field& file) {
 
 int64_t read_group(const Field& field) {
   const double number = field.number();
-  if (!(number >= 0 && number < kMaxImages) || number != std::floor(number)) {
+  if (number < 0 || number >= kMaxImages || number != std::floor(number)) {
     refuse(field.label(), " is ", number, ", expected a whole number from 0 to ", kMaxImages - 1);
   }
   return static_cast<int64_t>(number);
