@@ -7,6 +7,7 @@
 #include "isp/tile_stream.cuh"
 #include "launch.cuh"
 #include "onepass/isp/apply.h"
+#include "onepass/isp/bad_pixels.h"
 #include "onepass/isp/image_constants.h"
 #include "onepass/isp/inverse_math.h"
 #include "onepass/isp/pixel_math.h"
@@ -99,15 +100,36 @@ __global__ void __launch_bounds__(kThreads, kBackwardBlocks)
   const float scale = gradients.scale();
   const ImageRows rows(inputs, image);
   const ImageConstants& constants = derive_constants<Direction>(inputs, rows);
-  GradientSums<float> sums{};
-  with_warps_pipeline<Direction>(rows, [&](auto pipeline) {
-    stream.transform([&](const auto& tile) {
-      tile.template map<1>(
-          [&](const Rgb<float>& pixel, const Rgb<float>& grad, Position<float> at) {
-            return pipeline.backward(constants, pixel, at, times(grad, scale), sums);
-          });
+  const int64_t earlier_pixels = image * split.pixels;
+  const auto is_bad = [&](int64_t index, const Rgb<float>& pixel, const Rgb<float>& grad,
+                          Position<float> at) {
+    if (!is_bad_pixel<T>(pixel, grad, at)) {
+      return false;
+    }
+    clear_gradient_if_unused<T>(inputs, earlier_pixels + index, grad, gradients.rgb);
+    return true;
+  };
+  GradientSums<float> sums;
+  // The two passes of bad_pixels.h share their code, which has to stay small and round alike.
+#pragma unroll 1
+  for (bool skips_bad_pixels = false;; skips_bad_pixels = true) {
+    sums = {};
+    with_warps_pipeline<Direction>(rows, [&](auto pipeline) {
+      stream.transform([&](const auto& tile) {
+        if (skips_bad_pixels) {
+          tile.drop_if(is_bad);
+        }
+        tile.template map<1>(
+            [&](const Rgb<float>& pixel, const Rgb<float>& grad, Position<float> at) {
+              return pipeline.backward(constants, pixel, at, times(grad, scale), sums);
+            });
+      });
     });
-  });
+    if (skips_bad_pixels || __all_sync(cuda::kWholeWarp, static_cast<int>(are_finite(sums))) != 0) {
+      break;
+    }
+    stream.rewind();
+  }
   include_gain(rows, constants, sums);
   store_block_sums(sums, block_sums[cuda::block_index()]);
 }

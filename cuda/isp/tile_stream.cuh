@@ -128,6 +128,27 @@ class TileStream {
         replace(step * cuda::kWarpSize + cuda::lane_index(), centre.position);
       }
     }
+
+    // Zeroes all that was loaded of each pixel for which `is_dropped(its place in the image, pixel,
+    // its upstream gradient, position)` holds. The position is 0 unless it was loaded too.
+    template <typename IsDropped>
+    __device__ void drop_if(const IsDropped& is_dropped) const {
+#pragma unroll 1
+      for (int index = cuda::lane_index(); index < kTilePixels; index += cuda::kWarpSize) {
+        std::array<float, 2> position{};
+        if (has_coords) {
+          position = split.to_sensor(coords.pixel(index)[0], coords.pixel(index)[1]);
+        }
+        if (is_dropped(first + index, tiles.front().get(index), tiles.back().get(index),
+                       position)) {
+          tiles.front().set(index, {});
+          tiles.back().set(index, {});
+          if (has_coords) {
+            coords.set(index, {});
+          }
+        }
+      }
+    }
   };
 
   static cuda::BlockShape block_shape(const ApplyInputs& inputs) {
@@ -147,6 +168,12 @@ class TileStream {
         image_offset_(image * split.pixels * sources[0].channels()),
         first_(part * split.part_start + int64_t{kTilePixels} * warp_),
         end_(std::min(part * split.part_start + split.reach, split.pixels)) {
+    prefetch(first_, 0);
+  }
+
+  // After a transform, prepares another over the same tiles, which writes nothing.
+  __device__ void rewind() {
+    batch_ = nullptr;
     prefetch(first_, 0);
   }
 

@@ -4,6 +4,7 @@
 
 #include "onepass/isp/apply.h"
 #include "onepass/isp/apply_simd.h"
+#include "onepass/isp/bad_pixels.h"
 #include "onepass/isp/image_constants.h"
 
 namespace onepass::isp {
@@ -73,7 +74,14 @@ void backward(const CpuContext& context, const ApplyInputs& inputs, const ImageV
   const auto loop =
       with_isa(context.isa, [](auto isa) { return ApplyLoops<isa, Direction>::backward; });
   context.threads.for_each(segments.count(), segments_per_thread(inputs), [&](int64_t index) {
-    partials[index] = loop(inputs, segments[index], grad_out, gradients.scale(), gradients.rgb);
+    const auto pass = [&](bool skips_bad_pixels) {
+      return loop(inputs, segments[index], grad_out, gradients.scale(), gradients.rgb,
+                  skips_bad_pixels);
+    };
+    partials[index] = pass(false);
+    if (!are_finite(partials[index])) {
+      partials[index] = pass(true);
+    }
   });
   if (gradients.wants_tables()) {
     add_table_gradients(inputs, segments, partials, gradients.tables);

@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "onepass/core/lanes.h"
+#include "onepass/isp/bad_pixels.h"
 #include "onepass/isp/inverse_math.h"
 #include "onepass/isp/pixel_math.h"
 
@@ -32,6 +33,20 @@ struct alignas(64) Planes {
     ONEPASS_UNROLL
     for (int c = 0; c < kChannels; ++c) {
       values[c].store(&planes[c][pixel]);
+    }
+  }
+
+  [[nodiscard]] ONEPASS_INLINE std::array<float, kChannels> one(int pixel) const {
+    std::array<float, kChannels> values;
+    for (int c = 0; c < kChannels; ++c) {
+      values[c] = planes[c][pixel];
+    }
+    return values;
+  }
+
+  ONEPASS_INLINE void clear(int pixel) {
+    for (int c = 0; c < kChannels; ++c) {
+      planes[c][pixel] = 0;
     }
   }
 };
@@ -188,6 +203,21 @@ void find_positions(const ApplyInputs& inputs, const Block& block, Planes<2>& po
   }
 }
 
+void clear_bad_pixels(const ApplyInputs& inputs, const Block& block, Planes<3>& rgb,
+                      Planes<3>& grad, Planes<2>& positions, void* grad_rgb) {
+  with_element_type(inputs.rgb.dtype, [&]<typename T>(T) {
+    for (int pixel = 0; pixel < block.count; ++pixel) {
+      if (is_bad_pixel<T>(rgb.one(pixel), grad.one(pixel), positions.one(pixel))) {
+        clear_gradient_if_unused<T>(inputs, block.place_in_batch(inputs.rgb) + pixel,
+                                    grad.one(pixel), grad_rgb);
+        rgb.clear(pixel);
+        grad.clear(pixel);
+        positions.clear(pixel);
+      }
+    }
+  });
+}
+
 template <typename Direction>
 ImageConstants image_constants(const ApplyInputs& inputs, const ImageRows& rows) {
   ImageConstants constants{};
@@ -224,7 +254,7 @@ template <CpuIsa kIsa, typename Direction>
 GradientSums<float> ApplyLoops<kIsa, Direction>::backward(const ApplyInputs& inputs,
                                                           Segment segment,
                                                           const ImageView& grad_out, float scale,
-                                                          void* grad_rgb) {
+                                                          void* grad_rgb, bool skips_bad_pixels) {
   const ImageRows rows(inputs, segment.line);
   const ImageConstants constants = image_constants<Direction>(inputs, rows);
   GradientSums<LaneSum> lane_sums;
@@ -235,6 +265,9 @@ GradientSums<float> ApplyLoops<kIsa, Direction>::backward(const ApplyInputs& inp
     gather(inputs.rgb, block, rgb);
     gather(grad_out, block, grad);
     find_positions(inputs, block, positions);
+    if (skips_bad_pixels) {
+      clear_bad_pixels(inputs, block, rgb, grad, positions, grad_rgb);
+    }
     with_pipeline<Direction>(rows.has_frame(), rows.has_camera(), [&](auto pipeline) {
       for (int pixel = 0; pixel < block.count; pixel += kLanes) {
         Lookahead(inputs.rgb.data, inputs.rgb, block).fetch(pixel);
@@ -244,7 +277,7 @@ GradientSums<float> ApplyLoops<kIsa, Direction>::backward(const ApplyInputs& inp
                                           times(grad.get(pixel), WideLanes(scale)), lane_sums));
       }
     });
-    if (grad_rgb != nullptr) {
+    if (grad_rgb != nullptr && !skips_bad_pixels) {
       scatter(grad, grad_out, block, grad_rgb);
     }
   });
