@@ -150,6 +150,15 @@ def regularizer(tables: Sequence[Tensor], weights: Sequence[float]) -> Tensor:
     return torch.stack(terms) @ color.new_tensor(weights)
 
 
+def seen_by_controller(rgb: Tensor, mask: Tensor | None) -> Tensor:
+    """In `PPISP.loss`, what a mask leaves out has the mean colour of the rest of its image."""
+    if mask is None:
+        return rgb
+    kept = mask[..., None].expand_as(rgb)
+    total, count = (x.sum((-3, -2), keepdim=True) for x in (rgb.where(kept, 0), kept))
+    return rgb.where(kept, total / count.clamp(min=1))
+
+
 def controller(image: Tensor, prior: Tensor, parameters: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     """A controller's exposure and colour for one image, layer by layer."""
     conv1, conv2, conv3, *trunk, exposure_head, color_head = zip(
@@ -185,11 +194,24 @@ def ssim(
         across = functional.conv2d(image, weights, padding=padding, groups=3)
         return functional.conv2d(across, weights.mT, padding=padding, groups=3)
 
-    mean_x, mean_y = blur(x), blur(y)
+    mean, counts = blur, None
+    if mask is not None:
+        # A window counts if its centre is kept, and averages over its kept pixels and the padding.
+        kept = mask.expand(pred.shape[:-1]).reshape(-1, 1, *x.shape[2:]).expand_as(x)
+        counts = kept if padding == "same" else kept[..., 5:-5, 5:-5]
+        share = (1 - blur((~kept).to(x.dtype))).where(counts, 1)
+
+        def mean(image: Tensor) -> Tensor:
+            return blur(image) / share
+
+    mean_x, mean_y = mean(x), mean(y)
     product, squares = mean_x * mean_y, mean_x.square() + mean_y.square()
-    covariance, variances = blur(x * y) - product, blur(x * x) + blur(y * y) - squares
+    covariance, variances = mean(x * y) - product, mean(x * x) + mean(y * y) - squares
     c1, c2 = 0.01**2, 0.03**2
-    return ((2 * product + c1) * (2 * covariance + c2) / ((squares + c1) * (variances + c2))).mean()
+    scores = (2 * product + c1) * (2 * covariance + c2) / ((squares + c1) * (variances + c2))
+    if counts is None:
+        return scores.mean()
+    return 1 - ((1 - scores) * counts).sum() / counts.sum().clamp(min=1)
 
 
 def photometric_loss(

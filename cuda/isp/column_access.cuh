@@ -108,17 +108,17 @@ class PairReader {
         pred_(column_of(inputs.pred, at)),
         target_(column_of(inputs.target, at)),
         mask_(column_of(inputs.mask.data, inputs.mask.offset(at.image, at.row, at.column),
-                        inputs.mask.strides[1], at)) {}
+                        inputs.mask.strides[1], at, kPaddingIsKept)) {}
 
-  // Rows that are not `wanted` read as zero.
+  // Rows that are not `wanted` read as padding.
   template <size_t kCount>
   __device__ void load(Bits wanted, Pending<kCount>& pending) {
     Formats::with_pred(inputs_,
-                       [&]<typename T>(T) { load<WordFor<T>>(pred_, wanted, pending.pred); });
-    Formats::with_target(inputs_,
-                         [&]<typename T>(T) { load<WordFor<T>>(target_, wanted, pending.target); });
+                       [&]<typename T>(T) { load<WordFor<T>>(pred_, wanted, 0, pending.pred); });
+    Formats::with_target(
+        inputs_, [&]<typename T>(T) { load<WordFor<T>>(target_, wanted, 0, pending.target); });
     if (Formats::has_mask(inputs_)) {
-      load<uint8_t>(mask_, wanted, pending.mask);
+      load<uint8_t>(mask_, wanted, kPaddingIsKept, pending.mask);
     }
   }
 
@@ -140,7 +140,7 @@ class PairReader {
 #pragma unroll
       for (size_t row = 0; row < kCount; ++row) {
         if (has(left_out, static_cast<int>(row))) {
-          pred[row] = target[row] = 0;
+          pred[row] = target[row] = kLeftOut;
         }
       }
     }
@@ -154,29 +154,35 @@ class PairReader {
  private:
   using Source = Column<const char>;
 
-  // A column beside the image reads one zero over and over, so that its warp does not diverge.
+  // Beyond the image, samples are 0 and the mask is this.
+  static constexpr uint32_t kPaddingIsKept = 1;
+
+  // A column beside the image reads `padding`, 0 or 1, over and over, so that its warp does not
+  // diverge.
   __device__ static Source column_of(const void* data, int64_t offset_bytes, int64_t row_bytes,
-                                     const SamplePlace& at) {
+                                     const SamplePlace& at, uint32_t padding) {
     static const uint32_t zero = 0;
-    return at.is_beside_image ? Source(reinterpret_cast<const char*>(&zero), 0)
-                              : Source(static_cast<const char*>(data) + offset_bytes, row_bytes);
+    static const uint32_t one = 1;
+    return at.is_beside_image
+               ? Source(reinterpret_cast<const char*>(padding == 0 ? &zero : &one), 0)
+               : Source(static_cast<const char*>(data) + offset_bytes, row_bytes);
   }
 
   __device__ static Source column_of(const SampleView& view, const SamplePlace& at) {
     const int64_t bytes = view.is_bytes ? 1 : size_of(view.dtype);
     return column_of(view.data,
                      bytes * offset_of(view.strides, at.image, at.row, at.column, at.channel),
-                     bytes * view.strides[1], at);
+                     bytes * view.strides[1], at, 0);
   }
 
   template <typename Word, size_t kCount>
-  __device__ static void load(Source& source, Bits wanted, Raw<kCount>& raw) {
+  __device__ static void load(Source& source, Bits wanted, uint32_t padding, Raw<kCount>& raw) {
     source.template advance<kCount>(
         wanted,
         [&](int row, const char* address) {
           raw[row] = __ldg(reinterpret_cast<const Word*>(address));
         },
-        [&](int row) { raw[row] = 0; });
+        [&](int row) { raw[row] = padding; });
   }
 
   template <typename T, size_t kCount>

@@ -1,11 +1,12 @@
 // The photometric loss on the GPU: one kernel over the images and a small one to finish. A mask is
-// counted first, because L1's gradient depends on how many pixels it keeps.
+// surveyed first, because the gradient depends on how much it keeps.
 #include <algorithm>
 #include <cstdint>
 
 #include "block_team.cuh"
 #include "isp/photometric_strip.cuh"
 #include "launch.cuh"
+#include "onepass/isp/mask_survey.h"
 #include "onepass/isp/photometric.h"
 #include "onepass/isp/photometric_finish.h"
 #include "pack.cuh"
@@ -14,9 +15,8 @@
 namespace onepass::isp {
 namespace {
 
-constexpr int kCountBlocks = 256;
-constexpr int kCountThreads = 512;
-constexpr int kCountStretch = 768;
+constexpr int kSurveyBlocks = 256;
+constexpr int kSurveyThreads = 256;
 constexpr int kScaleThreads = 256;
 constexpr int kPack = 4;
 
@@ -56,48 +56,33 @@ struct Tiling {
   }
 };
 
-// A warp takes a stretch of a row at a time.
-__global__ void __launch_bounds__(kCountThreads, 2)
-    count_kept_pixels(const __grid_constant__ StridedBytes<3> mask, Segments stretches,
-                      Divider height, int64_t* counts) {
-  constexpr int kWarps = kCountThreads / cuda::kWarpSize;
-  int64_t kept = 0;
-  for (int64_t index = cuda::block_index() * kWarps + cuda::warp_index(); index < stretches.count();
-       index += int64_t{kCountBlocks} * kWarps) {
-    const Segment stretch = stretches[index];
-    const auto [image, row] = height.divide(stretch.line);
-    strip::Column<const uint8_t> own(
-        mask.data + mask.offset(image, row, stretch.start + cuda::lane_index()),
-        cuda::kWarpSize * mask.strides[2]);
-    const int count = (stretch.length - cuda::lane_index() + cuda::kWarpSize - 1) / cuda::kWarpSize;
-    strip::Raw<kCountStretch / cuda::kWarpSize> bytes;
-    own.advance<bytes.size()>((1U << count) - 1,
-                              [&](int step, const uint8_t* byte) { bytes[step] = __ldg(byte); },
-                              [&](int step) { bytes[step] = 0; });
-    int in_stretch = 0;
-#pragma unroll
-    for (const uint32_t byte : bytes) {
-      in_stretch += static_cast<int>(min(byte, 1U));
-    }
-    kept += in_stretch;
+__global__ void __launch_bounds__(kSurveyThreads, 2)
+    survey_mask(const __grid_constant__ MaskSurvey survey, Counted* parts) {
+  Counted own{};
+#pragma unroll 1
+  for (int64_t task = cuda::block_index() * kSurveyThreads + cuda::thread_index();
+       task < survey.tasks(); task += int64_t{kSurveyBlocks} * kSurveyThreads) {
+    own = own + survey(task);
   }
-  kept = cuda::reduce_block<kCountThreads>(kept);
+  own = cuda::reduce_block<kSurveyThreads>(own);
   if (cuda::thread_index() == 0) {
-    counts[cuda::block_index()] = kept;
+    parts[cuda::block_index()] = own;
   }
 }
 
-struct Counts {
-  int64_t pixels, windows;
-  const int64_t* kept;  // with a mask, the parts of the number that replaces `pixels`
+// How much of the images the loss covers.
+struct Coverage {
+  Counted all;
+  const Counted* kept_parts;  // with a mask, their sum replaces `all`
+  WindowBoosts boosts;
 
-  [[nodiscard]] __device__ int64_t kept_pixels() const {
-    if (kept == nullptr) {
-      return pixels;
+  [[nodiscard]] __device__ Counted counted() const {
+    if (kept_parts == nullptr) {
+      return all;
     }
-    const auto own = cuda::sum_terms<kCountBlocks / cuda::kWarpSize, int64_t>(
-        cuda::lane_index(), kCountBlocks, cuda::kWarpSize,
-        [&](int64_t block) { return kept[block]; });
+    const auto own = cuda::sum_terms<kSurveyBlocks / cuda::kWarpSize, Counted>(
+        cuda::lane_index(), kSurveyBlocks, cuda::kWarpSize,
+        [&](int64_t block) { return kept_parts[block]; });
     return cuda::reduce_lanes(own, cuda::kWarpSize);
   }
 };
@@ -105,13 +90,16 @@ struct Counts {
 template <typename Formats, bool kWithGradient>
 __global__ void __launch_bounds__(strip::kThreads, 1)
     photometric_tiles(const __grid_constant__ PhotometricInputs inputs,
-                      const __grid_constant__ Tiling tiling, Counts counts, float* gradient,
+                      const __grid_constant__ Tiling tiling,
+                      const __grid_constant__ Coverage coverage, float* gradient,
                       LossShare* shares) {
-  const float per_sample = share_of(counts.kept_pixels());
-  const float per_window = share_of(counts.windows);
+  const Counted counted = coverage.counted();
+  const float per_sample = share_of(counted.pixels);
+  const float per_window = share_of(counted.windows);
+  const PhotometricWeights weights = inputs.weights.resolved();
   const LossShare own = strip::walk<Formats, kWithGradient>(
-      inputs, tiling[cuda::block_index()], inputs.weights.l1 * per_sample,
-      inputs.weights.dissimilarity * per_window, gradient);
+      inputs, coverage.boosts, tiling[cuda::block_index()], weights.l1 * per_sample,
+      weights.dissimilarity * per_window, gradient);
   const LossShare sums =
       cuda::reduce_block<strip::kThreads>(own, [](const LossShare& a, const LossShare& b) {
         return LossShare{a.l1 + b.l1, a.dissimilarity + b.dissimilarity};
@@ -157,16 +145,15 @@ auto kernel_for(const PhotometricInputs& inputs, bool with_gradient) {
                                 : float_kernel_for<float>(inputs);
 }
 
-Counts count(const CudaContext& context, const PhotometricInputs& inputs) {
-  int64_t* kept = nullptr;
-  if (inputs.mask.data != nullptr) {
-    kept = context.scratch.array<int64_t>(kCountBlocks);
-    const Segments stretches(inputs.images * inputs.height, inputs.width, kCountStretch,
-                             Segments::kUnlimited);
-    cuda::launch(context, count_kept_pixels, kCountBlocks, {kCountThreads}, inputs.mask, stretches,
-                 Divider(inputs.height), kept);
+Coverage find_coverage(const CudaContext& context, const PhotometricInputs& inputs) {
+  const Counted all{inputs.pixels(), inputs.windows()};
+  if (inputs.mask.data == nullptr) {
+    return {all, nullptr, {}};
   }
-  return {inputs.pixels(), inputs.windows(), kept};
+  const MaskSurvey survey(inputs, context.scratch);
+  auto* parts = context.scratch.array<Counted>(kSurveyBlocks);
+  cuda::launch(context, survey_mask, kSurveyBlocks, {kSurveyThreads}, survey, parts);
+  return {all, parts, survey.boosts()};
 }
 
 }  // namespace
@@ -181,7 +168,7 @@ void photometric_forward(const CudaContext& context, const PhotometricInputs& in
         Tiling::fastest(inputs, cuda::resident_blocks(kernel_for(inputs, true), kShape));
     auto* shares = context.scratch.array<LossShare>(tiling.tiles);
     cuda::launch(context, kernel_for(inputs, results.gradient != nullptr), tiling.tiles, kShape,
-                 inputs, tiling, count(context, inputs), results.gradient, shares);
+                 inputs, tiling, find_coverage(context, inputs), results.gradient, shares);
     finish.shares = shares;
     finish.tiles = tiling.tiles;
   }

@@ -12,6 +12,7 @@
 
 #include "isp/column_access.cuh"
 #include "launch.cuh"
+#include "onepass/isp/mask_survey.h"
 #include "onepass/isp/photometric.h"
 #include "onepass/isp/photometric_math.h"
 #include "reduce.cuh"
@@ -131,8 +132,19 @@ __device__ inline void blur_moments_down(const History& history) {
   }
 }
 
+// Those of the windows of the thread's run, which starts at `first`.
+__device__ inline std::array<float, kStep> load_boosts(const float* first, Bits existing) {
+  std::array<float, kStep> boosts;
+#pragma unroll
+  for (int column = 0; column < kStep; ++column) {
+    boosts[column] = has(existing, column) ? __ldg(first + column) : 0.0F;
+  }
+  return boosts;
+}
+
 // Returns the sum of 1 - SSIM over the `counted` windows of the thread's run.
-__device__ inline float score_windows(Bits existing, Bits counted, float scale,
+__device__ inline float score_windows(Bits existing, Bits counted, float scale, bool is_masked,
+                                      const std::array<float, kStep>& boosts,
                                       std::array<Pull<float>, kStep>& pulls) {
   std::array<Moments<float>, kStep> means;
 #pragma unroll
@@ -143,7 +155,16 @@ __device__ inline float score_windows(Bits existing, Bits counted, float scale,
   float sum = 0;
 #pragma unroll
   for (int column = 0; column < kStep; ++column) {
-    const Window<float> window(means[column], has(existing, column) ? scale : 0.0F);
+    float own_scale = has(existing, column) ? scale : 0.0F;
+    if (is_masked) {
+      // Never fused with what follows, so that the kernels for all formats round alike.
+      own_scale = __fmul_rn(scale, boosts[column]);
+#pragma unroll
+      for (float& mean : means[column]) {
+        mean = __fmul_rn(mean, boosts[column]);
+      }
+    }
+    const Window<float> window(means[column], own_scale);
     pulls[column] = window.pull;
     if (has(counted, column)) {
       sum += window.dissimilarity;
@@ -225,8 +246,8 @@ __device__ void move_up_a_step(std::array<Row, kHalo + kStep>& rows) {
 
 // Returns the thread's sums. The scales are the loss's slopes by one term of each.
 template <typename Formats, bool kWithGradient>
-__device__ LossShare walk(const PhotometricInputs& inputs, const Place& place, float l1_scale,
-                          float window_scale, float* gradient) {
+__device__ LossShare walk(const PhotometricInputs& inputs, const WindowBoosts& boosts,
+                          const Place& place, float l1_scale, float window_scale, float* gradient) {
   const Extent rows(place.row, place.rows, inputs.height, inputs.margin());
   const Extent columns(place.column, kOwnColumns, inputs.width, inputs.margin());
   const int column = Exchange::column() - kHalo;
@@ -267,8 +288,15 @@ __device__ LossShare walk(const PhotometricInputs& inputs, const Place& place, f
     const int centre = first - kWindowReach + Exchange::run_row();
     const Bits existing = rows.centres.contains(centre) ? run_centres : 0U;
     const Bits counted = rows.own.contains(centre) ? existing & run_own : 0U;
+    const bool is_masked = Formats::has_mask(inputs);
+    std::array<float, kStep> run_boosts{};
+    if (is_masked) {
+      run_boosts = load_boosts(
+          boosts.row(place.image, place.row + centre) + place.column + run_start, existing);
+    }
     std::array<Pull<float>, kStep> pulls;
-    sums.dissimilarity += score_windows(existing, counted, 2 * window_scale, pulls);
+    sums.dissimilarity +=
+        score_windows(existing, counted, 2 * window_scale, is_masked, run_boosts, pulls);
     if constexpr (kWithGradient) {
       blur_pulls_across(pulls);
       load_next();

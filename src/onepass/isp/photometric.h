@@ -10,6 +10,7 @@
 
 #include "onepass/core/array_view.h"
 #include "onepass/core/context.h"
+#include "onepass/core/scalar_math.h"
 #include "onepass/isp/apply.h"
 #include "onepass/isp/regularizer.h"
 
@@ -47,12 +48,22 @@ struct SampleView {
 // The loss is l1 * L1 + dissimilarity * (1 - SSIM) + constant.
 struct PhotometricWeights {
   float l1, dissimilarity, constant;
+  const float* ssim_weight = nullptr;  // if given, the weights are those of_loss for its value
+
+  ONEPASS_INLINE static PhotometricWeights of_loss(float ssim_weight) {
+    const float checked = ssim_weight >= 0 && ssim_weight <= 1 ? ssim_weight : kNaN;
+    return {1 - checked, checked, 0};
+  }
+
+  [[nodiscard]] ONEPASS_INLINE PhotometricWeights resolved() const {
+    return ssim_weight != nullptr ? of_loss(*ssim_weight) : *this;
+  }
 };
 
 struct PhotometricInputs {
   int64_t images, height, width;
   SampleView pred, target;
-  StridedBytes<3> mask;  // optional; zero leaves a pixel out
+  StridedBytes<3> mask;  // optional; zero leaves a pixel out, as mask_survey.h explains
   // Whether every pixel centres a window, with zeros beyond the image. If not, one must fit.
   bool pads;
   PhotometricWeights weights;

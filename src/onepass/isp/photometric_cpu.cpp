@@ -3,6 +3,7 @@
 #include <atomic>
 #include <cstdint>
 
+#include "onepass/isp/mask_survey.h"
 #include "onepass/isp/photometric.h"
 #include "onepass/isp/photometric_finish.h"
 #include "onepass/isp/photometric_simd.h"
@@ -11,23 +12,21 @@ namespace onepass::isp {
 namespace {
 
 constexpr int64_t kElementsPerThread = 1 << 16;
+constexpr int64_t kPatchesPerThread = 256;
 
-int64_t count_kept_pixels(const CpuContext& context, const PhotometricInputs& inputs) {
-  const StridedBytes<3>& mask = inputs.mask;
-  if (mask.data == nullptr || inputs.pixels() == 0) {
-    return inputs.pixels();
-  }
-  std::atomic<int64_t> kept = 0;
-  context.threads.for_each(
-      inputs.images * inputs.height, ceil_div(kElementsPerThread, inputs.width), [&](int64_t line) {
-        const uint8_t* row = mask.data + mask.offset(line / inputs.height, line % inputs.height, 0);
-        int64_t in_row = 0;
-        for (int64_t column = 0; column < inputs.width; ++column) {
-          in_row += row[column * mask.strides[2]] != 0 ? 1 : 0;
-        }
-        kept += in_row;
-      });
-  return kept;
+Counted run_survey(const CpuContext& context, const MaskSurvey& survey) {
+  std::atomic<int64_t> pixels = 0;
+  std::atomic<int64_t> windows = 0;
+  context.threads.for_each(ceil_div(survey.tasks(), kPatchesPerThread), 1, [&](int64_t group) {
+    const int64_t end = std::min((group + 1) * kPatchesPerThread, survey.tasks());
+    Counted own{};
+    for (int64_t task = group * kPatchesPerThread; task < end; ++task) {
+      own = own + survey(task);
+    }
+    pixels += own.pixels;
+    windows += own.windows;
+  });
+  return {pixels, windows};
 }
 
 }  // namespace
@@ -35,8 +34,14 @@ int64_t count_kept_pixels(const CpuContext& context, const PhotometricInputs& in
 void photometric_forward(const CpuContext& context, const PhotometricInputs& inputs,
                          const AddedRegularizer& regularizer, const PhotometricResults& results) {
   const auto walk = with_isa(context.isa, [](auto isa) { return PhotometricLoops<isa>::walk; });
-  const LossShare counts_for{share_of(count_kept_pixels(context, inputs)),
-                             share_of(inputs.windows())};
+  Counted counted{inputs.pixels(), inputs.windows()};
+  WindowBoosts boosts;
+  if (inputs.mask.data != nullptr && inputs.pixels() > 0) {
+    const MaskSurvey survey(inputs, context.scratch);
+    counted = run_survey(context, survey);
+    boosts = survey.boosts();
+  }
+  const LossShare counts_for{share_of(counted.pixels), share_of(counted.windows)};
   const int64_t across = ceil_div(inputs.width, kTileSide);
   const int64_t down = ceil_div(inputs.height, kTileSide);
   const int64_t tiles = inputs.images * down * across;
@@ -47,7 +52,7 @@ void photometric_forward(const CpuContext& context, const PhotometricInputs& inp
     const Tile tile{index / across / down, row, column,
                     narrow(std::min<int64_t>(inputs.height - row, kTileSide)),
                     narrow(std::min<int64_t>(inputs.width - column, kTileSide))};
-    shares[index] = walk(inputs, tile, counts_for, results.gradient);
+    shares[index] = walk(inputs, boosts, tile, counts_for, results.gradient);
   });
   const FinishLoss finish{shares, tiles, inputs.weights, regularizer, results};
   run_teams(context, finish.tasks(), finish);

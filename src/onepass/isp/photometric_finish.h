@@ -44,8 +44,8 @@ struct FinishLoss {
       if (results.terms != nullptr) {
         *results.terms = {means[0], 1 - means[1], added};
       }
-      *results.loss =
-          weights.l1 * means[0] + weights.dissimilarity * means[1] + weights.constant + added;
+      const PhotometricWeights by = weights.resolved();
+      *results.loss = by.l1 * means[0] + by.dissimilarity * means[1] + by.constant + added;
     });
   }
 };

@@ -46,6 +46,10 @@ struct SamplePair {
   }
 };
 
+// Both images have this value where a mask leaves a pixel out. Its pair is then (0, 0), which adds
+// nothing to any window.
+inline constexpr float kLeftOut = 0.5F;
+
 // What the window averages: the sum, the difference, and their squares.
 template <typename V>
 using Moments = std::array<V, 4>;

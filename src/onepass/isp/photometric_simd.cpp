@@ -101,12 +101,13 @@ ONEPASS_INLINE void read_samples(const T* __restrict source, const SampleView& v
 // Rows and columns are counted from the tile's first.
 class TileWalk {
  public:
-  TileWalk(const PhotometricInputs& inputs, const Tile& tile) : inputs_(inputs), tile_(tile) {
+  TileWalk(const PhotometricInputs& inputs, const WindowBoosts& boosts, const Tile& tile)
+      : inputs_(inputs), boosts_(boosts), tile_(tile) {
     for (int column = -kWindowReach; column < tile.columns + kWindowReach; ++column) {
       const bool exists = is_centre(tile.column + column, inputs.width);
       for (int c = 0; c < 3; ++c) {
         const int sample = 3 * (column + kWindowReach) + c;
-        existing_.samples[sample] = exists ? 1 : 0;
+        row_boosts_.samples[sample] = exists ? 1 : 0;
         counted_.samples[sample] = exists && column >= 0 && column < tile.columns ? 1 : 0;
       }
     }
@@ -127,7 +128,7 @@ class TileWalk {
           const int64_t start = offset_of(view.strides, tile_.image, y, tile_.column + first, 0);
           read_samples(static_cast<const T*>(view.data) + start, view, end - first, samples);
         });
-        zero_left_out(row, first, end, samples);
+        fill_left_out(row, first, end, kLeftOut, samples);
       }
     }
     Maps<2>& newest = pairs_.push();
@@ -154,10 +155,21 @@ class TileWalk {
     for (int sample = 0; sample < 3 * (tile_.columns + 2 * kHalo); sample += V::kCount) {
       moments_.set(sample, blurred([&](int tap) { return moments_of(pair_at(tap, sample)); }));
     }
+    const bool is_masked = boosts_.data != nullptr;
+    if (is_masked) {
+      read_boosts(row);
+    }
     LaneSum sum;
     for (int sample = 0; sample < 3 * (tile_.columns + kHalo); sample += V::kCount) {
-      const Window<V> window(blurred([&](int tap) { return moments_.at(sample + 3 * tap); }),
-                             existing_.at(sample) * scale);
+      Moments<V> means = blurred([&](int tap) { return moments_.at(sample + 3 * tap); });
+      const V boost = row_boosts_.at(sample);
+      if (is_masked) {
+        ONEPASS_UNROLL
+        for (V& mean : means) {
+          mean = mean * boost;
+        }
+      }
+      const Window<V> window(means, boost * scale);
       pulls_.set(sample, window.pull);
       sum += select(counted_.at(sample) == 0.0F, 0.0F, window.dissimilarity);
     }
@@ -180,7 +192,7 @@ class TileWalk {
       sample_gradient(pair_at(0, sample + 3 * kHalo), pull, l1_scale)
           .store(out + sample, 3 * tile_.columns - sample);
     }
-    zero_left_out(row, 0, tile_.columns, out);
+    fill_left_out(row, 0, tile_.columns, 0, out);
   }
 
  private:
@@ -193,12 +205,23 @@ class TileWalk {
     return {sum, difference};
   }
 
+  void read_boosts(int row) {
+    const float* boosts = boosts_.row(tile_.image, tile_.row + row) + tile_.column;
+    float* samples = row_boosts_.samples;
+    for (int column = -kWindowReach; column < tile_.columns + kWindowReach;
+         ++column, samples += 3) {
+      if (is_centre(tile_.column + column, inputs_.width)) {
+        samples[0] = samples[1] = samples[2] = boosts[column];
+      }
+    }
+  }
+
   // `samples` start at column `first`.
-  void zero_left_out(int row, int first, int end, float* samples) const {
+  void fill_left_out(int row, int first, int end, float value, float* samples) const {
     const StridedBytes<3>& mask = inputs_.mask;
     for (int column = first; mask.data != nullptr && column < end; ++column, samples += 3) {
       if (mask.data[mask.offset(tile_.image, tile_.row + row, tile_.column + column)] == 0) {
-        samples[0] = samples[1] = samples[2] = 0;
+        samples[0] = samples[1] = samples[2] = value;
       }
     }
   }
@@ -207,20 +230,23 @@ class TileWalk {
   Ring<3> pulls_across_;  // from column 0
   Maps<4> moments_{};     // from column -10
   Maps<3> pulls_{};       // from column -5, as are the next two
-  Row existing_{}, counted_{};
+  Row row_boosts_{};      // without a mask, 1 wherever there is a window
+  Row counted_{};
   const PhotometricInputs& inputs_;
+  const WindowBoosts& boosts_;
   const Tile& tile_;
 };
 
 }  // namespace
 
 template <CpuIsa kIsa>
-LossShare PhotometricLoops<kIsa>::walk(const PhotometricInputs& inputs, const Tile& tile,
-                                       LossShare counts_for, float* gradient) {
-  const float l1_scale = inputs.weights.l1 * counts_for.l1;
-  const float window_scale = inputs.weights.dissimilarity * counts_for.dissimilarity;
+LossShare PhotometricLoops<kIsa>::walk(const PhotometricInputs& inputs, const WindowBoosts& boosts,
+                                       const Tile& tile, LossShare counts_for, float* gradient) {
+  const PhotometricWeights weights = inputs.weights.resolved();
+  const float l1_scale = weights.l1 * counts_for.l1;
+  const float window_scale = weights.dissimilarity * counts_for.dissimilarity;
   const auto is_own = [&](int row) { return row >= 0 && row < tile.rows; };
-  TileWalk walk(inputs, tile);
+  TileWalk walk(inputs, boosts, tile);
   double l1 = 0;
   double dissimilarity = 0;
   for (int row = -kHalo; row < tile.rows + kHalo; ++row) {

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "onepass/core/cpu_isa.h"
+#include "onepass/isp/mask_survey.h"
 #include "onepass/isp/photometric.h"
 #include "onepass/isp/photometric_math.h"
 
@@ -20,8 +21,8 @@ struct Tile {
 template <CpuIsa kIsa>
 struct PhotometricLoops {
   // `counts_for` is what one sample and one window count for in their means.
-  static LossShare walk(const PhotometricInputs& inputs, const Tile& tile, LossShare counts_for,
-                        float* gradient);
+  static LossShare walk(const PhotometricInputs& inputs, const WindowBoosts& boosts,
+                        const Tile& tile, LossShare counts_for, float* gradient);
   static void scale(const float* gradient, float factor, const FlatView<void>& out);
 };
 
