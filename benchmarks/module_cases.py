@@ -9,7 +9,7 @@ from torch import Tensor
 
 from benchmarks import peers, plain_torch
 from benchmarks.harness import EAGER, OURS, Case, Step
-from onepass.isp import PPISP, invert
+from onepass.isp import PPISP, PPISPConfig, invert
 
 REGULARIZER_WEIGHTS = 1.0, 0.02, 0.1, 0.01, 1.0, 0.1  # the defaults
 
@@ -21,14 +21,17 @@ def trained_module(device: torch.device) -> PPISP:
         for table in module.parameters(recurse=False):
             table.add_(0.2 * torch.randn_like(table))
         module.vignetting_params[..., 2] -= 0.6
+        # With biases of 0 the controller would count as untrained.
+        module.get_parameter("controllers.0.exposure_head.bias").add_(0.05)
     return module
 
 
 def _for_each_module(
-    device: torch.device, work: Callable[..., Sequence[Tensor]]
+    device: torch.device, work: Callable[..., Sequence[Tensor]], config: PPISPConfig
 ) -> dict[str, Step]:
     def as_step(kind: type[PPISP]) -> Step:
-        module = cache(lambda: kind.from_state_dict(trained_module(device).state_dict()).to(device))
+        state = trained_module(device).state_dict
+        module = cache(lambda: kind.from_state_dict(state(), config).to(device))
         return lambda *inputs: work(module(), *inputs)
 
     return {name: as_step(kind) for name, kind in peers.modules(device).items()}
@@ -70,7 +73,7 @@ def novel_view(device: torch.device, width: int, height: int, *, backward: bool)
         make_inputs,
         reference,
         2e-2,  # cuDNN's convolutions default to TF32
-        _for_each_module(device, work)
+        _for_each_module(device, work, PPISPConfig(controller_activation_ratio=0))
         | {EAGER: lambda *inputs: plain(trained_module(device), *inputs)},
     )
 
@@ -95,7 +98,7 @@ def regularizer(device: torch.device) -> Case:
         list,
         reference,
         1e-4,
-        _for_each_module(device, work),
+        _for_each_module(device, work, PPISPConfig()),
     )
 
 

@@ -85,8 +85,8 @@ void bind_direct_call(py::module_& module) {
   bind_with_camera<Tensor, bool>(module, "isp_apply");
   bind_with_camera<
       std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor>, List,
-      Optional, In, Optional, double, ops::SchemaString, at::ArrayRef<double>, bool>(
-      module, "isp_camera_loss");
+      Optional, In, Optional, double, ops::SchemaString, at::ArrayRef<double>, bool, Optional,
+      bool>(module, "isp_camera_loss");
 }
 
 }  // namespace onepass

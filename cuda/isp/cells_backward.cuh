@@ -145,7 +145,8 @@ __global__ void __launch_bounds__(kCellThreads, 3)
   for (int64_t first = run.first + int64_t{warp} * cuda::kWarpSize; first < run.end;
        first += kCellThreads) {
     const auto count = static_cast<int>(std::min(run.end - first, int64_t{cuda::kWarpSize}));
-    const auto values = grid.load<T>(rgb, run, first + std::min(cuda::lane_index(), count - 1));
+    auto values = grid.load<T>(rgb, run, first + std::min(cuda::lane_index(), count - 1));
+    clear_bad_values(values);
     StagedCell own{};
 #pragma unroll
     for (int value = 0; value < kCellValues; ++value) {

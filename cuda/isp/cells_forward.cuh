@@ -49,8 +49,10 @@ __global__ void __launch_bounds__(kCellThreads, 4)
 #pragma unroll 1
   for (int64_t cell = run.first + cuda::thread_index(); cell < run.end; cell += kCellStep) {
     const bool has_second = cell + kCellThreads < run.end;
-    const auto first = grid.load<T>(rgb, run, cell);
-    const auto second = grid.load<T>(rgb, run, has_second ? cell + kCellThreads : cell);
+    auto first = grid.load<T>(rgb, run, cell);
+    auto second = grid.load<T>(rgb, run, has_second ? cell + kCellThreads : cell);
+    clear_bad_values(first);
+    clear_bad_values(second);
     std::array<CellPair, kCellValues> values;
 #pragma unroll
     for (int value = 0; value < kCellValues; ++value) {
@@ -61,7 +63,6 @@ __global__ void __launch_bounds__(kCellThreads, 4)
     for (int channel = 0; channel < kPooledChannels; ++channel) {
       pooled[channel] = pooled_channel(weights.pixel[channel], values);
     }
-    pooled[0] = pooled[0] + nan_unless_finite(values);
 #pragma unroll
     for (int channel = 0; channel < kCellChannels; ++channel) {
       const CellPair value = at_least(cell_channel(weights.cell[channel], pooled), 0.0F);

@@ -30,7 +30,7 @@ ControllerChoice choose(const CudaContext& context, const ControllerInputs& inpu
     std::ranges::copy(inputs.controllers.subspan(first, size), group.begin());
     cuda::launch(context, store_controllers, 1, {size}, group, all + first);
   }
-  return {inputs.camera, inputs.controllers.front(), all};
+  return {inputs.camera, inputs.controllers.front(), all, inputs.skips_untrained};
 }
 
 }  // namespace

@@ -80,12 +80,11 @@ class OnepassCorrection(Correction):
         return loss
 
     def develop(self, render: Tensor, view: View) -> Tensor:
-        # The controller is for novel views. A training view has values of its own.
-        self.camera.config.use_controller = view.frame is None
+        self.camera.eval()  # so that a training view gets its own values, not the controller's
         try:
             photo: Tensor = self.camera(render, **_about(view))
         finally:
-            self.camera.config.use_controller = True
+            self.camera.train()
         return photo
 
 
@@ -115,6 +114,14 @@ class NvidiaCorrection(OnepassCorrection):
     def loss(self, render: Tensor, view: View) -> Tensor:
         image = self.camera(render, **_about(view))
         return self.compare(image, view) + self.camera.get_regularization_loss()
+
+    def develop(self, render: Tensor, view: View) -> Tensor:
+        # Once its controller is ready, NVIDIA's would use it for training views too.
+        self.camera.config.use_controller = view.frame is None
+        try:
+            return super().develop(render, view)
+        finally:
+            self.camera.config.use_controller = True
 
     def compare(self, image: Tensor, view: View) -> Tensor:
         return onepass.isp.photometric_loss(image, view.photo)

@@ -49,9 +49,17 @@ def camera_tables(device, frames=4, cameras=2):
 
 
 def controller_parameters(device):
-    controller = onepass.isp.PPISP(1, 1, device="cpu").controllers[0]
+    controller = as_trained(onepass.isp.PPISP(1, 1, device="cpu")).controllers[0]
     # Larger than they start, so that the image matters as much as the biases.
     return [(2 * tensor.detach()).to(device).requires_grad_() for tensor in controller.parameters()]
+
+
+def as_trained(module):
+    """Gives its controllers' heads the biases that show that they have trained."""
+    for controller in module.controllers:
+        for head in controller.exposure_head, controller.color_head:
+            torch.nn.init.uniform_(head.bias, -0.09, 0.09)
+    return module
 
 
 def unsettled(module):

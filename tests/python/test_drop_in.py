@@ -189,6 +189,35 @@ def test_3dgrut(settings, device):
     )
 
 
+def test_it_chooses_the_controller_as_nvidias_does(device):
+    rgb = golden_module("novel.", device)["rgb"]
+    module = PPISP.from_state_dict(golden_module("state."), device=device).eval()
+    with torch.no_grad():
+        out = module(rgb, camera_idx=0, frame_idx=2)
+    expected = golden_module("loaded_frame2.", device)["out"]
+    torch.testing.assert_close(out, expected, rtol=0, atol=1e-5)
+
+    # Before the handover even a trained one is passed over.
+    module.create_schedulers(module.create_optimizers(), 100)
+    without = isp.PPISP.from_state_dict(module.state_dict(), PPISPConfig(False), device=device)
+    assert not module.controller_is_ready
+    assert torch.equal(module(rgb, camera_idx=0), without(rgb, camera_idx=0))
+
+
+def test_with_no_scheduler_only_its_controller_trains(device):
+    module, scene = PPISP(1, 2, device=device), Scene(device)
+    start, optimizers = copy.deepcopy(module), module.create_optimizers()
+    assert module.get_regularization_loss().requires_grad
+    module.set_exposures([-1, 1])
+    error = (module(scene.render(), camera_idx=0, frame_idx=0) - scene.photo(0)).abs().mean()
+    (error + module.get_regularization_loss()).backward()
+    for optimizer in optimizers:
+        optimizer.step()
+    assert scene.points.grad is None
+    assert module.exposure_params.tolist() == [-1, 1]
+    assert module.controllers[0].exposure_head.bias != start.controllers[0].exposure_head.bias
+
+
 def test_3dgrut_recognises_the_module_and_its_layers():
     module = PPISP(1, 1)
     assert (type(module).__name__, type(module).__module__) == ("PPISP", "ppisp")

@@ -249,9 +249,9 @@ def test_bad_geometry(shape, options, pattern):
 
 def test_an_argument_of_the_wrong_type_is_named():
     rgb, tables = radiance(4, 4, 3, device="cpu"), camera_tables("cpu")
-    with pytest.raises(RuntimeError, match=r"'int' for argument 'frame_idx' .* 'float'"):
+    with pytest.raises(TypeError, match=r"isp.apply: frame_idx is 1.5, expected an integer"):
         isp.apply(rgb, *tables, frame_idx=1.5)
-    with pytest.raises(RuntimeError, match=r"'Tensor' for argument 'rgb' .* 'list'"):
+    with pytest.raises(TypeError, match=r"isp.apply: rgb is \[.*, expected a tensor"):
         isp.apply(rgb.tolist(), *tables)
 
 

@@ -89,11 +89,14 @@ def test_a_changed_image_is_noticed(controller, device):
         exposure.backward()
 
 
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf, 1e38])
 @pytest.mark.parametrize("pixel", [(0, 0), (4, 7), (29, 29)])
-def test_a_nan_pixel_is_not_hidden(pixel, controller, device):
+def test_a_bad_value_is_read_as_black(pixel, value, controller, device):
     image = torch.rand(30, 30, 3, device=device)
-    image[pixel][1] = torch.nan
-    assert all(tensor.isnan().all() for tensor in controller(image))
+    image[pixel][1] = 0
+    expected = results(nn.Module.__call__, controller, image)
+    image[pixel][1] = value
+    assert all(map(torch.equal, results(nn.Module.__call__, controller, image), expected))
 
 
 def test_more_cameras_than_one_launch_describes(device):

@@ -10,10 +10,19 @@ from torch import nn
 
 from benchmarks import plain_torch
 from onepass.isp import PPISP, PPISPConfig, apply, exif_exposures
-from support import as_float64, assert_near, assert_same_state, golden_module, radiance, unsettled
+from support import (
+    as_float64,
+    as_trained,
+    assert_near,
+    assert_same_state,
+    golden_module,
+    radiance,
+    unsettled,
+)
 
 STAGES = "exposure", "vignetting", "color", "crf"
 TABLES_ONLY = PPISPConfig(use_controller=False)
+CONTROLLER_PHASE = PPISPConfig(controller_activation_ratio=0)
 
 
 def tables(module):
@@ -62,10 +71,6 @@ def test_it_matches_nvidia_ppisp(device):
     novel = golden_module("novel.", device)
     out = module(novel["rgb"], camera_idx=0, exposure_prior=novel["exposure_prior"])
     torch.testing.assert_close(out, novel["out"], rtol=0, atol=1e-5)
-    out = module(novel["rgb"], camera_idx=0, frame_idx=2)
-    torch.testing.assert_close(
-        out, golden_module("loaded_frame2.", device)["out"], rtol=0, atol=1e-5
-    )
 
 
 def test_the_schedule_matches_nvidia_ppisp():
@@ -137,7 +142,7 @@ def test_distillation_trains_the_tables_and_then_only_the_controllers(set_to_non
     middle = copy.deepcopy(module)
     training.step(1, set_to_none)
     assert training.scene.grad is None
-    assert not any(table.requires_grad for table in tables(module))
+    assert not any(table.grad is not None and table.grad.any() for table in tables(module))
     assert all(map(torch.equal, tables(module), tables(middle)))
     assert not any(
         map(torch.equal, module.controllers[0].parameters(), start.controllers[0].parameters())
@@ -176,7 +181,6 @@ def test_a_preview_before_the_scheduler_exists_does_not_end_training(device):
     module = PPISP(1, 2, device=device)
     module.freeze("crf")
     module(radiance(6, 6, 3, device=device), camera_idx=0)
-    assert not module.exposure_params.requires_grad
     module.create_schedulers(module.create_optimizers(), 100)
     assert [table.requires_grad for table in tables(module)] == [True, True, True, False]
 
@@ -205,7 +209,7 @@ def test_a_mixed_batch_equals_its_images_one_by_one(steps, device, dtype):
 
 
 def test_a_batch_from_one_camera_gets_a_prediction_for_each_image(device):
-    module, rgb = PPISP(2, 2, device=device), radiance(3, 9, 9, 3, device=device)
+    module, rgb = as_trained(PPISP(2, 2, device=device)), radiance(3, 9, 9, 3, device=device)
     priors = torch.tensor([-9.0, 0, 9], device=device)
     expected = [
         module(image, camera_idx=1, exposure_prior=prior)
@@ -216,7 +220,8 @@ def test_a_batch_from_one_camera_gets_a_prediction_for_each_image(device):
 
 
 def test_a_module_in_half_precision(device):
-    module, rgb = unsettled(PPISP(1, 2, device=device)).bfloat16(), radiance(9, 9, 3, device=device)
+    module = as_trained(unsettled(PPISP(1, 2, device=device))).bfloat16()
+    rgb = radiance(9, 9, 3, device=device)
     out = module(rgb.bfloat16(), camera_idx=0)
     assert_near(out, module.float()(rgb.bfloat16().float(), camera_idx=0))
 
@@ -235,14 +240,15 @@ def test_bad_indices_are_errors_in_both_phases(steps, device):
 
 
 def test_a_batch_in_the_controller_phase_checks_its_frames():
-    module, rgb = PPISP(2, 4, device="cpu"), torch.rand(3, 6, 6, 3)
+    module, rgb = PPISP(2, 4, CONTROLLER_PHASE, device="cpu"), torch.rand(3, 6, 6, 3)
     with pytest.raises(ValueError, match=r"frame_idx is \[2\] .* expected one integer or \[3\]"):
         module(rgb, camera_idx=torch.tensor([0, 1, 0]), frame_idx=torch.tensor([0, 1]))
 
 
 def test_the_controller_refuses_a_sample_of_rays():
+    module = as_trained(PPISP(1, 1, device="cpu"))
     with pytest.raises(ValueError, match=r"rgb has shape \[50, 3\].* all of its rays"):
-        PPISP(1, 1, device="cpu")(torch.rand(50, 3), torch.rand(50, 2), (64, 48), 0)
+        module(torch.rand(50, 3), torch.rand(50, 2), (64, 48), 0)
 
 
 @pytest.mark.parametrize("saved_at", [1, 3, 4, 6])
@@ -256,17 +262,14 @@ def test_a_resumed_run_is_identical(saved_at, device):
     assert_same_state(resumed.step(3).module, unbroken.step(3).module)
 
 
-def test_an_early_checkpoint_renders_without_its_untrained_controller(device):
-    training = Training(device).step(2)
-    expected = training.module(training.scene, camera_idx=1, frame_idx=3)
-    state = training.module.state_dict()
-    module = PPISP.from_state_dict(state, TABLES_ONLY, device=device)
-    assert torch.equal(module(training.scene, camera_idx=1, frame_idx=3), expected)
-
+def test_controllers_can_be_turned_off(device):
+    training = Training(device).step(6)
+    state, scene = training.module.state_dict(), training.scene
+    expected = PPISP.from_state_dict(state, TABLES_ONLY, device=device)(scene, camera_idx=1)
     module = PPISP.from_state_dict(state, device=device)
-    assert not torch.equal(module(training.scene, camera_idx=1, frame_idx=3), expected)
+    assert not torch.equal(module(scene, camera_idx=1), expected)
     module.config.use_controller = False
-    assert torch.equal(module(training.scene, camera_idx=1, frame_idx=3), expected)
+    assert torch.equal(module(scene, camera_idx=1), expected)
     assert PPISP(1, 1).config.use_controller, "modules share their default config"
 
 
@@ -325,8 +328,8 @@ def test_missing_exif_values_count_as_average():
 
 @pytest.mark.parametrize(
     "config",
-    [TABLES_ONLY, PPISPConfig(controller_distillation=False)],
-    ids=["tables", "controller"],
+    [TABLES_ONLY, PPISPConfig(), CONTROLLER_PHASE, PPISPConfig(True, False, 0)],
+    ids=["tables", "new", "distillation", "controller and scene"],
 )
 def test_it_compiles_whole(config, device):
     torch._dynamo.reset()
@@ -356,7 +359,7 @@ def test_a_step_never_waits_for_the_gpu(steps, indices):
 @pytest.mark.gpu
 @pytest.mark.parametrize("config", [TABLES_ONLY, PPISPConfig()], ids=["tables", "controller"])
 def test_a_graph_follows_its_image_and_indices(config):
-    module, graph = unsettled(PPISP(2, 4, config)), torch.cuda.CUDAGraph()
+    module, graph = as_trained(unsettled(PPISP(2, 4, config))), torch.cuda.CUDAGraph()
     rgb, indices = torch.rand(30, 40, 3, device="cuda"), torch.zeros(2, dtype=torch.int64).cuda()
     with torch.no_grad():
         with torch.cuda.graph(graph):

@@ -15,18 +15,21 @@ from benchmarks import plain_torch
 from onepass import optim
 from onepass.isp import PPISP, PPISPConfig, photometric_loss, ssim
 from onepass.memory import leak_check
-from support import assert_near, assert_same_state, golden_module, radiance, unsettled
+from support import as_trained, assert_near, assert_same_state, golden_module, radiance, unsettled
 
 PHASES = {
     "tables": PPISPConfig(use_controller=False),
-    "distillation": PPISPConfig(),
-    "controller and scene": PPISPConfig(controller_distillation=False),
+    "distillation": PPISPConfig(controller_activation_ratio=0),
+    "controller and scene": PPISPConfig(True, False, controller_activation_ratio=0),
+    "untrained controller": PPISPConfig(),
+    "trained controller": PPISPConfig(),
 }
 
 
 @pytest.fixture(params=PHASES)
 def module(request, device):
-    return unsettled(PPISP(2, 4, PHASES[request.param], device=device))
+    module = unsettled(PPISP(2, 4, PHASES[request.param], device=device))
+    return as_trained(module) if request.param == "trained controller" else module
 
 
 def photo_like(rgb):
@@ -81,6 +84,8 @@ def test_a_masked_crop_with_depth(module, device):
     rgbd = radiance(1, 9, 130, 4, device=device)
     where = {"pixel_coords": plain_torch.pixel_centres(9, 130, rgbd) + 20, "resolution": (200, 50)}
     mask = torch.rand(1, 9, 130, device=device) > 0.3
+    # The module's forward knows no mask, so this shows its controller what the loss's sees.
+    rgbd = plain_torch.seen_by_controller(rgbd.detach(), mask).requires_grad_()
     assert_fused_matches_parts(module, rgbd, mask, "same", camera_idx=1, frame_idx=0, **where)
 
 
@@ -105,7 +110,7 @@ def test_the_module_compiles_whole(module, device):
     expected = module.loss(rgb, target, **where)
     torch._dynamo.reset()
     loss = torch.compile(module.loss, fullgraph=True, backend="aot_eager")(rgb, target, **where)
-    leaf = module.controllers[0].color_head.bias if module.controller_is_ready else rgb
+    leaf = module.controllers[0].color_head.bias if module.is_distilling else rgb
     assert loss == expected
     assert torch.equal(*(torch.autograd.grad(value, leaf)[0] for value in (loss, expected)))
 

@@ -19,7 +19,7 @@ def assert_no_growth(step, steps):
 
 @pytest.mark.parametrize("through", ["module", "controller", "operator"])
 def test_camera_training_keeps_nothing(through, device):
-    config = onepass.isp.PPISPConfig(through == "controller", controller_distillation=False)
+    config = onepass.isp.PPISPConfig(through == "controller", False, controller_activation_ratio=0)
     camera = onepass.isp.PPISP(1, 4, config, device=device)
     scene = radiance(540, 960, 3, device=device)
     optimizer = torch.optim.Adam(camera.parameters(), 1e-4)

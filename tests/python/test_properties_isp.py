@@ -260,17 +260,18 @@ class ModuleCase:
     """A module in any phase, a call's arguments, and what docs/ppisp.md says that they give."""
 
     def __init__(self, draw, least_side):
-        phase = draw.pick("phase", ["no controller", "not ready", "distilling", "all train"])
-        self.is_ready, self.is_distilling = (
-            phase in ("distilling", "all train"),
-            phase == "distilling",
-        )
+        phases = ["no controller", "untrained", "trained", "distilling", "all train"]
+        phase = draw.pick("phase", phases)
+        self.predicts_all = phase in ("distilling", "all train")
+        self.is_ready = self.predicts_all or phase == "trained"
+        self.is_distilling = phase == "distilling"
+        ratio = 0 if self.predicts_all else 0.8
         config = isp.PPISPConfig(
-            phase != "no controller", phase != "all train", **draw_weights(draw)
+            phase != "no controller", phase != "all train", ratio, **draw_weights(draw)
         )
         frames, cameras = draw.size(40, least=1), draw.size(2, least=1)
         self.module = module = isp.PPISP(cameras, frames, config, device=draw.device)
-        if phase == "not ready":
+        if phase == "untrained" and draw.pick("has a scheduler", [False, True]):
             module.create_schedulers(module.create_optimizers(), max_optimization_iters=10)
 
         self.shape = shape = draw_images(draw, max(least_side, 3 * self.is_ready), pixels=10_000)
@@ -281,10 +282,17 @@ class ModuleCase:
         for number, controller in enumerate(module.controllers if self.is_ready else ()):
             self.tensors |= draw_controller(draw, controller, number)
 
-    def photo(self, rgb, coords, prior, exposure, vignetting, color, crf, **weights):
-        def settings(number, image):
+    def photo(self, rgb, coords, prior, exposure, vignetting, color, crf, mask=None, **weights):
+        if self.is_distilling:
+            rgb, exposure, vignetting, color, crf = (
+                tensor.detach() for tensor in (rgb, exposure, vignetting, color, crf)
+            )
+        seen = plain_torch.seen_by_controller(rgb, None if mask is None else mask != 0)
+
+        def settings(number, _):
+            image = seen[number] if seen.dim() == 4 else seen
             camera, frame = self.rows[number]
-            if camera == -1 or (frame != -1 and not self.is_ready):
+            if camera == -1 or (frame != -1 and not self.predicts_all):
                 return (exposure, vignetting, color, crf), camera, frame
             stops, offsets = exposure.new_zeros(()), color.new_zeros(8)
             if self.is_ready:
@@ -292,7 +300,6 @@ class ModuleCase:
                 stops, offsets = predict(image, number, prior, own)
             return (stops[None], vignetting, offsets[None], crf), camera, 0
 
-        rgb = rgb.detach() if self.is_distilling else rgb
         resolution = self.where.get("resolution")
         return image_by_image(plain_torch.camera, rgb, coords, resolution, settings)
 
@@ -321,8 +328,9 @@ def test_module_loss(draw):
         return [result[0], *result[1]] if has_details else result
 
     def reference(target, mask, **tensors):
-        photo = case.photo(**tensors)[..., :3]
+        photo = case.photo(mask=mask, **tensors)[..., :3]
         penalty = reference_regularizer(case.module.config, [tensors[name] for name in TABLES])
+        penalty = penalty.detach() if case.is_distilling else penalty
         loss = reference_loss(photo, target, mask, **options) + penalty
         if not has_details:
             return loss

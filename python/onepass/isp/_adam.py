@@ -1,15 +1,31 @@
 """onepass's Adam, as the PPISP module's phases need it."""
 
-from collections.abc import Callable
+import weakref
 from typing import Any
 
 import torch
+from torch import nn
 
 from onepass import optim
 
 
+class ModuleCondition:
+    """Calls a module's method without keeping the module alive. Copies follow the module's copy."""
+
+    def __init__(self, module: nn.Module | None, method: str) -> None:
+        self._module = (lambda: None) if module is None else weakref.ref(module)
+        self._method = method
+
+    def __reduce__(self) -> tuple[type, tuple[nn.Module | None, str]]:
+        return ModuleCondition, (self._module(), self._method)
+
+    def __call__(self) -> bool:
+        module = self._module()
+        return module is not None and getattr(module, self._method)()
+
+
 class Adam(optim.Adam):
-    _is_idle: Callable[[], bool] | None = None
+    _is_idle: ModuleCondition | None = None
     """While this holds, steps do nothing."""
 
     # Even with the zeros that `zero_grad` or DDP may leave on them.
@@ -18,6 +34,9 @@ class Adam(optim.Adam):
     _warm_up_advice = (
         "take one step of this phase, with each camera that the graph uses, before capture"
     )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_is_idle": self._is_idle}
 
     def state_dict(self) -> dict[str, Any]:
         """It has the settings that NVIDIA's PPISP saves, with numbers for rates."""

@@ -4,43 +4,38 @@ from functools import partial
 from torch import Tensor
 
 from onepass._native import call_directly, ops
+from onepass.isp._arguments import as_index, as_resolution, check_tensor
 
-Index = int | Tensor | None
+Index = int | Tensor
+"""-1 skips the stages."""
 
 
-apply_operator = partial(call_directly, "isp_apply")
+def placement(camera: Index, frame: Index) -> tuple[Tensor | None, Tensor | None, int, int]:
+    """As the operators take them. A schema has no unions, so an index is a tensor and a number."""
+    cameras, camera = (None, camera) if isinstance(camera, int) else (camera, -1)
+    frames, frame = (None, frame) if isinstance(frame, int) else (frame, -1)
+    return cameras, frames, camera, frame
 
 
-def run_stages(
+def _run_stages(
+    op: str,
     operator: Callable[..., Tensor],
-    rgb: Tensor,
-    tables: Sequence[Tensor],
-    camera_idx: Index,
-    frame_idx: Index,
+    tensors: Sequence[Tensor],
+    camera_idx: Index | None,
+    frame_idx: Index | None,
     pixel_coords: Tensor | None,
     resolution: Sequence[int] | None,
-    neutral_frame: bool = False,
 ) -> Tensor:
-    where = placement(camera_idx, frame_idx, resolution)
-    return operator(rgb, *tables, pixel_coords, *where, neutral_frame)
+    for name, tensor in zip(
+        ("rgb", "exposure", "vignetting", "color", "crf"), tensors, strict=True
+    ):
+        check_tensor(op, name, tensor)
+    rows = placement(as_index(op, "camera_idx", camera_idx), as_index(op, "frame_idx", frame_idx))
+    sensor = as_resolution(op, pixel_coords, resolution)
+    return operator(*tensors, pixel_coords, *rows, sensor, False)
 
 
-def placement(
-    camera_idx: Index, frame_idx: Index, resolution: Sequence[int] | None
-) -> tuple[object, ...]:
-    """As the operators take them. A schema has no unions, so an index is a tensor and a number."""
-    cameras = frames = None
-    if type(camera_idx) is not int:
-        cameras, camera_idx = _tensor_and_number(camera_idx)
-    if type(frame_idx) is not int:
-        frames, frame_idx = _tensor_and_number(frame_idx)
-    return cameras, frames, camera_idx, frame_idx, () if resolution is None else tuple(resolution)
-
-
-def _tensor_and_number(index: Index) -> tuple[Tensor | None, int]:
-    if isinstance(index, Tensor):
-        return index, -1
-    return None, -1 if index is None else index
+_apply_operator = partial(call_directly, "isp_apply")
 
 
 def apply(
@@ -73,8 +68,10 @@ def apply(
     Returns:
         A contiguous tensor with the shape and dtype of `rgb`.
     """
-    tables = exposure, vignetting, color, crf
-    return run_stages(apply_operator, rgb, tables, camera_idx, frame_idx, pixel_coords, resolution)
+    tensors = rgb, exposure, vignetting, color, crf
+    return _run_stages(
+        "isp.apply", _apply_operator, tensors, camera_idx, frame_idx, pixel_coords, resolution
+    )
 
 
 def invert(
@@ -93,7 +90,13 @@ def invert(
 
     A channel that the camera clipped comes back as the value at which clipping starts.
     """
-    tables = exposure, vignetting, color, crf
-    return run_stages(
-        ops.isp_invert.default, rgb, tables, camera_idx, frame_idx, pixel_coords, resolution
+    tensors = rgb, exposure, vignetting, color, crf
+    return _run_stages(
+        "isp.invert",
+        ops.isp_invert.default,
+        tensors,
+        camera_idx,
+        frame_idx,
+        pixel_coords,
+        resolution,
     )

@@ -1,4 +1,8 @@
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+from onepass.isp._arguments import check_constant, wrong_type
 
 
 @dataclass
@@ -9,7 +13,10 @@ class PPISPConfig:
     controller_distillation: bool = True
     """Whether the controller trains alone, with the tables frozen and the image detached."""
     controller_activation_ratio: float = 0.8
-    """The share of the steps after which the controller is ready. At 1 or more it never is."""
+    """The share of the steps after which the controller trains.
+
+    At 1 or more it never does. At 0 it does from the start, even with no scheduler.
+    """
 
     # The weights of the regulariser's terms.
     exposure_mean: float = 1.0
@@ -35,3 +42,30 @@ class PPISPConfig:
     scheduler_decay_max_steps: int = 30000
     scheduler_final_factor: float = 0.01
     """What the rate is multiplied by in each `scheduler_decay_max_steps` after the warm-up."""
+
+    def __setattr__(self, name: str, value: object) -> None:
+        op = "isp.PPISPConfig"
+        if name in _NUMBERS:
+            check_constant(op, name, value)
+        elif name in _PAIRS:
+            if not isinstance(value, Sequence) or len(value) != 2:
+                raise wrong_type(op, name, value, "two numbers")
+            for position, beta in enumerate(value):
+                check_constant(op, f"{name}[{position}]", beta)
+        super().__setattr__(name, value)
+
+
+_NUMBERS = {field.name for field in fields(PPISPConfig) if field.type in (float, int)}
+_PAIRS = {field.name for field in fields(PPISPConfig) if isinstance(field.default, tuple)}
+
+ConfigLike = PPISPConfig | Mapping[str, Any] | None
+
+
+def as_config(config: ConfigLike) -> PPISPConfig:
+    if isinstance(config, PPISPConfig):
+        return config
+    if config is not None and not isinstance(config, Mapping):
+        raise wrong_type(
+            "isp.PPISP", "config", config, "a PPISPConfig, a dict of its fields or None"
+        )
+    return PPISPConfig(**(config or {}))

@@ -5,6 +5,7 @@ import torch
 from torch import Tensor, nn
 
 from onepass._native import ops
+from onepass.isp._arguments import as_prior, check_tensor
 
 
 class Controller(nn.Module):
@@ -32,11 +33,28 @@ class Controller(nn.Module):
         self.exposure_head = nn.Linear(128, 1, device=device)
         self.color_head = nn.Linear(128, 8, device=device)
 
-    def forward(self, rgb: Tensor, prior_exposure: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def mark_untrained(self) -> None:
+        """Zeroes the heads' biases, which the first step of training moves.
+
+        The record is then part of the weights, so it follows them through any checkpoint, copy or
+        running average, and the kernels can read it without the host waiting for them.
+        """
+        for head in self.exposure_head, self.color_head:
+            nn.init.zeros_(head.bias)
+
+    @property
+    def has_trained(self) -> bool:
+        """On a GPU, this waits for it."""
+        return bool(self.exposure_head.bias.any() | self.color_head.bias.any())
+
+    def forward(
+        self, rgb: Tensor, prior_exposure: float | Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         """An image [H, W, C] gives a scalar and [8]; a batch [B, H, W, C] gives [B] and [B, 8]."""
-        exposure, color, _ = ops.isp_controller.default(
-            rgb, prior_exposure, layer_tensors([self]), None, 0
-        )
+        op = "isp.PPISP's controller"
+        check_tensor(op, "rgb", rgb)
+        prior = as_prior(op, "prior_exposure", prior_exposure, rgb)
+        exposure, color, _ = ops.isp_controller.default(rgb, prior, layer_tensors([self]), None, 0)
         return (exposure, color) if rgb.dim() == 4 else (exposure.squeeze(0), color.squeeze(0))
 
 
@@ -50,12 +68,3 @@ def layer_tensors(controllers: Iterable[Any]) -> list[Tensor]:
         for layer in (conv1, conv2, conv3, dense1, dense2, dense3, *heads):
             tensors += layer.weight, layer.bias
     return tensors
-
-
-def predict_for_each(
-    controllers: nn.ModuleList, images: Tensor, cameras: Tensor, prior: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    """Runs each image through its own camera's controller, without reading `cameras` back."""
-    tensors = layer_tensors(controllers)
-    exposure, color, _ = ops.isp_controller.default(images, prior, tensors, cameras, -1)
-    return exposure, color

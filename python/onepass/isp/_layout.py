@@ -1,17 +1,24 @@
 """What a caller says about a module's rows: their names, and which camera took each frame."""
 
-import operator
 import os
 import re
 from collections import Counter
 from collections.abc import Iterable
 
 from onepass._files import PathLike
+from onepass.isp._arguments import as_integer, wrong_type
+
+
+def check_path(op: str, name: str, path: object) -> None:
+    if not isinstance(path, str | os.PathLike):
+        raise wrong_type(op, name, path, "a path")
 
 
 def checked_names(argument: str, names: Iterable[PathLike], count: int) -> list[str]:
     if isinstance(names, str | os.PathLike):
         raise TypeError(f"{argument} is the single name {names!r}, expected a list of {count}")
+    if not isinstance(names, Iterable):
+        raise TypeError(f"{argument} is {names!r}, expected a list of {count} names")
     texts = [os.fspath(name) if isinstance(name, os.PathLike) else name for name in names]
     if len(texts) != count:
         raise ValueError(f"{argument} has {len(texts)} names, expected {count}")
@@ -30,7 +37,11 @@ def checked_frame_cameras(indices: Iterable[int] | None, frames: int, cameras: i
         if cameras > 1:
             raise ValueError(f"there are {cameras} cameras, so pass frame_cameras: each frame's")
         return [0] * frames
-    numbers = [operator.index(index) for index in indices]
+    if not isinstance(indices, Iterable):
+        raise TypeError(f"frame_cameras is {indices!r}, expected a list of {frames} indices")
+    numbers = [
+        as_integer("isp", f"frame_cameras[{frame}]", index) for frame, index in enumerate(indices)
+    ]
     if len(numbers) != frames:
         raise ValueError(f"frame_cameras has {len(numbers)} indices, expected {frames}")
     for frame, camera in enumerate(numbers):

@@ -1,10 +1,9 @@
 import dataclasses
 import math
 import warnings
-import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any, Literal, TypeVar, get_args, overload
+from typing import Literal, TypeVar, get_args, overload
 
 import torch
 from torch import Tensor, nn
@@ -14,14 +13,25 @@ from typing_extensions import Unpack
 from onepass._files import PathLike
 from onepass._native import _C, call_directly, ops
 from onepass.isp import _calibration
-from onepass.isp._adam import Adam
-from onepass.isp._apply import apply_operator, placement, run_stages
-from onepass.isp._config import PPISPConfig
+from onepass.isp._adam import Adam, ModuleCondition
+from onepass.isp._apply import placement
+from onepass.isp._arguments import (
+    as_index,
+    as_integer,
+    as_prior,
+    as_resolution,
+    as_ssim_weight,
+    check_constant,
+    check_tensor,
+    wrong_type,
+)
+from onepass.isp._config import ConfigLike, as_config
 from onepass.isp._controller import Controller
-from onepass.isp._distributed import attach, is_distributed
-from onepass.isp._photometric import LossDetails, LossOptions, Padding
+from onepass.isp._layout import check_path
+from onepass.isp._phases import PhasedModule
+from onepass.isp._photometric import LossDetails, LossOptions, Padding, check_comparison
 from onepass.isp._prediction import controller_weights, predicted_frames
-from onepass.isp._schedule import DeviceSchedule, host_schedule
+from onepass.isp._schedule import DeviceSchedule, HostSchedule
 
 Stage = Literal["exposure", "vignetting", "color", "crf"]
 _STAGES = get_args(Stage)
@@ -31,10 +41,10 @@ _Self = TypeVar("_Self", bound="PPISP")
 LINEAR_RESPONSE = (*(math.log(math.expm1(1 - least)) for least in (0.3, 0.3, 0.1)), 0.0)
 
 
-class PPISP(nn.Module):
+class PPISP(PhasedModule):
     """The camera model's parameters for a scene, and a controller for each camera.
 
-    It has the arguments, phases and checkpoints of NVIDIA's `ppisp.PPISP`. By default it is
+    It has the arguments and checkpoints of NVIDIA's `ppisp.PPISP`. By default it is
     created on the GPU, where there is one.
     """
 
@@ -42,16 +52,18 @@ class PPISP(nn.Module):
         self,
         num_cameras: int,
         num_frames: int,
-        config: PPISPConfig | None = None,
+        config: ConfigLike = None,
         *,
         device: torch.device | str | None = None,
     ) -> None:
         super().__init__()
+        num_cameras = as_integer("isp.PPISP", "num_cameras", num_cameras)
+        num_frames = as_integer("isp.PPISP", "num_frames", num_frames)
         if num_cameras < 0 or num_frames < 0:
             raise ValueError(
                 f"num_cameras is {num_cameras} and num_frames {num_frames}, expected 0 or more"
             )
-        self.config = config = PPISPConfig() if config is None else config
+        self.config = config = as_config(config)
         if config.use_controller and config.controller_activation_ratio >= 1:
             warnings.warn(
                 f"controller_activation_ratio is {config.controller_activation_ratio}, so the "
@@ -68,26 +80,28 @@ class PPISP(nn.Module):
             zeros(()).new_tensor(LINEAR_RESPONSE).repeat(num_cameras, 3, 1)
         )
         count = num_cameras if config.use_controller else 0
-        self.controllers = nn.ModuleList(Controller(device) for _ in range(count))
-        # Trainers read these two by name.
-        self._ppisp_scheduler: lr_scheduler.LRScheduler | None = None
-        self._controller_activation_step = -1
-        self._paused_stages: set[Stage] = set()
+        self.controllers = nn.ModuleList(self._new_controller(device) for _ in range(count))
 
     @classmethod
     def from_state_dict(
         cls: type[_Self],
         state_dict: Mapping[str, Tensor],
-        config: PPISPConfig | None = None,
+        config: ConfigLike = None,
         *,
         device: torch.device | str | None = None,
     ) -> _Self:
         """A module of the checkpoint's size, with its values.
 
-        With `use_controller=False` the checkpoint's controllers are left out, which is how to
-        render from one saved before they trained.
+        With `use_controller=False` the checkpoint's controllers are left out.
         """
-        config = PPISPConfig() if config is None else config
+        if not isinstance(state_dict, Mapping) or not {"crf_params", "exposure_params"} <= set(
+            state_dict
+        ):
+            given = list(state_dict) if isinstance(state_dict, Mapping) else state_dict
+            raise wrong_type(
+                "isp.PPISP.from_state_dict", "state_dict", given, "the state dict of a PPISP"
+            )
+        config = as_config(config)
         tables = {key: state_dict[key] for key in state_dict if not key.startswith("controllers.")}
         if len(tables) == len(state_dict) and config.use_controller:
             config = dataclasses.replace(config, use_controller=False)
@@ -104,22 +118,6 @@ class PPISP(nn.Module):
     def num_frames(self) -> int:
         return len(self.exposure_params)
 
-    @property
-    def controller_is_ready(self) -> bool:
-        """Whether the controllers supply exposure and colour. With no scheduler, they do."""
-        config, scheduler = self.config, self._ppisp_scheduler
-        return (
-            config.use_controller
-            and config.controller_activation_ratio < 1
-            and (scheduler is None or 0 <= self._controller_activation_step <= scheduler.last_epoch)
-            and len(self.controllers) > 0
-        )
-
-    @property
-    def is_distilling(self) -> bool:
-        """Whether only the controllers train. The scene gets no gradient, so stop densifying it."""
-        return self.controller_is_ready and self.config.controller_distillation
-
     def forward(
         self,
         rgb: Tensor,
@@ -127,36 +125,30 @@ class PPISP(nn.Module):
         resolution: Sequence[int] | None = None,
         camera_idx: int | Tensor | None = None,
         frame_idx: int | Tensor | None = None,
-        exposure_prior: Tensor | None = None,
+        exposure_prior: float | Tensor | None = None,
     ) -> Tensor:
         """Turns radiance into a photo. The arguments are those of `onepass.isp.apply`.
 
-        A camera with no frame is a novel view. `exposure_prior`, one value or one for each image,
-        is an input of the controller.
+        A frame gets its own exposure and colour, except in the steps that train the controllers.
+        A camera with no frame is a novel view, whose values its controller predicts once it has
+        trained. `exposure_prior`, one value or one for each image, is an input of the controller.
         """
-        rgb, (exposure, vignetting, color, crf), is_ready = self._enter_phase(rgb)
-        if is_ready:
-            exposure, color, frame_idx = predicted_frames(
-                self.controllers,
-                exposure,
-                color,
-                rgb,
-                resolution,
-                camera_idx,
-                frame_idx,
-                exposure_prior,
+        op = "isp.PPISP"
+        check_tensor(op, "rgb", rgb)
+        sensor = as_resolution(op, pixel_coords, resolution)
+        camera, frame = as_index(op, "camera_idx", camera_idx), as_index(op, "frame_idx", frame_idx)
+        prior = as_prior(op, "exposure_prior", exposure_prior, rgb)
+        views = self._predicted_views(rgb, sensor, frame)
+        rgb, exposure, vignetting, color, crf = self._inputs_to_train(rgb, views)
+        if views != "none":
+            exposure, color, frame = predicted_frames(
+                self.controllers, views, exposure, color, rgb, sensor, camera, frame, prior
             )
-        tables = exposure, vignetting, color, crf
-        return run_stages(
-            apply_operator,
-            rgb,
-            tables,
-            camera_idx,
-            frame_idx,
-            pixel_coords,
-            resolution,
-            neutral_frame=True,
+        tensors = rgb, exposure, vignetting, color, crf, pixel_coords
+        photo: Tensor = call_directly(
+            "isp_apply", *tensors, *placement(camera, frame), sensor, True
         )
+        return photo
 
     @overload
     def loss(
@@ -187,8 +179,8 @@ class PPISP(nn.Module):
         frame_idx: int | Tensor | None = None,
         pixel_coords: Tensor | None = None,
         resolution: Sequence[int] | None = None,
-        exposure_prior: Tensor | None = None,
-        ssim_weight: float = 0.2,
+        exposure_prior: float | Tensor | None = None,
+        ssim_weight: float | Tensor = 0.2,
         mask: Tensor | None = None,
         padding: Padding = "valid",
         return_details: bool = False,
@@ -197,48 +189,53 @@ class PPISP(nn.Module):
 
         With `return_details` it also returns the corrected image and the three terms, detached.
         """
-        rgb, tables, is_ready = self._enter_phase(rgb)
-        # Against any other target, these are more likely channels first than depth or alpha.
-        if rgb.dim() > 0 and rgb.shape[-1] > 3 and target.shape[-1:] == (3,):
+        op = "isp.PPISP.loss"
+        check_tensor(op, "rgb", rgb)
+        check_comparison(op, target, mask, padding)
+        sensor = as_resolution(op, pixel_coords, resolution)
+        camera, frame = as_index(op, "camera_idx", camera_idx), as_index(op, "frame_idx", frame_idx)
+        weight, weight_tensor = as_ssim_weight(op, ssim_weight, rgb)
+        if _has_extra_channels(rgb, target):
             rgb = rgb[..., :3]
+        views = self._predicted_views(rgb, (), frame)
         weights: list[Tensor] = []
-        if is_ready:
-            weights, camera_idx = controller_weights(self.controllers, camera_idx)
+        if views != "none":
+            weights, camera = controller_weights(self.controllers, camera)
         loss, terms, image, *_ = call_directly(
             "isp_camera_loss",
-            rgb,
-            *tables,
+            *self._inputs_to_train(rgb, views),
             pixel_coords,
-            *placement(camera_idx, frame_idx, resolution),
+            *placement(camera, frame),
+            sensor,
             weights,
-            exposure_prior,
+            as_prior(op, "exposure_prior", exposure_prior, rgb),
             target,
             mask,
-            ssim_weight,
+            weight,
             padding,
             self._regularizer_weights(),
             False,
+            weight_tensor,
+            views == "novel",
         )
         return (loss, LossDetails(image, *terms.unbind())) if return_details else loss
 
     def get_regularization_loss(self) -> Tensor:
-        loss: Tensor = ops.isp_regularizer.default(*self._tables(), self._regularizer_weights())
+        tables = self._tables_to_regularize()
+        loss: Tensor = ops.isp_regularizer.default(*tables, self._regularizer_weights())
         return loss
 
     def create_optimizers(self) -> list[Optimizer]:
         """Adam for the four tables and, with controllers, a second for them."""
         config = self.config
-        optimizers: list[Optimizer] = [
-            Adam(self._tables(), config.ppisp_lr, config.ppisp_betas, config.ppisp_eps)
-        ]
-        if config.use_controller and len(self.controllers) > 0:
-            weights = self.controllers.parameters()
-            adam = Adam(
-                weights, config.controller_lr, config.controller_betas, config.controller_eps
-            )
-            adam._is_idle = partial(_has_idle_controllers, weakref.ref(self))
-            optimizers.append(adam)
-        return optimizers
+        tables = Adam(self._tables(), config.ppisp_lr, config.ppisp_betas, config.ppisp_eps)
+        if not self._has_controllers():
+            return [tables]
+        weights = self.controllers.parameters()
+        others = Adam(weights, config.controller_lr, config.controller_betas, config.controller_eps)
+        tables._is_idle = ModuleCondition(self, "_has_idle_tables")
+        others._is_idle = ModuleCondition(self, "_has_idle_controllers")
+        return [tables, others]
 
     def create_schedulers(
         self,
@@ -247,16 +244,20 @@ class PPISP(nn.Module):
         *,
         capturable: bool = False,
     ) -> list[lr_scheduler.LRScheduler]:
-        """One scheduler, for the tables. Its step count also tells when the controller is ready.
+        """One scheduler, for the tables. Its step count also tells when the controllers train.
 
         A `capturable` one keeps that count and the rate on the device, for CUDA graphs.
         """
-        make = DeviceSchedule if capturable else host_schedule
-        self._ppisp_scheduler = make(optimizers[0], self.config)
-        self._controller_activation_step = int(
-            self.config.controller_activation_ratio * max_optimization_iters
-        )
-        self._resume_tables()
+        op = "isp.PPISP.create_schedulers"
+        if not (
+            isinstance(optimizers, Sequence) and optimizers and isinstance(optimizers[0], Optimizer)
+        ):
+            raise wrong_type(op, "optimizers", optimizers, "the list from create_optimizers")
+        check_constant(op, "max_optimization_iters", max_optimization_iters)
+        handover = int(self.config.controller_activation_ratio * max_optimization_iters)
+        make = DeviceSchedule if capturable else HostSchedule
+        self._ppisp_scheduler = make(optimizers[0], self.config, handover)
+        self._controller_activation_step = handover
         return [self._ppisp_scheduler]
 
     def freeze(self, *stages: Stage) -> None:
@@ -271,7 +272,13 @@ class PPISP(nn.Module):
 
         A frame whose value is None or NaN starts at 0.
         """
-        numbers = [math.nan if value is None else float(value) for value in stops]
+        op = "isp.PPISP.set_exposures"
+        if not isinstance(stops, Iterable) or (isinstance(stops, Tensor) and stops.dim() == 0):
+            raise wrong_type(op, "stops", stops, "a number for each frame")
+        given = [math.nan if value is None else value for value in stops]
+        for frame, value in enumerate(given):
+            check_constant(op, f"stops[{frame}]", value)
+        numbers = list(map(float, given))
         if len(numbers) != self.num_frames:
             raise ValueError(f"stops has {len(numbers)} values, expected {self.num_frames} frames'")
         for frame, number in enumerate(numbers):
@@ -293,6 +300,7 @@ class PPISP(nn.Module):
 
         With several cameras, `frame_cameras` gives the index of each frame's.
         """
+        check_path("isp.PPISP.save_calibration", "path", path)
         _calibration.save(self._tables(), path, image_names, camera_names, frame_cameras)
 
     def load_calibration(
@@ -312,22 +320,16 @@ class PPISP(nn.Module):
             The names that the file lacks, whose values stay as they were. With `strict`, any such
             name is an error. After an error nothing has changed.
         """
+        check_path("isp.PPISP.load_calibration", "path", path)
         return _calibration.load(
             self._tables(), path, image_names, camera_names, frame_cameras, strict
         )
 
-    def _enter_phase(self, rgb: Tensor) -> tuple[Tensor, Sequence[Tensor], bool]:
-        """The image and the tables as this phase trains them, and whether controllers are ready."""
-        exposure, vignetting, color, crf = self._tables()
-        is_ready = self.controller_is_ready
-        if is_ready and self.config.controller_distillation:
-            self._pause_tables()
-            rgb = rgb.detach()
-        elif self._paused_stages:
-            self._resume_tables()
-        if is_distributed() and torch.is_grad_enabled():
-            crf = attach(crf, self.parameters())
-        return rgb, (exposure, vignetting, color, crf), is_ready
+    @staticmethod
+    def _new_controller(device: torch.device | str) -> Controller:
+        controller = Controller(device)
+        controller.mark_untrained()
+        return controller
 
     def _regularizer_weights(self) -> tuple[float, ...]:
         config = self.config
@@ -340,39 +342,15 @@ class PPISP(nn.Module):
             config.crf_channel,
         )
 
-    def _tables(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        # Through Module.__getattr__, these four would slow a small step noticeably.
-        own: dict[str, Any] = self._parameters
-        try:
-            return (
-                own["exposure_params"],
-                own["vignetting_params"],
-                own["color_params"],
-                own["crf_params"],
-            )
-        except KeyError:  # a parametrisation has taken one's place
-            return self.exposure_params, self.vignetting_params, self.color_params, self.crf_params
-
     def _set_trained(self, stages: Sequence[Stage], is_trained: bool) -> None:
         if not stages or any(stage not in _STAGES for stage in stages):
             raise ValueError(f"the stages are {stages}, expected one or more of {_STAGES}")
         for stage in stages:
             self._tables()[_STAGES.index(stage)].requires_grad_(is_trained)
-            self._paused_stages.discard(stage)
-
-    def _pause_tables(self) -> None:
-        for stage, table in zip(_STAGES, self._tables(), strict=True):
-            if table.requires_grad:
-                table.requires_grad_(False)
-                self._paused_stages.add(stage)
-
-    def _resume_tables(self) -> None:
-        """Otherwise a preview rendered before the scheduler exists would end their training."""
-        for stage in list(self._paused_stages):
-            self.unfreeze(stage)
 
 
-def _has_idle_controllers(owner: "weakref.ref[PPISP]") -> bool:
-    """Adam would step on the zeros that DDP leaves on controllers that are not ready."""
-    module = owner()
-    return module is not None and is_distributed() and not module.controller_is_ready
+def _has_extra_channels(rgb: Tensor, target: Tensor) -> bool:
+    """Such as depth or alpha. An image with its channels first is left whole, to be refused."""
+    if rgb.dim() < 3 or rgb.shape[-1] <= 3 or target.shape[-1:] != (3,):
+        return False
+    return rgb.shape[-3] > 4 or rgb.shape[-3:-1] == target.shape[-3:-1]

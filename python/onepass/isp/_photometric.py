@@ -4,6 +4,7 @@ from typing import Literal, NamedTuple, TypedDict
 from torch import Tensor
 
 from onepass._native import ops
+from onepass.isp._arguments import as_ssim_weight, check_optional_tensor, check_tensor, wrong_type
 
 Padding = Literal["same", "valid"]
 
@@ -15,8 +16,8 @@ class LossOptions(TypedDict, total=False):
     frame_idx: int | Tensor | None
     pixel_coords: Tensor | None
     resolution: Sequence[int] | None
-    exposure_prior: Tensor | None
-    ssim_weight: float
+    exposure_prior: float | Tensor | None
+    ssim_weight: float | Tensor
     mask: Tensor | None
     padding: Padding
 
@@ -30,11 +31,18 @@ class LossDetails(NamedTuple):
     regularization: Tensor
 
 
+def check_comparison(op: str, target: object, mask: object, padding: object) -> None:
+    check_tensor(op, "target", target)
+    check_optional_tensor(op, "mask", mask)
+    if not isinstance(padding, str):
+        raise wrong_type(op, "padding", padding, '"same" or "valid"')
+
+
 def photometric_loss(
     pred: Tensor,
     target: Tensor,
     *,
-    ssim_weight: float = 0.2,
+    ssim_weight: float | Tensor = 0.2,
     mask: Tensor | None = None,
     padding: Padding = "valid",
 ) -> Tensor:
@@ -43,18 +51,21 @@ def photometric_loss(
     Args:
         pred: [..., H, W, 3], with white at 1.
         target: The same, or uint8 with white at 255. It gets no gradient.
-        ssim_weight: From 0 to 1.
-        mask: [..., H, W] of bool. Pixels where it is False are left out of L1, and are black in
-            both images for SSIM.
+        ssim_weight: From 0 to 1. It gets no gradient.
+        mask: [..., H, W] of bool. Pixels where it is False have no effect.
         padding: "valid" averages the 11x11 windows that fit. "same" centres one on every pixel,
             with zeros beyond the image.
 
     Returns:
         A float32 scalar: the mean over the whole batch.
     """
-    if ssim_weight is None:
-        raise TypeError("onepass.isp.photometric_loss: ssim_weight is None, expected 0 to 1")
-    loss: Tensor = ops.isp_photometric.default(pred, target, mask, ssim_weight, padding)[0]
+    op = "isp.photometric_loss"
+    check_tensor(op, "pred", pred)
+    check_comparison(op, target, mask, padding)
+    number, tensor = as_ssim_weight(op, ssim_weight, pred)
+    loss: Tensor = ops.isp_photometric.default(pred, target, mask, number, padding, False, tensor)[
+        0
+    ]
     return loss
 
 
@@ -62,5 +73,7 @@ def ssim(
     pred: Tensor, target: Tensor, *, mask: Tensor | None = None, padding: Padding = "valid"
 ) -> Tensor:
     """The mean structural similarity. The arguments are those of `photometric_loss`."""
+    check_tensor("isp.ssim", "pred", pred)
+    check_comparison("isp.ssim", target, mask, padding)
     similarity: Tensor = ops.isp_photometric.default(pred, target, mask, None, padding)[0]
     return similarity

@@ -3,7 +3,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from onepass._files import PathLike
+from onepass.isp._arguments import wrong_type
 from onepass.isp._layout import (
+    check_path,
     checked_frame_cameras,
     checked_names,
     default_camera_names,
@@ -34,6 +36,9 @@ def export_report(
     Returns:
         Each camera's `<name>_ppisp_report.pdf`. A PNG of the same name lies beside it.
     """
+    if not isinstance(module, PPISP):
+        raise wrong_type("isp.export_report", "module", module, "a PPISP")
+    check_path("isp.export_report", "output_dir", output_dir)
     try:
         from onepass.isp._report_page import draw_page
     except ModuleNotFoundError as error:

@@ -1,4 +1,9 @@
-"""The tables' learning rate: a linear warm-up, then an exponential decay."""
+"""The tables' learning rate: a linear warm-up, then an exponential decay.
+
+A schedule also knows the *handover*, the step at which the controllers start to train. It keeps
+`has_reached_handover` up to date for torch.compile, which would compile again for each value of the
+step count.
+"""
 
 from typing import Any
 
@@ -10,14 +15,31 @@ from onepass.isp._config import PPISPConfig
 from onepass.optim._adam import is_captured
 
 
-def host_schedule(optimizer: Optimizer, config: PPISPConfig) -> SequentialLR:
-    warm_up = LinearLR(
-        optimizer, config.scheduler_start_factor, total_iters=config.scheduler_warmup_steps
-    )
-    decay = ExponentialLR(
-        optimizer, config.scheduler_final_factor ** (1 / config.scheduler_decay_max_steps)
-    )
-    return SequentialLR(optimizer, [warm_up, decay], [config.scheduler_warmup_steps])
+class HostSchedule(SequentialLR):
+    def __init__(self, optimizer: Optimizer, config: PPISPConfig, handover: int) -> None:
+        warm_up = LinearLR(
+            optimizer, config.scheduler_start_factor, total_iters=config.scheduler_warmup_steps
+        )
+        decay = ExponentialLR(
+            optimizer, config.scheduler_final_factor ** (1 / config.scheduler_decay_max_steps)
+        )
+        super().__init__(optimizer, [warm_up, decay], [config.scheduler_warmup_steps])
+        self._handover = handover
+        self.has_reached_handover = handover <= self.last_epoch
+
+    def step(self) -> None:  # type: ignore[override]
+        super().step()
+        self.has_reached_handover = self._handover <= self.last_epoch
+
+    def state_dict(self) -> dict[str, Any]:
+        """It has the keys of NVIDIA's. The handover belongs to the run that loads it."""
+        state = super().state_dict()
+        del state["_handover"], state["has_reached_handover"]
+        return state
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        self.has_reached_handover = self._handover <= self.last_epoch
 
 
 class DeviceSchedule(LRScheduler):
@@ -27,16 +49,18 @@ class DeviceSchedule(LRScheduler):
     Those two and the step count advance together, by one multiplication and addition.
     """
 
-    def __init__(self, optimizer: Optimizer, config: PPISPConfig) -> None:
+    _handover = 0
+
+    def __init__(self, optimizer: Optimizer, config: PPISPConfig, handover: int) -> None:
         if config.scheduler_warmup_steps < 1 or config.scheduler_final_factor > 1:
             raise ValueError(
                 f"scheduler_warmup_steps is {config.scheduler_warmup_steps} and "
                 f"scheduler_final_factor {config.scheduler_final_factor}, but a capturable "
                 "schedule needs at least 1 and at most 1"
             )
-        self.optimizer = optimizer
+        self.optimizer, self._handover = optimizer, handover
         groups = optimizer.param_groups
-        state = host_schedule(optimizer, config).state_dict()
+        state = HostSchedule(optimizer, config, handover).state_dict()
         # The count, the line and the curve for each group, then their factors and their increments.
         self._recurrence = groups[0]["params"][0].new_empty(3, 3, len(groups), dtype=torch.float64)
         self._rates = self._recurrence.new_empty(len(groups), dtype=torch.float32)
@@ -57,8 +81,15 @@ class DeviceSchedule(LRScheduler):
     def last_epoch(self) -> int:  # type: ignore[override]
         """Only the device knows how often a graph has run, so after a capture this waits for it."""
         if self._was_captured and not is_captured(self._rates.device):
-            self._known_steps = int(self._values[0, 0])
+            self._set_steps(int(self._values[0, 0]))
         return self._known_steps
+
+    @property
+    def has_reached_handover(self) -> bool:
+        return self._handover <= self.last_epoch if self._was_captured else self._is_handed_over
+
+    def _set_steps(self, steps: int) -> None:
+        self._known_steps, self._is_handed_over = steps, self._handover <= steps
 
     def step(self) -> None:  # type: ignore[override]
         torch.addcmul(self._increments, self._values, self._factors, out=self._values)
@@ -66,7 +97,7 @@ class DeviceSchedule(LRScheduler):
         if is_captured(self._rates.device):
             self._was_captured = True
         else:
-            self._known_steps += 1
+            self._set_steps(self._known_steps + 1)
 
     def get_last_lr(self) -> list[float | torch.Tensor]:
         return list(torch.minimum(self._line, self._curve).tolist())
@@ -93,4 +124,5 @@ class DeviceSchedule(LRScheduler):
         self._recurrence.copy_(torch.stack(rows).view_as(self._recurrence))
         self._make_views()
         torch.minimum(self._line, self._curve, out=self._rates)
-        self._saved, self._known_steps = dict(state_dict), int(steps)
+        self._saved = dict(state_dict)
+        self._set_steps(int(steps))

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <cstdint>
 
 #include "onepass/core/index.h"
@@ -103,6 +104,23 @@ class CellGrid {
   Divider parts_;
 };
 
+// A value that no render can mean is read as 0, or it would decide the whole image's exposure.
+ONEPASS_INLINE void clear_bad_values(std::array<float, kCellValues>& cell) {
+  constexpr float kBrightest = 65504;  // as in float16
+  float total = 0;
+  ONEPASS_UNROLL
+  for (const float value : cell) {
+    total += fabsf(value);
+  }
+  if (total <= kBrightest) [[likely]] {
+    return;
+  }
+  ONEPASS_UNROLL
+  for (float& value : cell) {
+    value = fabsf(value) <= kBrightest ? value : 0.0F;
+  }
+}
+
 // Each row is a channel's weights and then its bias, as are those of CellGradients.
 struct alignas(16) CellWeights {
   std::array<std::array<float, 4>, kPooledChannels> pixel;
@@ -157,18 +175,6 @@ ONEPASS_INLINE V pooled_channel(const std::array<float, 4>& weights,
     largest = at_least(largest, pixel_response(weights, cell, pixel));
   }
   return at_least(largest + weights[3], 0.0F);
-}
-
-// A maximum may drop a NaN, where torch's pool keeps it. Adding this to one pooled channel carries
-// it to all that follow: it is 0 for a finite cell.
-template <typename V>
-ONEPASS_INLINE V nan_unless_finite(const std::array<V, kCellValues>& cell) {
-  V result = 0.0F;
-  ONEPASS_UNROLL
-  for (const V& value : cell) {
-    result = result + value * 0.0F;
-  }
-  return result;
 }
 
 // One channel after the second convolution, before its ReLU.

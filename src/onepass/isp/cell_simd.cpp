@@ -19,8 +19,8 @@ V::Mask gather(const CellTask& task, int64_t first, Cells& cells) {
   std::array<std::array<float, V::kCount>, kCellValues> planes;
   with_element_type(task.rgb.dtype, [&]<typename T>(T) {
     for (int lane = 0; lane < V::kCount; ++lane) {
-      const auto values =
-          task.grid.load<T>(task.rgb, task.run, first + (lane < left ? lane : left - 1));
+      auto values = task.grid.load<T>(task.rgb, task.run, first + (lane < left ? lane : left - 1));
+      clear_bad_values(values);
       for (int value = 0; value < kCellValues; ++value) {
         planes[value][lane] = values[value];
       }
@@ -36,7 +36,6 @@ void pool(const CellWeights& weights, const Cells& cells, Pooled& pooled) {
   for (int channel = 0; channel < kPooledChannels; ++channel) {
     pooled[channel] = pooled_channel(weights.pixel[channel], cells);
   }
-  pooled[0] += nan_unless_finite(cells);
 }
 
 // The gradient of a pooled channel belongs to the first pixel that gave its maximum.

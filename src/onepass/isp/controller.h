@@ -78,6 +78,17 @@ struct Layer {
 };
 using Controller = std::array<Layer, layer::kCount>;
 
+// A new controller's two heads have biases of zero, and its first step of training moves them. So
+// the weights themselves record this, through any checkpoint, copy or running average.
+ONEPASS_INLINE bool has_trained(const Controller& controller) {
+  int moved = *controller[layer::kExposure].bias != 0 ? 1 : 0;
+  ONEPASS_UNROLL
+  for (int value = 0; value < kColorValues; ++value) {
+    moved += controller[layer::kColor].bias[value] != 0 ? 1 : 0;
+  }
+  return moved > 0;
+}
+
 // What forward leaves for backward, for one image.
 struct Activations {
   std::array<std::array<float, kCellChannels>, kBins> means;
@@ -87,9 +98,10 @@ struct Activations {
 
 struct ControllerInputs {
   ImageView rgb;                     // at least one image, of at least one cell
-  StridedView<const void, 1> prior;  // with no data, zeros
+  StridedView<const void, 1> prior;  // with no data, or where it is not finite, zeros
   std::span<const Controller> controllers;
   RowChoice camera;
+  bool skips_untrained = false;  // whether a controller that has not trained predicts zeros
 };
 
 // An image with no camera gets zeros, and one whose index is out of range NaN.

@@ -10,7 +10,8 @@ namespace {
 CellGrid cut_into_runs(const ControllerInputs& inputs) { return {inputs.rgb, 256, 1024}; }
 
 ControllerChoice choose(const ControllerInputs& inputs) {
-  return {inputs.camera, inputs.controllers.front(), inputs.controllers.data()};
+  return {inputs.camera, inputs.controllers.front(), inputs.controllers.data(),
+          inputs.skips_untrained};
 }
 
 CellTask task_for(const ControllerInputs& inputs, const CellGrid& grid, int64_t run) {

@@ -15,6 +15,7 @@ struct ControllerChoice {
   RowChoice camera;
   Controller first;
   const Controller* all;  // null if there is only the first
+  bool skips_untrained;
 
   // An image with none runs the first, and its results are replaced.
   ONEPASS_INLINE Controller operator[](int64_t image) const {
@@ -25,9 +26,14 @@ struct ControllerChoice {
     return all[row < 0 ? 0 : row];
   }
 
+  [[nodiscard]] ONEPASS_INLINE bool is_skipped(int64_t row) const {
+    return skips_untrained && !has_trained(all == nullptr ? first : all[row]);
+  }
+
   [[nodiscard]] ONEPASS_INLINE float if_chosen(int64_t image, float result) const {
     const int64_t row = camera[image];
-    return select(row >= 0, result, row == RowChoice::kSkip ? 0.0F : kNaN);
+    return select(row >= 0 && !is_skipped(row), result,
+                  row == RowChoice::kOutOfRange ? kNaN : 0.0F);
   }
 };
 
@@ -85,7 +91,8 @@ struct AverageBins {
         [&](int feature, float sum) {
           own.features[feature * kBins + bin] = sum + conv.bias[feature];
           if (feature == 0 && bin == 0) {
-            own.features[kPrior] = prior.data == nullptr ? 0.0F : prior(image);
+            const float given = prior.data == nullptr ? 0.0F : prior(image);
+            own.features[kPrior] = is_finite(given) ? given : 0.0F;
           }
         });
   }
@@ -267,8 +274,9 @@ struct SumParameterGradients : ControllerBackward {
       target[input < inputs ? output * inputs + input : layer::outputs(index) * inputs + output] =
           sum;
     };
+    const bool is_used = !controllers.is_skipped(camera);
     const auto if_own = [&](int64_t image, float term) {
-      return controllers.camera[image] == camera ? term : 0.0F;
+      return is_used && controllers.camera[image] == camera ? term : 0.0F;
     };
 
     if (index <= layer::kCell) {

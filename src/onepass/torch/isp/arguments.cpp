@@ -31,7 +31,22 @@ Tensor as_one_batch(const Tensor& tensor, at::IntArrayRef batch, int64_t own_dim
   return tensor.expand(sizes).flatten(0, -1 - own_dims);
 }
 
+isp::PhotometricWeights checked_weights(const char* op, double ssim_weight) {
+  TORCH_CHECK_VALUE(ssim_weight >= 0 && ssim_weight <= 1, "onepass.", op, ": ssim_weight is ",
+                    ssim_weight, ", expected 0 to 1");
+  return isp::PhotometricWeights::of_loss(static_cast<float>(ssim_weight));
+}
+
 }  // namespace
+
+void check_channels_are_last(const char* op, const Tensor& rgb) {
+  // A render may have alpha and depth after its colours; a picture has at most four planes.
+  const SymInt first = rgb.sym_size(rgb.dim() == 2 ? 0 : -3);
+  const bool has_planes = rgb.sym_size(-1) > 5 && first > 0 && first <= 4;
+  Argument(op, "rgb", rgb)
+      .has_shape(!has_planes, "the channels last, as in [H, W, 3]. This looks channels first: ",
+                 rgb.dim() == 2 ? "pass rgb.T" : "pass rgb.movedim(-3, -1), which copies nothing");
+}
 
 void check_tables(const char* op, const CameraTables& tables, const Tensor& beside,
                   const char* beside_name) {
@@ -110,7 +125,8 @@ void CameraArguments::check_positions() const {
   } else if (!pixel_coords.has_value() && !resolution.empty()) {
     TORCH_CHECK_VALUE(resolution.equals({rgb.sym_size(-2), rgb.sym_size(-3)}), "onepass.", op,
                       ": resolution is ", resolution, ", expected rgb's own (width, height), [",
-                      rgb.sym_size(-2), ", ", rgb.sym_size(-3), "]; a crop needs pixel_coords too");
+                      rgb.sym_size(-2), ", ", rgb.sym_size(-3),
+                      "], with its channels last; a crop needs pixel_coords too");
   }
   if (pixel_coords.has_value()) {
     const Tensor& coords = *pixel_coords;
@@ -125,7 +141,8 @@ void CameraArguments::check_positions() const {
         .has_dtype({at::kFloat, at::kDouble, at::kHalf, at::kBFloat16, at::kLong, at::kInt},
                    "real numbers")
         .is_on(rgb.device(), "rgb")
-        .has_shape(is_shared_by_batch || given.equals(whole), whole, ": an (x, y) for each pixel");
+        .has_shape(is_shared_by_batch || given.equals(whole), whole,
+                   ": an (x, y) for each pixel of rgb, whose channels are last");
   }
 }
 
@@ -134,6 +151,10 @@ void CameraArguments::check() const {
       .is_float()
       .has_shape(rgb.dim() >= 2 && rgb.dim() <= 4 && rgb.sym_size(-1) >= 3,
                  "[H, W, C], [B, H, W, C] or [N, C], with C = 3 or more channels last");
+  // Either of these has to agree with rgb's shape, and so settles its layout.
+  if (!pixel_coords.has_value() && resolution.empty()) {
+    check_channels_are_last(op, rgb);
+  }
   check_tables(op, tables(), rgb, "rgb");
   camera.check(rgb);
   frame.check(rgb);
@@ -223,10 +244,24 @@ bool parse_padding(const char* op, SchemaString padding) {
   return padding == "same";
 }
 
-isp::PhotometricWeights weights_of_loss(const char* op, double ssim_weight) {
-  TORCH_CHECK_VALUE(ssim_weight >= 0 && ssim_weight <= 1, "onepass.", op, ": ssim_weight is ",
-                    ssim_weight, ", expected 0 to 1");
-  return {static_cast<float>(1 - ssim_weight), static_cast<float>(ssim_weight), 0};
+void SsimWeightArgument::check(const Tensor& image, const char* image_name) const {
+  if (!tensor.has_value()) {
+    checked_weights(op, number);
+    return;
+  }
+  const Argument argument(op, "ssim_weight", *tensor);
+  argument.has_dtype({at::kFloat, at::kDouble, at::kHalf, at::kBFloat16}, "floating point")
+      .is_single();
+  if (!tensor->is_cpu()) {
+    argument.is_on(image.device(), image_name);
+  }
+}
+
+isp::PhotometricWeights SsimWeightArgument::read(Call& call) const {
+  if (tensor.has_value() && !tensor->is_cpu()) {
+    return {0, 0, 0, call.read_floats(*tensor)};
+  }
+  return checked_weights(op, tensor.has_value() ? tensor->item<double>() : number);
 }
 
 }  // namespace onepass::ops

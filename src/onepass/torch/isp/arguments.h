@@ -23,6 +23,9 @@ struct CameraTables {
 void check_tables(const char* op, const CameraTables& tables, const at::Tensor& beside,
                   const char* beside_name);
 
+// Refuses a shape such as [3, H, W], which would pass for a thin image with W channels.
+void check_channels_are_last(const char* op, const at::Tensor& rgb);
+
 // The tensor, where there is one, replaces the number.
 struct IndexArgument {
   const char* op;
@@ -106,6 +109,15 @@ struct TargetArguments {
 // Whether `padding` is "same".
 bool parse_padding(const char* op, SchemaString padding);
 
-isp::PhotometricWeights weights_of_loss(const char* op, double ssim_weight);
+// The tensor, where there is one, replaces the number.
+struct SsimWeightArgument {
+  const char* op;
+  double number;
+  const std::optional<at::Tensor>& tensor;
+
+  void check(const at::Tensor& image, const char* image_name) const;
+  // A value on the host is checked; one on a GPU is never read back.
+  isp::PhotometricWeights read(Call& call) const;
+};
 
 }  // namespace onepass::ops

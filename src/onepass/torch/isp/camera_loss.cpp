@@ -61,13 +61,16 @@ Results forward_kernel(const Tensor& rgb, const Tensor& exposure, const Tensor& 
                        SymInt camera_idx, SymInt frame_idx, c10::SymIntArrayRef resolution,
                        at::TensorList controllers, const OptionalTensor& prior,
                        const Tensor& target, const OptionalTensor& mask, double ssim_weight,
-                       SchemaString padding, at::ArrayRef<double> weights, bool with_gradient) {
+                       SchemaString padding, at::ArrayRef<double> weights, bool with_gradient,
+                       const OptionalTensor& ssim_weight_tensor, bool is_for_novel_views) {
   const CameraArguments camera(kName, rgb, exposure, vignetting, color, crf, pixel_coords,
                                camera_indices, frame_indices, camera_idx, frame_idx, resolution,
                                true);
   const TargetArguments compared{kName, target, mask, parse_padding(kName, padding)};
-  const isp::PhotometricWeights loss_weights = weights_of_loss(kName, ssim_weight);
+  const SsimWeightArgument weight{kName, ssim_weight, ssim_weight_tensor};
+  const ControllerUse use{controllers, mask, is_for_novel_views};
   compared.check(rgb, "rgb");
+  weight.check(rgb, "rgb");
   camera.check();
   check_regularizer_weights(kName, weights);
 
@@ -80,13 +83,13 @@ Results forward_kernel(const Tensor& rgb, const Tensor& exposure, const Tensor& 
       call.result_if(with_gradient, {count_values(camera.tables())}, at::kFloat);
   const PredictedFrames predicted = controllers.empty()
                                         ? PredictedFrames::none(call)
-                                        : PredictedFrames::of(call, camera, prior, controllers);
+                                        : PredictedFrames::of(call, camera, prior, use);
   if (call.has_data()) {
     isp::ApplyInputs inputs = read_camera(call, camera);
     if (!controllers.empty()) {
-      predicted.replace_frames(call, camera, inputs);
+      predicted.replace_frames(call, camera, use, inputs);
     }
-    const isp::PhotometricInputs images = compared.read(call, photo.tensor(), loss_weights);
+    const isp::PhotometricInputs images = compared.read(call, photo.tensor(), weight.read(call));
     isp::AddedRegularizer regularizer{true, with_gradient,
                                       read_regularizer(call, camera.tables(), weights)};
     if (with_gradient) {
@@ -108,7 +111,7 @@ Results forward_kernel(const Tensor& rgb, const Tensor& exposure, const Tensor& 
 }
 
 // With a controller, the frames' tables have the regulariser's gradient, and an image's only if it
-// had no camera. `by_row` is for the rows of the PredictedFrames.
+// kept its frame's values. `by_row` is for the rows of the PredictedFrames.
 Tensor own_frames_gradient(const Tensor& by_row, int64_t images, const Tensor& of_regularizer,
                            const Tensor& grad_loss) {
   Tensor gradient = of_regularizer.mul(grad_loss.reshape({}));
@@ -124,11 +127,13 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> backward_kern
     const OptionalTensor& frame_indices, SymInt camera_idx, SymInt frame_idx,
     c10::SymIntArrayRef resolution, at::TensorList controllers, const Tensor& by_photo,
     const Tensor& by_tables, const Tensor& predicted_exposure, const Tensor& predicted_color,
-    const Tensor& predicted_rows, const Tensor& activations) {
+    const Tensor& predicted_rows, const Tensor& activations, const OptionalTensor& mask,
+    bool is_for_novel_views) {
   const CameraArguments camera(kName, rgb, exposure, vignetting, color, crf, pixel_coords,
                                camera_indices, frame_indices, camera_idx, frame_idx, resolution,
                                true);
   const PredictedFrames predicted{predicted_exposure, predicted_color, predicted_rows, activations};
+  const ControllerUse use{controllers, mask, is_for_novel_views};
   const bool is_predicted = !controllers.empty();
   const SymInt images = count_images(rgb);
   camera.check();
@@ -137,7 +142,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> backward_kern
   check_saved(kName, "by_photo", by_photo, rgb.sym_sizes(), rgb.device());
   check_saved(kName, "by_tables", by_tables, {count_values(camera.tables())}, rgb.device());
   if (is_predicted) {
-    predicted.check(camera);
+    predicted.check(camera, use);
   }
 
   Call call(rgb.device());
@@ -157,7 +162,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> backward_kern
                                   split_values(call.read_floats(by_tables), camera.tables()),
                                   call.read_floats(grad_loss)};
     if (is_predicted) {
-      predicted.replace_frames(call, camera, inputs);
+      predicted.replace_frames(call, camera, use, inputs);
       gradients.added.exposure = gradients.added.color = nullptr;
     }
     const isp::ImageView upstream = call.read_strided<4>(by_photo);
@@ -171,10 +176,12 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> backward_kern
   }
 
   const auto of_images = [&](const Result& table) {
-    return camera_indices.has_value() ? table.tensor().narrow_symint(0, 0, images) : table.tensor();
+    return use.may_keep_frames(camera) ? table.tensor().narrow_symint(0, 0, images)
+                                       : table.tensor();
   };
   auto [grad_prior, grad_controllers] = run_controller_backward(
-      of_images(tables[0]), of_images(tables[2]), activations, rgb, controllers, camera_indices);
+      of_images(tables[0]), of_images(tables[2]), activations, use.view_of(call, rgb), controllers,
+      camera_indices, is_for_novel_views);
   const auto of_frames = [&](const Result& by_row, const Tensor& table, const SymInt& start) {
     if (!wanted[1] || !call.has_data()) {
       return like(table, wanted[1]).tensor();
@@ -196,27 +203,29 @@ constexpr Operator<forward_kernel> kForward(
     "isp_camera_loss",
     "(" ONEPASS_CAMERA_INPUTS
     ", Tensor[] controllers, Tensor? prior, Tensor target, Tensor? mask, float ssim_weight, "
-    "str padding, float[] weights, bool with_gradient=False) "
+    "str padding, float[] weights, bool with_gradient=False, Tensor? ssim_weight_tensor=None, "
+    "bool is_for_novel_views=False) "
     "-> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)");
 constexpr Operator<backward_kernel> kBackward(
     "isp_camera_loss_backward",
     "(Tensor grad_loss, bool[2] wanted, " ONEPASS_CAMERA_INPUTS
     ", Tensor[] controllers, Tensor by_photo, Tensor by_tables, Tensor predicted_exposure, "
-    "Tensor predicted_color, Tensor predicted_rows, Tensor activations) "
+    "Tensor predicted_color, Tensor predicted_rows, Tensor activations, Tensor? mask, "
+    "bool is_for_novel_views) "
     "-> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)");
 
 // The node's one output is the loss. The other results go round autograd, which would spend host
 // time on each.
 struct LossNode : torch::autograd::Function<LossNode> {
-  enum Number : uint8_t { kHasPrior, kCamera, kFrame, kResolution };
+  enum Number : uint8_t { kHasPrior, kIsForNovelViews, kCamera, kFrame, kResolution };
   static constexpr size_t kImageAndTables = 5;
-  static constexpr size_t kSavedBeforeControllers = 14;
+  static constexpr size_t kSavedBeforeControllers = 15;
 
   template <typename Run>
   static Tensor forward(AutogradContext* ctx, const Tensor& rgb, const Tensor& exposure,
                         const Tensor& vignetting, const Tensor& color, const Tensor& crf,
                         const OptionalTensor& prior, at::TensorList controllers,
-                        const CameraArguments& args, const Run& run) {
+                        const CameraArguments& args, const ControllerUse& use, const Run& run) {
     const auto& [loss, terms, photo, by_photo, by_tables, predicted_exposure, predicted_color,
                  predicted_rows, activations] = run();
     variable_list saved{rgb,
@@ -232,11 +241,13 @@ struct LossNode : torch::autograd::Function<LossNode> {
                         predicted_exposure,
                         predicted_color,
                         predicted_rows,
-                        activations};
+                        activations,
+                        controllers.empty() ? Tensor() : use.mask.value_or(Tensor())};
     saved.insert(saved.end(), controllers.begin(), controllers.end());
     ctx->save_for_backward(std::move(saved));
-    c10::SmallVector<SymInt, kResolution + 2> numbers{prior.has_value() ? 1 : 0, args.camera.number,
-                                                      args.frame.number};
+    c10::SmallVector<SymInt, kResolution + 2> numbers{prior.has_value() ? 1 : 0,
+                                                      use.is_for_novel_views ? 1 : 0,
+                                                      args.camera.number, args.frame.number};
     numbers.append(args.resolution.begin(), args.resolution.end());
     ctx->saved_data["numbers"] = c10::SymIntArrayRef(numbers);
     return loss;
@@ -255,7 +266,8 @@ struct LossNode : torch::autograd::Function<LossNode> {
                                 saved[4], if_defined(saved[5]), if_defined(saved[6]),
                                 if_defined(saved[7]), numbers[kCamera], numbers[kFrame],
                                 c10::SymIntArrayRef(numbers).slice(kResolution), controllers,
-                                saved[8], saved[9], saved[10], saved[11], saved[12], saved[13]);
+                                saved[8], saved[9], saved[10], saved[11], saved[12], saved[13],
+                                if_defined(saved[14]), numbers[kIsForNovelViews] == 1);
     for (size_t input = 0; input < kImageAndTables; ++input) {
       if (!ctx->needs_input_grad(input)) {
         grads[input].reset();
@@ -265,7 +277,7 @@ struct LossNode : torch::autograd::Function<LossNode> {
       grads.back().reset();
     }
     append_controller_gradients(of_controllers, std::ssize(controllers), grads);
-    grads.resize(grads.size() + 2);  // the last two arguments
+    grads.resize(grads.size() + 3);  // the last three arguments
     return grads;
   }
 };
@@ -276,10 +288,14 @@ Results autograd_kernel(const Tensor& rgb, const Tensor& exposure, const Tensor&
                         SymInt camera_idx, SymInt frame_idx, c10::SymIntArrayRef resolution,
                         at::TensorList controllers, const OptionalTensor& prior,
                         const Tensor& target, const OptionalTensor& mask, double ssim_weight,
-                        SchemaString padding, at::ArrayRef<double> weights, bool with_gradient) {
+                        SchemaString padding, at::ArrayRef<double> weights, bool with_gradient,
+                        const OptionalTensor& ssim_weight_tensor, bool is_for_novel_views) {
   Argument(kName, "target", target).needs_no_gradient();
   if (pixel_coords.has_value()) {
     Argument(kName, "pixel_coords", *pixel_coords).needs_no_gradient();
+  }
+  if (ssim_weight_tensor.has_value()) {
+    Argument(kName, "ssim_weight", *ssim_weight_tensor).needs_no_gradient();
   }
   const OptionalTensor used_prior = controllers.empty() ? std::nullopt : prior;
   with_gradient =
@@ -293,10 +309,11 @@ Results autograd_kernel(const Tensor& rgb, const Tensor& exposure, const Tensor&
     return results = kForward.below_autograd(rgb, exposure, vignetting, color, crf, pixel_coords,
                                              camera_indices, frame_indices, camera_idx, frame_idx,
                                              resolution, controllers, used_prior, target, mask,
-                                             ssim_weight, padding, weights, with_gradient);
+                                             ssim_weight, padding, weights, with_gradient,
+                                             ssim_weight_tensor, is_for_novel_views);
   };
-  Tensor loss =
-      LossNode::apply(rgb, exposure, vignetting, color, crf, used_prior, controllers, args, run);
+  Tensor loss = LossNode::apply(rgb, exposure, vignetting, color, crf, used_prior, controllers,
+                                args, ControllerUse{controllers, mask, is_for_novel_views}, run);
   std::get<0>(results) = std::move(loss);
   return results;
 }
@@ -317,7 +334,7 @@ CameraLoss isp_camera_loss(const Tensor& rgb, const Tensor& target, const Tensor
       rgb, exposure, vignetting, color, crf, options.camera.pixel_coords, where.camera_indices,
       where.frame_indices, where.camera_idx, where.frame_idx, where.resolution, options.controllers,
       options.exposure_prior, target, photometric.ssim.mask, photometric.ssim_weight,
-      photometric.ssim.padding, as_weights(options.regularizer), false);
+      photometric.ssim.padding, as_weights(options.regularizer), false, std::nullopt, false);
   const Tensor& terms = std::get<1>(results);
   return {std::get<0>(results), std::get<2>(results), terms[0], terms[1], terms[2]};
 }

@@ -57,13 +57,15 @@ struct Arguments {
   const OptionalTensor& prior;
   at::TensorList parameters;
   IndexArgument camera;
+  bool skips_untrained;
 
   Arguments(const Tensor& rgb, const OptionalTensor& prior, at::TensorList parameters,
-            const OptionalTensor& camera_indices, const SymInt& camera_idx)
+            const OptionalTensor& camera_indices, const SymInt& camera_idx, bool skips_untrained)
       : rgb(rgb),
         prior(prior),
         parameters(parameters),
-        camera{kName, camera_indices, camera_idx, "camera_idx", "cameras"} {}
+        camera{kName, camera_indices, camera_idx, "camera_idx", "cameras"},
+        skips_untrained(skips_untrained) {}
 
   [[nodiscard]] SymInt images() const { return rgb.dim() == 4 ? rgb.sym_size(0) : 1; }
   [[nodiscard]] int64_t controllers() const {
@@ -77,7 +79,8 @@ void check(const Arguments& args) {
       .is_float()
       .has_shape((rgb.dim() == 3 || rgb.dim() == 4) && rgb.sym_size(-1) >= 3 &&
                      rgb.sym_size(-2) >= isp::kCellSide && rgb.sym_size(-3) >= isp::kCellSide,
-                 "[H, W, C] or [B, H, W, C], with H, W and C each 3 or more");
+                 "[H, W, C] or [B, H, W, C], channels last, with H, W and C each 3 or more");
+  check_channels_are_last(kName, rgb);
   if (args.prior.has_value()) {
     const Tensor& prior = *args.prior;
     Argument(kName, "exposure_prior", prior)
@@ -116,7 +119,8 @@ isp::ControllerInputs read_inputs(Call& call, const Arguments& args,
   isp::ControllerInputs inputs{call.read_strided<4>(args.rgb),
                                {},
                                controllers,
-                               args.camera.read(call, args.controllers(), args.rgb)};
+                               args.camera.read(call, args.controllers(), args.rgb),
+                               args.skips_untrained};
   if (args.prior.has_value()) {
     inputs.prior = call.read_strided<1>(as_float32(*args.prior));
   }
@@ -127,8 +131,8 @@ isp::ControllerInputs read_inputs(Call& call, const Arguments& args,
 std::tuple<Tensor, Tensor, Tensor> forward_kernel(const Tensor& rgb, const OptionalTensor& prior,
                                                   at::TensorList parameters,
                                                   const OptionalTensor& camera_indices,
-                                                  SymInt camera_idx) {
-  const Arguments args(rgb, prior, parameters, camera_indices, camera_idx);
+                                                  SymInt camera_idx, bool skips_untrained) {
+  const Arguments args(rgb, prior, parameters, camera_indices, camera_idx, skips_untrained);
   check(args);
   Call call(rgb.device());
   const Result exposure = call.result({args.images()}, at::kFloat);
@@ -148,10 +152,10 @@ std::tuple<Tensor, Tensor, Tensor> forward_kernel(const Tensor& rgb, const Optio
 std::tuple<Tensor, Tensor> backward_kernel(const Tensor& grad_exposure, const Tensor& grad_color,
                                            const Tensor& activations, const Tensor& rgb,
                                            at::TensorList parameters,
-                                           const OptionalTensor& camera_indices,
-                                           SymInt camera_idx) {
+                                           const OptionalTensor& camera_indices, SymInt camera_idx,
+                                           bool skips_untrained) {
   const OptionalTensor no_prior;
-  const Arguments args(rgb, no_prior, parameters, camera_indices, camera_idx);
+  const Arguments args(rgb, no_prior, parameters, camera_indices, camera_idx, skips_untrained);
   check(args);
   const auto check_rows = [&](const char* name, const Tensor& tensor, c10::SymIntArrayRef shape) {
     Argument(kName, name, tensor)
@@ -183,12 +187,13 @@ std::tuple<Tensor, Tensor> backward_kernel(const Tensor& grad_exposure, const Te
 
 constexpr Operator<forward_kernel> kForward(
     "isp_controller",
-    "(Tensor rgb, Tensor? prior, Tensor[] parameters, Tensor? camera_indices, SymInt camera_idx) "
-    "-> (Tensor, Tensor, Tensor)");
+    "(Tensor rgb, Tensor? prior, Tensor[] parameters, Tensor? camera_indices, SymInt camera_idx, "
+    "bool skips_untrained=False) -> (Tensor, Tensor, Tensor)");
 constexpr Operator<backward_kernel> kBackward(
     "isp_controller_backward",
     "(Tensor grad_exposure, Tensor grad_color, Tensor activations, Tensor rgb, "
-    "Tensor[] parameters, Tensor? camera_indices, SymInt camera_idx) -> (Tensor, Tensor)");
+    "Tensor[] parameters, Tensor? camera_indices, SymInt camera_idx, bool skips_untrained) "
+    "-> (Tensor, Tensor)");
 
 // What gets no gradient, in a wrapper that autograd does not look into. With an edge to the image,
 // backward would run the whole renderer on zeros.
@@ -196,18 +201,20 @@ struct Constants {
   const Tensor& rgb;
   const OptionalTensor& camera_indices;
   const SymInt& camera_idx;
+  bool skips_untrained;
 };
 
 struct Controller : torch::autograd::Function<Controller> {
   static variable_list forward(AutogradContext* ctx, const OptionalTensor& prior,
                                at::TensorList parameters, const Constants& constants) {
-    const auto& [rgb, camera_indices, camera_idx] = constants;
-    auto [exposure, color, activations] =
-        kForward.below_autograd(rgb, prior, parameters, camera_indices, camera_idx);
+    const auto& [rgb, camera_indices, camera_idx, skips_untrained] = constants;
+    auto [exposure, color, activations] = kForward.below_autograd(
+        rgb, prior, parameters, camera_indices, camera_idx, skips_untrained);
     variable_list saved{activations, rgb.detach(), camera_indices.value_or(Tensor())};
     saved.insert(saved.end(), parameters.begin(), parameters.end());
     ctx->save_for_backward(std::move(saved));
     ctx->saved_data["camera"] = camera_idx;
+    ctx->saved_data["skips_untrained"] = skips_untrained;
     ctx->saved_data["has_prior"] = prior.has_value();
     ctx->mark_non_differentiable({activations});
     ctx->set_materialize_grads(false);  // or every backward would fill the activations' with zeros
@@ -225,7 +232,7 @@ struct Controller : torch::autograd::Function<Controller> {
     const auto [grad_prior, all_gradients] = kBackward.from_backward(
         or_zeros(upstream[0], {images}), or_zeros(upstream[1], {images, isp::kColorValues}),
         activations, saved[1], parameters, if_defined(saved[2]),
-        ctx->saved_data["camera"].toSymInt());
+        ctx->saved_data["camera"].toSymInt(), ctx->saved_data["skips_untrained"].toBool());
     // Autograd sums it for a prior that the images share.
     variable_list grads{ctx->saved_data["has_prior"].toBool() ? grad_prior : Tensor()};
     append_controller_gradients(all_gradients, std::ssize(parameters), grads);
@@ -237,9 +244,9 @@ struct Controller : torch::autograd::Function<Controller> {
 std::tuple<Tensor, Tensor, Tensor> autograd_kernel(const Tensor& rgb, const OptionalTensor& prior,
                                                    at::TensorList parameters,
                                                    const OptionalTensor& camera_indices,
-                                                   SymInt camera_idx) {
-  const variable_list results =
-      Controller::apply(prior, parameters, Constants{rgb, camera_indices, camera_idx});
+                                                   SymInt camera_idx, bool skips_untrained) {
+  const variable_list results = Controller::apply(
+      prior, parameters, Constants{rgb, camera_indices, camera_idx, skips_untrained});
   return {results[0], results[1], results[2]};
 }
 
@@ -252,17 +259,19 @@ TORCH_LIBRARY_FRAGMENT(onepass, library) {
 
 std::tuple<Tensor, Tensor, Tensor> run_controller(const Tensor& rgb, const OptionalTensor& prior,
                                                   at::TensorList parameters,
-                                                  const OptionalTensor& camera_indices) {
-  return forward_kernel(rgb, prior, parameters, camera_indices, 0);
+                                                  const OptionalTensor& camera_indices,
+                                                  bool skips_untrained) {
+  return forward_kernel(rgb, prior, parameters, camera_indices, 0, skips_untrained);
 }
 
 std::tuple<Tensor, Tensor> run_controller_backward(const Tensor& grad_exposure,
                                                    const Tensor& grad_color,
                                                    const Tensor& activations, const Tensor& rgb,
                                                    at::TensorList parameters,
-                                                   const OptionalTensor& camera_indices) {
-  return backward_kernel(grad_exposure, grad_color, activations, rgb, parameters, camera_indices,
-                         0);
+                                                   const OptionalTensor& camera_indices,
+                                                   bool skips_untrained) {
+  return backward_kernel(grad_exposure, grad_color, activations, rgb, parameters, camera_indices, 0,
+                         skips_untrained);
 }
 
 void append_controller_gradients(const Tensor& all_gradients, int64_t parameters,
@@ -276,7 +285,7 @@ ControllerPrediction isp_controller(const Tensor& rgb, at::TensorList parameters
                                     const ControllerOptions& options) {
   const auto [camera_idx, camera_indices] = number_or_tensor(options.camera_idx, int64_t{-1});
   auto [exposure, color, activations] =
-      kForward(rgb, options.exposure_prior, parameters, camera_indices, camera_idx);
+      kForward(rgb, options.exposure_prior, parameters, camera_indices, camera_idx, false);
   return {std::move(exposure), std::move(color)};
 }
 

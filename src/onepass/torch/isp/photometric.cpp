@@ -25,17 +25,19 @@ const char* name_of(SsimWeight ssim_weight) {
 // The result, and its gradient or an empty tensor.
 std::tuple<Tensor, Tensor> forward_kernel(const Tensor& pred, const Tensor& target,
                                           const OptionalTensor& mask, SsimWeight ssim_weight,
-                                          SchemaString padding, bool with_gradient) {
+                                          SchemaString padding, bool with_gradient,
+                                          const OptionalTensor& ssim_weight_tensor) {
   const char* op = name_of(ssim_weight);
   const TargetArguments args{op, target, mask, parse_padding(op, padding)};
-  const isp::PhotometricWeights weights = ssim_weight.has_value()
-                                              ? weights_of_loss(op, *ssim_weight)
-                                              : isp::PhotometricWeights{0, -1, 1};
+  const SsimWeightArgument weight{op, ssim_weight.value_or(1), ssim_weight_tensor};
   args.check(pred, "pred");
+  weight.check(pred, "pred");
   Call call(pred.device());
   const Result loss = call.result({}, at::kFloat);
   const Result gradient = call.result_if(with_gradient, pred.sym_sizes(), at::kFloat);
   if (call.has_data()) {
+    const isp::PhotometricWeights weights =
+        ssim_weight.has_value() ? weight.read(call) : isp::PhotometricWeights{0, -1, 1};
     const isp::PhotometricInputs inputs = args.read(call, pred, weights);
     call.run([&](const auto& context) {
       isp::photometric_forward(context, inputs, {},
@@ -65,7 +67,7 @@ Tensor backward_kernel(const Tensor& grad_loss, const Tensor& gradient, const Te
 constexpr Operator<forward_kernel> kForward(
     "isp_photometric",
     "(Tensor pred, Tensor target, Tensor? mask, float? ssim_weight, str padding, "
-    "bool with_gradient=False) -> (Tensor, Tensor)");
+    "bool with_gradient=False, Tensor? ssim_weight_tensor=None) -> (Tensor, Tensor)");
 constexpr Operator<backward_kernel> kBackward(
     "isp_photometric_backward", "(Tensor grad_loss, Tensor gradient, Tensor pred) -> Tensor");
 
@@ -87,11 +89,16 @@ struct Photometric : torch::autograd::Function<Photometric> {
 
 std::tuple<Tensor, Tensor> autograd_kernel(const Tensor& pred, const Tensor& target,
                                            const OptionalTensor& mask, SsimWeight ssim_weight,
-                                           SchemaString padding, bool with_gradient) {
+                                           SchemaString padding, bool with_gradient,
+                                           const OptionalTensor& ssim_weight_tensor) {
   Argument(name_of(ssim_weight), "target", target).needs_no_gradient();
+  if (ssim_weight_tensor.has_value()) {
+    Argument(kLossName, "ssim_weight", *ssim_weight_tensor).needs_no_gradient();
+  }
   with_gradient = with_gradient || (pred.requires_grad() && c10::GradMode::is_enabled());
   const auto run = [&] {
-    return kForward.below_autograd(pred, target, mask, ssim_weight, padding, with_gradient);
+    return kForward.below_autograd(pred, target, mask, ssim_weight, padding, with_gradient,
+                                   ssim_weight_tensor);
   };
   Tensor gradient;
   Tensor loss = Photometric::apply(pred, run, &gradient);
@@ -106,13 +113,14 @@ TORCH_LIBRARY_FRAGMENT(onepass, library) {
 }
 
 Tensor isp_ssim(const Tensor& pred, const Tensor& target, const SsimOptions& options) {
-  return std::get<0>(kForward(pred, target, options.mask, std::nullopt, options.padding, false));
+  return std::get<0>(
+      kForward(pred, target, options.mask, std::nullopt, options.padding, false, std::nullopt));
 }
 
 Tensor isp_photometric_loss(const Tensor& pred, const Tensor& target,
                             const PhotometricOptions& options) {
-  return std::get<0>(
-      kForward(pred, target, options.ssim.mask, options.ssim_weight, options.ssim.padding, false));
+  return std::get<0>(kForward(pred, target, options.ssim.mask, options.ssim_weight,
+                              options.ssim.padding, false, std::nullopt));
 }
 
 }  // namespace onepass::ops
