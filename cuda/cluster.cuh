@@ -6,6 +6,15 @@
 #include <bit>
 #include <cstdint>
 
+// Where a fetch lands. For sm_120, a destination that could be another block's compiles to a call
+// into the driver, which is reported to set aside gigabytes for it. Toolkits before 12.8 lack the
+// narrower form, and that GPU too.
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+#define ONEPASS_FETCH_SPACE "shared::cta"
+#else
+#define ONEPASS_FETCH_SPACE "shared::cluster"
+#endif
+
 namespace onepass::cuda {
 
 __device__ inline uint32_t shared_address(const void* pointer) {
@@ -48,8 +57,8 @@ class Arrival {
   // Both addresses and the size must be multiples of 16.
   __device__ void fetch(void* shared, const void* global, int bytes) {
     asm volatile(
-        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
-            "r"(shared_address(shared)),
+        "cp.async.bulk." ONEPASS_FETCH_SPACE
+        ".global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(shared_address(shared)),
         "l"(global), "r"(bytes), "r"(shared_address(this))
         : "memory");
   }

@@ -6,7 +6,9 @@
 #include <cstddef>
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <mutex>
+#include <optional>
 #include <span>
 
 #include "launch.cuh"
@@ -19,6 +21,10 @@ void check(cublasStatus_t status, const char* action) {
   if (status != CUBLAS_STATUS_SUCCESS) {
     fail(action, " failed: ", cublasLtGetStatusString(status));
   }
+}
+
+bool lacks_a_kernel(cublasStatus_t status) {
+  return status == CUBLAS_STATUS_NOT_SUPPORTED || status == CUBLAS_STATUS_ARCH_MISMATCH;
 }
 
 // One for each device. They are never destroyed: at exit, CUDA may be gone first.
@@ -127,8 +133,8 @@ bool is_slowed_by_stores(const HalfProduct& product) {
 }
 
 // By rule, never by a race: results must repeat bit for bit.
-Choice choose(const HalfProduct& product, cublasLtMatmulDesc_t description, Stored& first,
-              Stored& second, Stored& out) {
+std::optional<Choice> choose(const HalfProduct& product, cublasLtMatmulDesc_t description,
+                             Stored& first, Stored& second, Stored& out) {
   cublasLtMatmulPreferenceOpaque_t preference{};
   check(cublasLtMatmulPreferenceInit(&preference), "planning a product");
   const auto set = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
@@ -145,11 +151,13 @@ Choice choose(const HalfProduct& product, cublasLtMatmulDesc_t description, Stor
   std::array<Choice, 12> ranking{};
   const int wanted = is_slowed_by_stores(product) ? static_cast<int>(ranking.size()) : 1;
   int found = 0;
-  check(cublasLtMatmulAlgoGetHeuristic(library_handle(), description, first.layout(),
-                                       second.layout(), out.layout(), out.layout(), &preference,
-                                       wanted, ranking.data(), &found),
-        "planning a product");
-  check(found > 0 ? CUBLAS_STATUS_SUCCESS : CUBLAS_STATUS_NOT_SUPPORTED, "planning a product");
+  const cublasStatus_t status = cublasLtMatmulAlgoGetHeuristic(
+      library_handle(), description, first.layout(), second.layout(), out.layout(), out.layout(),
+      &preference, wanted, ranking.data(), &found);
+  if (lacks_a_kernel(status) || (status == CUBLAS_STATUS_SUCCESS && found == 0)) {
+    return std::nullopt;
+  }
+  check(status, "planning a product");
   for (const Choice& choice : std::span(ranking).first(found)) {
     if (overlaps_its_stores(choice) && setting_of(choice, CUBLASLT_ALGO_CONFIG_SPLITK_NUM) <= 1 &&
         setting_of(choice, CUBLASLT_ALGO_CONFIG_ID) ==
@@ -160,16 +168,30 @@ Choice choose(const HalfProduct& product, cublasLtMatmulDesc_t description, Stor
   return ranking[0];
 }
 
+// cuBLASLt's manual asks for more alignment than Scratch promises.
+void* aligned_workspace(Scratch& scratch, size_t bytes) {
+  constexpr size_t kAlignment = 256;
+  if (bytes == 0) {
+    return nullptr;
+  }
+  size_t room = bytes + kAlignment;
+  void* start = scratch.array<std::byte>(static_cast<int64_t>(room));
+  return std::align(kAlignment, bytes, start, room);
+}
+
 }  // namespace
 
 // It computes the transpose of `out`, so the right matrix comes first.
-void multiply(const CudaContext& context, const HalfProduct& product) {
+bool multiply(const CudaContext& context, const HalfProduct& product) {
   const RowsView<void>& result = product.out;
   Stored first = stored(product.right);
   Stored second = stored(product.left);
   Stored out({result.data, result.dtype}, result.rows, result.columns, result.offsets[1]);
   cublasLtMatmulDescOpaque_t description = describe(product);
-  const Choice choice = choose(product, &description, first, second, out);
+  const std::optional<Choice> choice = choose(product, &description, first, second, out);
+  if (!choice.has_value()) {
+    return false;
+  }
 
   const float one = 1;
   const float kept_share = product.adds ? 1 : 0;
@@ -181,12 +203,16 @@ void multiply(const CudaContext& context, const HalfProduct& product) {
     alpha = product.scale;
     beta = zero;
   }
-  auto* workspace = context.scratch.array<std::byte>(static_cast<int64_t>(choice.workspaceSize));
-  check(cublasLtMatmul(library_handle(), &description, alpha, product.right.data, first.layout(),
-                       product.left.data, second.layout(), beta, result.data, out.layout(),
-                       result.data, out.layout(), &choice.algo, workspace, choice.workspaceSize,
-                       context.stream),
-        "multiplying matrices");
+  const cublasStatus_t status = cublasLtMatmul(
+      library_handle(), &description, alpha, product.right.data, first.layout(), product.left.data,
+      second.layout(), beta, result.data, out.layout(), result.data, out.layout(), &choice->algo,
+      aligned_workspace(context.scratch, choice->workspaceSize), choice->workspaceSize,
+      context.stream);
+  if (lacks_a_kernel(status)) {
+    return false;
+  }
+  check(status, "multiplying matrices");
+  return true;
 }
 
 }  // namespace onepass::losses

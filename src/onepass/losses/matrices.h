@@ -39,7 +39,8 @@ struct HalfProduct {
   int64_t max_scratch_bytes = 0;
 };
 
-// Through cuBLASLt. A CPU multiplies in float32, with the caller's own BLAS.
-void multiply(const CudaContext& context, const HalfProduct& product);
+// Through cuBLASLt. It returns false, with nothing written, if that has no kernel for the product,
+// as for bfloat16 before sm_80.
+[[nodiscard]] bool multiply(const CudaContext& context, const HalfProduct& product);
 
 }  // namespace onepass::losses

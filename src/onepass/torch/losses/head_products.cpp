@@ -4,6 +4,8 @@
 #include <ATen/ops/addmm.h>
 #include <ATen/ops/mm.h>
 
+#include <algorithm>
+#include <cmath>
 #include <utility>
 
 #include "onepass/losses/matrices.h"
@@ -18,6 +20,34 @@ void copy_rows(const at::Tensor& destination, const at::Tensor& source, losses::
   copy.source = call.read_rows(source);
   copy.destination = Call::write_rows(destination);
   call.run([&](const auto& context) { losses::copy_rows(context, copy); });
+}
+
+// For half-precision operands that nothing multiplies as they are. Square blocks of both are
+// widened in turn, so that the copies fit in the scratch that cuBLAS would have had.
+void multiply_through_float32(const at::Tensor& out, const at::Tensor& left,
+                              const at::Tensor& right, const ProductOptions& options) {
+  constexpr int64_t kLeastSide = 32;
+  const double block_floats = static_cast<double>(options.max_scratch_bytes) / (3 * sizeof(float));
+  const int64_t side = std::max(static_cast<int64_t>(std::sqrt(block_floats)) / 8 * 8, kLeastSide);
+  const auto block = [&](const at::Tensor& matrix, int64_t row, int64_t column) {
+    return matrix.slice(0, row, row + side).slice(1, column, column + side);
+  };
+  for (int64_t row = 0; row < out.size(0); row += side) {
+    for (int64_t column = 0; column < out.size(1); column += side) {
+      const at::Tensor result = block(out, row, column);
+      at::Tensor sum = Call(out.device()).result(result.sym_sizes(), at::kFloat).tensor();
+      if (options.adds || options.bias.defined()) {
+        sum.copy_(options.adds ? result : options.bias.slice(0, column, column + side));
+      } else {
+        sum.zero_();
+      }
+      for (int64_t inner = 0; inner < left.size(1); inner += side) {
+        at::addmm_out(sum, sum, as_float32(block(left, row, inner)),
+                      as_float32(block(right, inner, column)));
+      }
+      copy_rows(result, sum, {.rows = sum.size(0), .scale = options.scale});
+    }
+  }
 }
 
 }  // namespace
@@ -87,13 +117,15 @@ void multiply(const at::Tensor& out, const at::Tensor& left, const at::Tensor& r
       options.scale,
       options.adds,
       options.max_scratch_bytes};
+  bool is_done = false;
   call.run([&]<typename Context>(const Context& context) {
     if constexpr (std::is_same_v<Context, CudaContext>) {
-      losses::multiply(context, product);
-    } else {
-      TORCH_CHECK_VALUE(false, "onepass: a CPU multiplies in float32");
+      is_done = losses::multiply(context, product);
     }
   });
+  if (!is_done) {
+    multiply_through_float32(out, left, right, options);
+  }
 }
 
 void store_rows(const at::Tensor& gradient, const int64_t* positions, const at::Tensor& rows,

@@ -1,0 +1,15 @@
+// Every instruction of cuda/cluster.cuh in one small kernel. It is compiled, and never run.
+#include "cluster.cuh"
+
+__global__ void transfer(const uint4* source, uint4* result, int bytes) {
+  namespace cuda = onepass::cuda;
+  extern __shared__ uint4 held[];
+  __shared__ cuda::Arrival arrival;
+  arrival.open(bytes);
+  arrival.fetch(held, source + cuda::cluster_index(), bytes);
+  cuda::announce_to_cluster();
+  cuda::wait_for_cluster();
+  arrival.send(cuda::rank_in_cluster() ^ 1, held, *source);
+  arrival.wait();
+  *result = held[0];
+}
