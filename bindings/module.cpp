@@ -7,6 +7,7 @@
 #include "onepass/core/cpu_isa.h"
 #include "onepass/core/host_memory.h"
 #include "onepass/torch/build.h"
+#include "onepass/torch/losses/rank_comparison.h"
 #include "optimizer.h"
 
 PYBIND11_MODULE(_C, module) {
@@ -14,6 +15,9 @@ PYBIND11_MODULE(_C, module) {
   module.def("cpu_isa", [] { return onepass::name_of(onepass::best_cpu_isa()); });
   module.def("host_bytes_in_use", &onepass::host_bytes_in_use);
   module.def("release_free_host_pages", &onepass::release_free_host_pages,
+             pybind11::call_guard<pybind11::gil_scoped_release>());
+  module.def("rank_comparisons", &onepass::ops::rank_comparisons);
+  module.def("refuse_comparison", &onepass::ops::refuse_comparison,
              pybind11::call_guard<pybind11::gil_scoped_release>());
   onepass::bind_calibration(module);
   onepass::bind_direct_call(module);

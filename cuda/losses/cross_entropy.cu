@@ -71,8 +71,9 @@ __global__ void __launch_bounds__(kThreads)
   if (!is_idle) {
     summary = in_global_memory<Kind>(inputs, segment, target, team).summarize();
   }
-  summary = team.size == kThreads ? merge_block<Kind, kThreads>(summary)
-                                  : merge_lanes<Kind>(summary, team.size);
+  const float rate = typename Kind::Transform(inputs.labels.numbers()).rate();
+  summary = team.size == kThreads ? merge_block<Kind, kThreads>(summary, rate)
+                                  : merge_lanes<Kind>(summary, team.size, rate);
   if (!is_idle && team.rank == 0) {
     parts[index] = summary;
   }

@@ -64,25 +64,18 @@ struct HeldSegment {
   // Of this thread's share, less the target's logit.
   [[nodiscard]] __device__ RowSummary summarize(int target) const {
     const float leader = transform.is_rising() ? find_leader<true>() : find_leader<false>();
-    RunningSoftmax<float, Kind::kDetailed> softmax;
-    softmax.max = at_least(transform(leader).value, -kLargestFinite);
-    WeightedSums<Kind> sums;
+    ThreadSoftmax<Kind> softmax{transform.rate(),
+                                at_least(transform(leader).level, -kLargestFinite)};
     for_each([&]<size_t kCount>(int offset, const cuda::Pack<T, kCount>& pack) {
-      const cuda::Floats<kCount> stored = pack.to_floats();
-      const cuda::Floats<kCount> class_weights = load_weights<Kind, kCount>(weights, offset);
-      float added = 0;
+      cuda::Floats<kCount> levels = pack.to_floats();
 #pragma unroll
-      for (size_t index = 0; index < kCount; ++index) {
-        const float value = transform(stored[index]).value;
-        const float power = transform.power_from(stored[index], value, leader, softmax.max);
-        const float share = softmax.observe(value, power, static_cast<float>(offset - target),
-                                            static_cast<float>(index));
-        added = index == 0 ? share : added + share;
-        sums.add(value, class_weights[index]);
+      for (float& level : levels) {
+        level = transform(level).level;
       }
-      softmax.exp_sum += added;
+      softmax.observe(levels, load_weights<Kind, kCount>(weights, offset),
+                      static_cast<float>(offset - target), 1);
     });
-    return summary_of(softmax, sums, 0);
+    return summary_of(softmax, 0);
   }
 
   __device__ void write_gradient(const LogitGradient gradient, int target, T* out) const {
@@ -162,7 +155,8 @@ __device__ void differentiate_row(const ResidentRows& work) {
     facts.target = inputs.locate(labels.target(facts.token), segment);
     facts.is_ignored = labels.is_ignored(facts.token);
     if (!facts.is_ignored) {
-      facts.token_gradient = TokenGradient(labels, *work.normalizers, {}, facts.token);
+      facts.token_gradient =
+          TokenGradient(labels, *work.normalizers, {}, facts.token, labels.numbers().logit_scale);
     }
   }
   __syncthreads();
@@ -176,22 +170,24 @@ __device__ void differentiate_row(const ResidentRows& work) {
   cuda::announce_to_cluster();
   const HeldSegment<Kind> own{reinterpret_cast<const T*>(held), segment.length,
                               Kind::kWeighted ? inputs.class_weights(segment) : nullptr,
-                              typename Kind::Transform(labels.options)};
+                              typename Kind::Transform(labels.numbers())};
+  const float rate = own.transform.rate();
   const int target = facts.target;
   logits_arrival.wait();
-  RowSummary summary = merge_block<Kind, kThreads>(own.summarize(target));
+  RowSummary summary = merge_block<Kind, kThreads>(own.summarize(target), rate);
   cuda::wait_for_cluster();
 
   if (cuda::warp_index() == 0) {
     if (target >= 0 && target < segment.length) {
-      summary.target_logit = own.transform(to_float(own.logits[target])).value;
+      summary.target_logit = own.transform(to_float(own.logits[target])).level;
     }
     if (work.blocks > 1) {
       if (cuda::lane_index() < work.blocks) {
         summaries_arrival.send(cuda::lane_index(), &per_block[rank], summary);
       }
       summaries_arrival.wait();
-      summary = merge_lanes<Kind>(per_block[cuda::lane_index() & (work.blocks - 1)], work.blocks);
+      summary =
+          merge_lanes<Kind>(per_block[cuda::lane_index() & (work.blocks - 1)], work.blocks, rate);
     }
     if (cuda::lane_index() == 0) {
       facts.gradient = facts.token_gradient.with(labels, summary);

@@ -24,28 +24,13 @@ __device__ cuda::Floats<kCount> load_weights([[maybe_unused]] const float* weigh
   return values;
 }
 
-// For label smoothing.
 template <typename Kind>
-struct WeightedSums {
-  float of_logits = 0, of_weights = 0;
+using ThreadSoftmax = RunningSoftmax<float, Kind::kWeighted, Kind::kDetailed>;
 
-  __device__ void add(float logit, float weight) {
-    of_logits += Kind::kWeighted ? weight * logit : logit;
-    of_weights += Kind::kWeighted ? weight : 0;
-  }
-};
-
-template <typename Kind>
-__device__ RowSummary summary_of(const RunningSoftmax<float, Kind::kDetailed>& softmax,
-                                 const WeightedSums<Kind>& sums, float target_logit) {
-  return {softmax.max,
-          softmax.exp_sum,
-          sums.of_logits,
-          sums.of_weights,
-          target_logit,
-          softmax.exp_moment,
-          softmax.max_before_target,
-          softmax.max_through_target};
+template <typename Softmax>
+__device__ RowSummary summary_of(const Softmax& softmax, float target_logit) {
+  return {softmax.max,  softmax.exp_sum,    softmax.weighted_sum,      softmax.weight_sum,
+          target_logit, softmax.exp_moment, softmax.max_before_target, softmax.max_through_target};
 }
 
 // A segment in global memory, which each step reads once.
@@ -61,27 +46,33 @@ struct SegmentLogits {
 
   // Of this thread's share.
   [[nodiscard]] __device__ RowSummary summarize() const {
-    const typename Kind::Transform transform(inputs.labels.options);
+    const typename Kind::Transform transform(inputs.labels.numbers());
     const bool holds_target = team.rank == 0 && target >= 0 && target < segment.length;
     const T stored_target = holds_target ? logits[target] : T{};
-    RunningSoftmax<float, Kind::kDetailed> softmax;
-    WeightedSums<Kind> sums;
-    cuda::sweep<kLoadsInFlight>(logits, logits, segment.length, team,
-                                [&]<size_t kCount>(int offset, cuda::Floats<kCount> values) {
-                                  const cuda::Floats<kCount> weights =
-                                      class_weights<kCount>(offset);
+    ThreadSoftmax<Kind> softmax{transform.rate()};
+    const auto absorb_all = [&](const auto& level_of) {
+      cuda::sweep<kLoadsInFlight>(
+          logits, logits, segment.length, team,
+          [&]<size_t kCount>(int offset, cuda::Floats<kCount> values) {
+            const cuda::Floats<kCount> weights = class_weights<kCount>(offset);
 #pragma unroll
-                                  for (size_t index = 0; index < kCount; ++index) {
-                                    values[index] = transform(values[index]).value;
-                                    sums.add(values[index], weights[index]);
-                                  }
-                                  softmax.absorb(values, static_cast<float>(offset - target), 1);
-                                });
-    return summary_of(softmax, sums, holds_target ? transform(to_float(stored_target)).value : 0);
+            for (float& value : values) {
+              value = level_of(value);
+            }
+            softmax.absorb(values, weights, static_cast<float>(offset - target), 1);
+          });
+    };
+    // The usual case has a loop of its own, with a tenth fewer instructions.
+    if (transform.is_identity()) {
+      absorb_all([](float stored) { return stored; });
+    } else {
+      absorb_all([&](float stored) { return transform(stored).level; });
+    }
+    return summary_of(softmax, holds_target ? transform(to_float(stored_target)).level : 0);
   }
 
   __device__ void write_gradient(const LogitGradient& gradient, T* out) const {
-    const typename Kind::Transform transform(inputs.labels.options);
+    const typename Kind::Transform transform(inputs.labels.numbers());
     cuda::sweep<kLoadsInFlight>(
         logits, out, segment.length, team,
         [&]<size_t kCount>(int offset, cuda::Floats<kCount> values) {
@@ -108,16 +99,16 @@ struct SegmentLogits {
 // Merges over each `width` neighbouring lanes, which all get the result. With the maximum found
 // first, the sums need one rescaling and not one per step.
 template <typename Kind>
-__device__ RowSummary merge_lanes(const RowSummary& own, int width) {
+__device__ RowSummary merge_lanes(const RowSummary& own, int width, float rate) {
   const auto largest = [&](float value) {
     return cuda::reduce_lanes(value, width, [](float a, float b) { return at_least(a, b); });
   };
   const auto total = [&](float value) { return cuda::reduce_lanes(value, width); };
-  const RowSummary raised = raised_to(own, largest(own.max));
+  const RowSummary raised = raised_to(own, largest(own.max), rate);
   return {raised.max,
           total(raised.exp_sum),
-          total(own.weighted_sum),
-          Kind::kWeighted ? total(own.weight_sum) : 0,
+          total(raised.weighted_sum),
+          total(own.weight_sum),
           total(own.target_logit),
           Kind::kDetailed ? total(raised.exp_moment) : 0,
           Kind::kDetailed ? largest(own.max_before_target) : 0,
@@ -126,16 +117,17 @@ __device__ RowSummary merge_lanes(const RowSummary& own, int width) {
 
 // The first warp gets the result. The whole block must call it, and only once.
 template <typename Kind, int kThreads>
-__device__ RowSummary merge_block(const RowSummary& own) {
+__device__ RowSummary merge_block(const RowSummary& own, float rate) {
   constexpr int kWarps = kThreads / cuda::kWarpSize;
   __shared__ std::array<RowSummary, kWarps> per_warp;
-  const RowSummary of_warp = merge_lanes<Kind>(own, cuda::kWarpSize);
+  const RowSummary of_warp = merge_lanes<Kind>(own, cuda::kWarpSize, rate);
   if (cuda::lane_index() == 0) {
     per_warp[cuda::warp_index()] = of_warp;
   }
   __syncthreads();
-  return cuda::warp_index() == 0 ? merge_lanes<Kind>(per_warp[cuda::lane_index() % kWarps], kWarps)
-                                 : of_warp;
+  return cuda::warp_index() == 0
+             ? merge_lanes<Kind>(per_warp[cuda::lane_index() % kWarps], kWarps, rate)
+             : of_warp;
 }
 
 }  // namespace onepass::losses

@@ -1,4 +1,4 @@
-// The kernels of tokens.h on the GPU.
+// The kernels of tokens.h and numbers.h on the GPU.
 #include "block_team.cuh"
 #include "onepass/losses/token_steps.h"
 
@@ -14,7 +14,11 @@ template void run_step(const CudaContext&, const CountTokens&);
 template void run_step(const CudaContext&, const AssignRows&);
 template void run_step(const CudaContext&, const ChooseUnit&);
 template void run_step(const CudaContext&, const ScaleUnit&);
+template void run_step(const CudaContext&, const TakeFingerprint&);
 template void run_step(const CudaContext&, const DescribeShard&);
 template void run_step(const CudaContext&, const MergeShards&);
+template void run_step(const CudaContext&, const ReadNumbers&);
+template void run_step(const CudaContext&, const AddNumberSlopes&);
+template void run_step(const CudaContext&, const FinishNumberSlopes&);
 
 }  // namespace onepass::losses

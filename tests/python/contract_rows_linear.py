@@ -12,7 +12,7 @@ from support import assert_near
 LINEAR_OPERATORS = (
     "linear_cross_entropy_forward",
     "linear_cross_entropy_backward",
-    "count_tokens_",
+    "count_rows",
 )
 OPTIONS = {"softcap": 8.0, "logit_scale": 0.7}
 LOSS_OPTIONS = OPTIONS | {"label_smoothing": 0.1, "z_loss": 0.01, "reduction": "sum"}
@@ -128,6 +128,32 @@ def logprobs(module, logits, target, **options):
     return torch.stack([logprobs, entropy], dim=-1)
 
 
+def make_learnt(size, device, dtype):
+    return [*make_logits(size, device, dtype), torch.tensor(0.8, device=device).requires_grad_()]
+
+
+def learnt_logprobs(logits, target, temperature):
+    return losses.token_logprobs(logits, target, temperature=temperature)
+
+
+def reference_learnt(logits, target, temperature):
+    return plain_torch.token_logprobs(logits, target, temperature=temperature)[0]
+
+
+def huge_learnt(elements, device):
+    block = torch.randn(61, 50_264, device=device, dtype=torch.bfloat16)
+    labels = torch.randint(50_264, (61,), device=device)
+    temperature = torch.tensor(0.8, device=device, requires_grad=True)
+    (expected,) = torch.autograd.grad(
+        learnt_logprobs(block, labels, temperature).sum(), temperature
+    )
+    logits = repeated(block, elements)
+    target = labels.new_full(logits.shape[:2], -100)
+    target[[0, len(target) // 2 + 1, -1]] = labels
+    (actual,) = torch.autograd.grad(learnt_logprobs(logits, target, temperature).sum(), temperature)
+    assert_near(actual, 3 * expected)
+
+
 def bad_logits(args):
     return [(replaced(args, 1, args[1][1:]), ValueError, "token_logprobs: target has shape")]
 
@@ -159,6 +185,16 @@ LINEAR_ROWS = [
         partial(logprobs, plain_torch),
         bad_logits,
         None,
+        loss_like=True,
+    ),
+    Row(
+        "learnt temperature",
+        ("cross_entropy", "cross_entropy_backward", "cross_entropy_numbers_backward"),
+        make_learnt,
+        learnt_logprobs,
+        reference_learnt,
+        bad_logits,
+        huge_learnt,
         loss_like=True,
     ),
 ]

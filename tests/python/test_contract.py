@@ -68,7 +68,7 @@ class OperatorCalls(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if func.namespace == "onepass":
             saved = tree_map_only(torch.Tensor, lambda tensor: tensor.detach().clone(), args)
-            self.calls[func.name().removeprefix("onepass::")] = (func, saved)
+            self.calls[func.name().removeprefix("onepass::")] = (func, saved, kwargs)
         return func(*args, **(kwargs or {}))
 
 
@@ -211,12 +211,12 @@ def test_7_graphs_in_one_pool_cost_what_the_largest_does(row):
 
 
 def test_8_passes_opcheck(row, device):
-    for name, (operator, args) in record_calls(row, row.make(5, device, F32)).items():
+    for name, (operator, args, kwargs) in record_calls(row, row.make(5, device, F32)).items():
         if name == row.operators[0] and not name.endswith("_"):
             # The first list, or else the first tensor, is what every operator differentiates by.
             for tensor in next((arg for arg in args if is_tensor_list(arg)), args[:1]):
                 tensor.requires_grad_()
-        outcomes = torch.library.opcheck(operator, args)
+        outcomes = torch.library.opcheck(operator, args, kwargs)
         assert set(outcomes.values()) == {"SUCCESS"}
 
 

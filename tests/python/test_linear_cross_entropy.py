@@ -60,9 +60,9 @@ class Plans(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         results = func(*args, **(kwargs or {}))
         if func is torch.ops.onepass.linear_cross_entropy_forward.default:
-            self.wanted.append(args[10])
+            self.wanted.append(args[11])
             self.strategies.append(
-                self.strategy_that_keeps(results[-1], args[1], args[9], args[11])
+                self.strategy_that_keeps(results[-1], args[1], args[10], args[12])
             )
         return results
 
@@ -403,8 +403,8 @@ def test_one_compiled_graph_serves_every_strategy_and_count(device):
 
 def test_the_public_operator_passes_opcheck(device):
     hidden, head, target = make(2, 9, 8, classes=50, device=device, ignored=0.2)
-    settings = -100, "mean", 0.1, 0.0, None, 1.0, 1.0, False, True, "", 0, 0
-    args = hidden, head, None, target, None, None, None, 1, None, *settings
+    settings = -100, "mean", 0.1, 0.0, None, 1.0, 1.0, False, True, False, "", 0, 0
+    args = hidden, head, None, target, None, None, None, None, 1, None, *settings
     outcomes = torch.library.opcheck(torch.ops.onepass.linear_cross_entropy.default, args)
     assert set(outcomes.values()) == {"SUCCESS"}
 

@@ -143,17 +143,17 @@ def test_linear_cross_entropy(draw):
     target, classes = tensors["target"], len(tensors["linear_weight"])
     options |= draw.options(**LOSS_OPTIONS)
     tensors["weight"] = draw_class_weights(draw, classes)
-    is_counted = is_kept = target != options.get("ignore_index", -100)
+    is_counted = target != options.get("ignore_index", -100)
     if target.dim() and draw.chance(0.4):
         dtype = draw.random.choice([*DTYPES, torch.float64, torch.int32, torch.bool])
         values = (1 + 2 * torch.rand(target.shape)) * (torch.rand(target.shape) > 0.2)
         tensors["token_weight"] = draw.tensor("token_weight", values, dtype)
-        is_counted = is_kept & (tensors["token_weight"] != 0)
+        is_counted = is_counted & (tensors["token_weight"] != 0)
     if draw.chance(0.3):
         forms = [37, 2.5, torch.tensor(37), torch.tensor(2.5, device=draw.device)]
         tensors["normalizer"] = draw.pick("normalizer", forms)
     if "shift" in options:
-        is_kept, is_counted = (mask[..., options["shift"] :] for mask in (is_kept, is_counted))
+        is_counted = is_counted[..., options["shift"] :]
     has_stats = draw.pick("return_stats", [False, True])
 
     def ours(**tensors):
@@ -161,7 +161,7 @@ def test_linear_cross_entropy(draw):
         result = losses.linear_cross_entropy(**tensors, **options, **own)
         if not has_stats:
             return result
-        assert result[1].tokens == is_kept.sum()
+        assert result[1].tokens == is_counted.sum()
         return result[0], result[1].entropy
 
     def reference(target, weight, token_weight=None, normalizer=None, **head):
@@ -174,7 +174,7 @@ def test_linear_cross_entropy(draw):
         names = options.keys() & {*LOGIT_OPTIONS, "ignore_index", "shift"}
         shared = {name: options[name] for name in names}
         _, entropy = head_logprobs(target=target.long(), **head, **shared)
-        return loss, entropy.detach().sum() / max(int(is_kept.sum()), 1)
+        return loss, entropy.detach()[is_counted.cpu()].sum() / max(int(is_counted.sum()), 1)
 
     results = draw.check(ours, reference, tensors, **accuracy_of_products(tensors["input"]))
     assert all(result.dtype == F32 for result in results)

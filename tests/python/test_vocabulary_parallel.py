@@ -91,7 +91,35 @@ def check_every_loss(case):
     case.assert_sharded_matches(linear, [case.hidden, case.head], [None, 0])
 
 
-def check_one_collective(case):
+def check_a_shared_offset(case):
+    logits = 128 * case.logits.round() - 1.5 * 2**30
+    options = {"target": case.target, "logit_scale": 0.7 / 128}
+    own = case.own(logits, 2)
+    for loss in (
+        partial(losses.cross_entropy, label_smoothing=0.1, **options),
+        partial(losses.token_logprobs, return_entropy=True, **options),
+    ):
+        results, (grad,) = step(partial(loss, process_group=case.group), [own])
+        expected, (expected_grad,) = step(loss, [128 * case.logits.round()])
+        torch.testing.assert_close(results, expected)
+        assert_near(grad, case.own(expected_grad, 2))
+
+
+def check_learnt_numbers(case):
+    def loss(function, numbers, *tensors, **sharding):
+        options = dict(zip(("logit_scale", "label_smoothing", "z_loss"), numbers, strict=True))
+        return function(*tensors, case.target, **options, **sharding)
+
+    numbers = case.bias.new_tensor([0.8, 0.1, 0.01])
+    case.assert_sharded_matches(
+        partial(loss, losses.cross_entropy), [numbers, case.logits], [None, 2]
+    )
+    linear = partial(loss, losses.linear_cross_entropy)
+    case.assert_sharded_matches(linear, [numbers, case.hidden, case.head], [None, None, 0])
+
+
+def check_two_collectives(case):
+    """One compares the ranks' arguments, and one carries the summaries, however many tiles."""
     logits, head = case.own(case.logits, 2), case.own(case.head, 0).requires_grad_()
     calls = (
         partial(losses.cross_entropy, logits, case.target),
@@ -100,12 +128,9 @@ def check_one_collective(case):
         ),
     )
     for call in calls:
-        assert (
-            case.collectives_in(partial(call, process_group=case.group, shard_sizes=case.sizes))
-            == 1
-        )
-        call(process_group=case.group)  # finds the sizes out
-        assert case.collectives_in(partial(call, process_group=case.group)) == 1
+        for sizes in (None, case.sizes):
+            sharded = partial(call, process_group=case.group, shard_sizes=sizes)
+            assert case.collectives_in(sharded) == 2
 
 
 def check_shards_that_change(case):
@@ -178,14 +203,11 @@ def check_mistakes(case):
     with pytest.raises(ValueError, match=r"expected \[1003\]: one for each class of every shard"):
         loss(case.target, weight=case.bias.new_ones(2000))
     assumed_equal = [case.sizes[case.rank]] * case.ranks
+    with pytest.raises(ValueError, match="shard_sizes must be"):
+        loss(case.target, shard_sizes=assumed_equal)
     if case.device == "cpu":
-        with pytest.raises(ValueError, match="shard_sizes must be"):
-            loss(case.target, shard_sizes=assumed_equal)
         with pytest.raises(IndexError, match="expected a class from 0 to 1002"):
             loss(case.target.clamp(min=CLASSES))
-    else:
-        assert loss(case.target, shard_sizes=assumed_equal).isnan()
-        assert loss(other_targets, shard_sizes=case.sizes).isnan()
 
 
 def run_rank(rank, ranks, device, folder):
@@ -193,9 +215,11 @@ def run_rank(rank, ranks, device, folder):
     distributed.init_process_group(
         "gloo", f"file://{folder}/store", datetime.timedelta(seconds=120), ranks, rank
     )
-    checks = check_every_loss, check_one_collective, check_shards_that_change, check_megatron
+    checks = check_every_loss, check_two_collectives, check_shards_that_change, check_megatron
     for check in (
         *checks,
+        check_a_shared_offset,
+        check_learnt_numbers,
         check_dtensors,
         check_mistakes,
         *([check_compiled] if ranks == 2 else []),

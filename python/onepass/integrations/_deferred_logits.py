@@ -23,7 +23,7 @@ _RESHAPES = {Tensor.view, Tensor.reshape, Tensor.flatten, torch.reshape, torch.f
 class Deferral(TorchFunctionMode):
     """One forward of a model. While it is entered, products as wide as the head are put off."""
 
-    def __init__(self, head: nn.Module, max_workspace_bytes: int | None) -> None:
+    def __init__(self, head: nn.Module, max_workspace_bytes: float | None) -> None:
         super().__init__()
         self.max_workspace_bytes = max_workspace_bytes
         self.may_fuse = True

@@ -10,7 +10,7 @@ from torch import Tensor
 from onepass._dtensor import local_part
 from onepass._native import ops
 from onepass.losses import cross_entropy
-from onepass.losses._shards import Group
+from onepass.losses._shards import Group, raise_on_every_rank
 
 __all__ = [
     "multi_tensor_applier",
@@ -52,11 +52,16 @@ def parallel_cross_entropy(
         inplace_backward: As in `cross_entropy`.
         shard_sizes: As in `cross_entropy`.
     """
+    for name, value in (("inp", inp), ("target", target)):
+        if not isinstance(value, Tensor):
+            message = f"onepass.integrations.megatron: {name} is {value!r:.40}, expected a tensor"
+            raise_on_every_rank(TypeError(message), inp, dist_process_group)
     if inp.dim() != 3 or target.numel() != inp.shape[0] * inp.shape[1]:
-        raise ValueError(
+        error = ValueError(
             f"onepass.integrations.megatron: inp has shape {list(inp.shape)} and target "
             f"{list(target.shape)}, expected 3-D logits and a target for each of their tokens"
         )
+        raise_on_every_rank(error, inp, dist_process_group)
     return cross_entropy(
         inp,
         target.reshape(inp.shape[:2]),

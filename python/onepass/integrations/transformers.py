@@ -33,11 +33,11 @@ class _Patch:
     replaced: tuple[_Forward | None, ...]
     """What each wrapper replaced on the instance. One that another library has wrapped in turn
     cannot be taken out, so there may be several, and only the last acts."""
-    max_workspace_bytes: int | None = None
+    max_workspace_bytes: float | None = None
     is_on: bool = True
 
 
-def patch(model: _Model, *, max_workspace_bytes: int | None = None) -> _Model:
+def patch(model: _Model, *, max_workspace_bytes: float | None = None) -> _Model:
     """Makes training forwards with `labels` use `linear_cross_entropy`, and returns `model`.
 
     Args:
@@ -124,7 +124,7 @@ def _wrapper(of_class: _Forward, of_instance: _Forward | None, depth: int) -> _F
 
 
 @contextmanager
-def _deferring(head: nn.Module, max_workspace_bytes: int | None) -> Iterator[None]:
+def _deferring(head: nn.Module, max_workspace_bytes: float | None) -> Iterator[None]:
     deferral = Deferral(head, max_workspace_bytes)
     # One forward at a time borrows the head. Those of other threads take the stock path meanwhile.
     if _deferring_heads.setdefault(id(head), deferral) is not deferral:

@@ -2,8 +2,9 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from onepass.losses._arguments import Settings
 from onepass.losses._module import LossModule
-from onepass.losses._operators import Settings, loss_of_logits
+from onepass.losses._operators import loss_of_logits
 from onepass.losses._shards import Group
 
 
@@ -14,10 +15,10 @@ def cross_entropy(
     weight: Tensor | None = None,
     ignore_index: int = -100,
     reduction: str = "mean",
-    label_smoothing: float = 0.0,
-    z_loss: float = 0.0,
-    softcap: float | None = None,
-    logit_scale: float = 1.0,
+    label_smoothing: float | Tensor = 0.0,
+    z_loss: float | Tensor = 0.0,
+    softcap: float | Tensor | None = None,
+    logit_scale: float | Tensor = 1.0,
     inplace_backward: bool = False,
     process_group: Group = None,
     shard_sizes: Sequence[int] | None = None,
@@ -25,6 +26,7 @@ def cross_entropy(
     """Cross-entropy of logits against class indices, as a float32 tensor.
 
     Unlike torch's, it takes the classes last, and the mean over no tokens is 0 rather than NaN.
+    Each of the four real-valued options may be a one-element tensor, and then gets a gradient.
 
     Args:
         input: Logits, [..., classes].
@@ -39,8 +41,8 @@ def cross_entropy(
         inplace_backward: Lets backward overwrite `input` with its gradient, to save that memory.
         process_group: Ranks that each have a run of the classes, in order of rank. `target` and
             `weight` still refer to all classes. A DTensor brings its own group.
-        shard_sizes: How many classes each of those ranks has. Without it they find out, which
-            waits for the GPU.
+        shard_sizes: How many classes each of those ranks has. Without it they find out, which a
+            compiled graph cannot.
     """
     settings = Settings(ignore_index, reduction, label_smoothing, z_loss, softcap, logit_scale)
     return loss_of_logits(
@@ -57,10 +59,10 @@ class CrossEntropyLoss(LossModule):
         *,
         ignore_index: int = -100,
         reduction: str = "mean",
-        label_smoothing: float = 0.0,
-        z_loss: float = 0.0,
-        softcap: float | None = None,
-        logit_scale: float = 1.0,
+        label_smoothing: float | Tensor = 0.0,
+        z_loss: float | Tensor = 0.0,
+        softcap: float | Tensor | None = None,
+        logit_scale: float | Tensor = 1.0,
         inplace_backward: bool = False,
         process_group: Group = None,
         shard_sizes: Sequence[int] | None = None,

@@ -13,7 +13,9 @@ from onepass.losses._shards import Group
 
 
 def whole(tensor: Any) -> Any:
-    return tensor.full_tensor() if is_dtensor(tensor) else tensor
+    # torch.compile cannot look for an attribute of a changing number.
+    is_spread = isinstance(tensor, Tensor) and is_dtensor(tensor)
+    return tensor.full_tensor() if is_spread else tensor
 
 
 def replicated_like(input: Any, results: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -36,10 +38,7 @@ class ClassShards:
     ) -> None:
         from torch.distributed.tensor import Replicate, Shard
 
-        if group is not None or shard_sizes is not None:
-            raise ValueError(
-                "onepass.losses: a DTensor has its own process_group and shard_sizes; pass neither"
-            )
+        self._is_overruled = group is not None or shard_sizes is not None
         self.placements: list[Any] = [Replicate()] * tensor.device_mesh.ndim
         self.group: Group = None
         self.sizes: list[int] | None = None
@@ -55,6 +54,13 @@ class ClassShards:
             classes, ranks = tensor.shape[class_dim], tensor.device_mesh.size(axis)
             most = -(-classes // ranks)  # as torch.chunk cuts
             self.sizes = [max(min(most, classes - rank * most), 0) for rank in range(ranks)]
+
+    def check(self) -> None:
+        """Apart from the constructor, since the other ranks can be told once the group is known."""
+        if self._is_overruled:
+            raise ValueError(
+                "onepass.losses: a DTensor has its own process_group and shard_sizes; pass neither"
+            )
 
     def own_part(self, tensor: Any) -> Any:
         if not is_dtensor(tensor):

@@ -10,8 +10,8 @@ from onepass.losses._shards import Group
 
 class _Logits(TypedDict, total=False):
     ignore_index: int
-    softcap: float | None
-    logit_scale: float
+    softcap: float | Tensor | None
+    logit_scale: float | Tensor
     process_group: Group
     shard_sizes: Sequence[int] | None
 
@@ -19,7 +19,7 @@ class _Logits(TypedDict, total=False):
 class _Head(_Logits, total=False):
     linear_bias: Tensor | None
     shift: int
-    max_workspace_bytes: int | None
+    max_workspace_bytes: float | None
 
 
 class LinearLossOptions(_Head, total=False):
@@ -27,14 +27,14 @@ class LinearLossOptions(_Head, total=False):
     token_weight: Tensor | None
     reduction: str
     normalizer: float | Tensor | None
-    label_smoothing: float
-    z_loss: float
+    label_smoothing: float | Tensor
+    z_loss: float | Tensor
 
 
 class LogprobOptions(_Logits, total=False):
-    temperature: float
+    temperature: float | Tensor
     inplace_backward: bool
 
 
 class LinearLogprobOptions(_Head, total=False):
-    temperature: float
+    temperature: float | Tensor

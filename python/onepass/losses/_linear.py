@@ -1,14 +1,14 @@
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, overload
 
-import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
+from onepass.losses._arguments import Settings
 from onepass.losses._dtensor import replicated_like, whole
 from onepass.losses._keywords import LinearLossOptions
 from onepass.losses._module import LossModule
-from onepass.losses._operators import Settings, loss_of_head
+from onepass.losses._operators import loss_of_head
 from onepass.losses._shards import Group
 
 
@@ -55,12 +55,12 @@ def linear_cross_entropy(
     reduction: str = "mean",
     normalizer: float | Tensor | None = None,
     shift: int = 0,
-    label_smoothing: float = 0.0,
-    z_loss: float = 0.0,
-    softcap: float | None = None,
-    logit_scale: float = 1.0,
+    label_smoothing: float | Tensor = 0.0,
+    z_loss: float | Tensor = 0.0,
+    softcap: float | Tensor | None = None,
+    logit_scale: float | Tensor = 1.0,
     return_stats: bool = False,
-    max_workspace_bytes: int | None = None,
+    max_workspace_bytes: float | None = None,
     process_group: Group = None,
     shard_sizes: Sequence[int] | None = None,
 ) -> Tensor | tuple[Tensor, LossStats]:
@@ -75,15 +75,13 @@ def linear_cross_entropy(
         target: Class indices, [...].
         linear_bias: [classes].
         token_weight: Multiplies each token's loss, and is shaped and shifted like `target`. The
-            mean is then a weighted one.
+            mean is then a weighted one. A token of weight 0 is ignored.
         normalizer: What to divide by in place of the reduction's own denominator, such as the
             number of tokens in all of an accumulation's batches.
         shift: Position t predicts target t + shift, along the last dimension of `target`.
         return_stats: Also returns a `LossStats`.
         max_workspace_bytes: Caps the memory that it takes beside the gradients.
     """
-    if normalizer is not None and not isinstance(normalizer, Tensor):
-        normalizer = torch.full((), normalizer, dtype=torch.float32, device=input.device)
     loss, _, counts, details = loss_of_head(
         input,
         linear_weight,
@@ -120,12 +118,12 @@ class LinearCrossEntropyLoss(LossModule):
         ignore_index: int = -100,
         reduction: str = "mean",
         shift: int = 0,
-        label_smoothing: float = 0.0,
-        z_loss: float = 0.0,
-        softcap: float | None = None,
-        logit_scale: float = 1.0,
+        label_smoothing: float | Tensor = 0.0,
+        z_loss: float | Tensor = 0.0,
+        softcap: float | Tensor | None = None,
+        logit_scale: float | Tensor = 1.0,
         return_stats: bool = False,
-        max_workspace_bytes: int | None = None,
+        max_workspace_bytes: float | None = None,
         process_group: Group = None,
         shard_sizes: Sequence[int] | None = None,
     ) -> None:

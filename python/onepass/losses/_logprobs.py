@@ -4,8 +4,9 @@ from typing import Literal, overload
 from torch import Tensor
 from typing_extensions import Unpack
 
+from onepass.losses._arguments import Settings
 from onepass.losses._keywords import LinearLogprobOptions, LogprobOptions
-from onepass.losses._operators import Settings, loss_of_head, loss_of_logits
+from onepass.losses._operators import loss_of_head, loss_of_logits
 from onepass.losses._shards import Group
 
 
@@ -29,11 +30,11 @@ def token_logprobs(
     input: Tensor,
     target: Tensor,
     *,
-    temperature: float = 1.0,
+    temperature: float | Tensor = 1.0,
     return_entropy: bool = False,
     ignore_index: int = -100,
-    softcap: float | None = None,
-    logit_scale: float = 1.0,
+    softcap: float | Tensor | None = None,
+    logit_scale: float | Tensor = 1.0,
     inplace_backward: bool = False,
     process_group: Group = None,
     shard_sizes: Sequence[int] | None = None,
@@ -79,13 +80,13 @@ def linear_token_logprobs(
     target: Tensor,
     *,
     linear_bias: Tensor | None = None,
-    temperature: float = 1.0,
+    temperature: float | Tensor = 1.0,
     return_entropy: bool = False,
     ignore_index: int = -100,
     shift: int = 0,
-    softcap: float | None = None,
-    logit_scale: float = 1.0,
-    max_workspace_bytes: int | None = None,
+    softcap: float | Tensor | None = None,
+    logit_scale: float | Tensor = 1.0,
+    max_workspace_bytes: float | None = None,
     process_group: Group = None,
     shard_sizes: Sequence[int] | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:

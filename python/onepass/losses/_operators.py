@@ -4,33 +4,15 @@
 # ruff: noqa: ANN401
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 
 from onepass._dtensor import is_dtensor
 from onepass._native import ops
+from onepass.losses._arguments import Arguments, Number, Settings
 from onepass.losses._dtensor import ClassShards, replicated_like, whole
 from onepass.losses._shards import Group, Shard, call_on_shard
-
-
-class Settings(NamedTuple):
-    """In the order of the operators' arguments."""
-
-    ignore_index: int
-    reduction: str
-    label_smoothing: float
-    z_loss: float
-    softcap: float | None
-    logit_scale: float
-    temperature: float = 1.0
-    logprobs: bool = False
-    detailed: bool = False
-
-
-def _size(tensor: Tensor, dim: int) -> int:
-    """The operator has the better message for what is no tensor, or a scalar."""
-    return tensor.shape[dim] if isinstance(tensor, Tensor) and tensor.dim() > 0 else 0
 
 
 def loss_of_logits(
@@ -43,26 +25,37 @@ def loss_of_logits(
     shard_sizes: Sequence[int] | None,
 ) -> Sequence[Tensor]:
     """The loss and the entropies."""
-    logits = input
+    check = Arguments("token_logprobs" if settings.logprobs else "cross_entropy")
+    logits, shards = input, None
     if is_dtensor(input):
         shards = ClassShards(input, input.dim() - 1, group, shard_sizes)
         logits, group, shard_sizes = shards.own_part(input), shards.group, shards.sizes
-    arguments = logits, whole(target), whole(weight), inplace_backward, *settings
+    target, weight = whole(target), whole(weight)
 
     def call(shard: Shard) -> Any:
-        return ops.cross_entropy.default(*arguments, *shard)
+        if shards is not None:
+            shards.check()
+        numbers, others = check.settings(settings, check.tensor("input", logits))
+        return ops.cross_entropy.default(
+            logits,
+            check.tensor("target", target),
+            check.optional_tensor("weight", weight),
+            numbers,
+            check.flag("inplace_backward", inplace_backward),
+            *others,
+            *shard,
+        )
 
-    results = call_on_shard(call, _size(logits, -1), weight, group, shard_sizes)
-    return replicated_like(input, results[:2])
+    return replicated_like(input, call_on_shard(call, logits, -1, group, shard_sizes)[:2])
 
 
 def loss_of_head(
     input: Tensor,
     linear_weight: Any,
     linear_bias: Tensor | None,
-    labels: tuple[Tensor, Tensor | None, Tensor | None, Tensor | None],
+    labels: tuple[Tensor, Tensor | None, Tensor | None, Number | None],
     shift: int,
-    max_workspace_bytes: int | None,
+    max_workspace_bytes: float | None,
     settings: Settings,
     group: Group,
     shard_sizes: Sequence[int] | None,
@@ -71,6 +64,8 @@ def loss_of_head(
 
     `labels` is the target, the class weights, the token weights and the normalizer.
     """
+    check = Arguments("linear_token_logprobs" if settings.logprobs else "linear_cross_entropy")
+    shards = None
     if is_dtensor(linear_weight):
         shards = ClassShards(linear_weight, 0, group, shard_sizes)
         # Gathering it would assume that those ranks have the same input, which only a DTensor says.
@@ -81,13 +76,28 @@ def loss_of_head(
             )
         linear_weight, linear_bias = shards.own_part(linear_weight), shards.own_part(linear_bias)
         group, shard_sizes = shards.group, shards.sizes
-    tensors = [whole(tensor) for tensor in (input, linear_weight, linear_bias, *labels)]
+    hidden, linear_bias, target, weight, token_weight, normalizer = [
+        whole(tensor) for tensor in (input, linear_bias, *labels)
+    ]
 
     def call(shard: Shard) -> Any:
-        operator = ops.linear_cross_entropy.default
-        return operator(*tensors, shift, max_workspace_bytes, *settings, *shard)
+        if shards is not None:
+            shards.check()
+        numbers, others = check.settings(settings, check.tensor("input", hidden))
+        return ops.linear_cross_entropy.default(
+            hidden,
+            check.tensor("linear_weight", linear_weight),
+            check.optional_tensor("linear_bias", linear_bias),
+            check.tensor("target", target),
+            check.optional_tensor("weight", weight),
+            check.optional_tensor("token_weight", token_weight),
+            check.normalizer(normalizer, hidden),
+            numbers,
+            check.integer("shift", shift),
+            check.byte_count("max_workspace_bytes", max_workspace_bytes),
+            *others,
+            *shard,
+        )
 
-    loss, entropies, _, counts, details = call_on_shard(
-        call, _size(linear_weight, 0), labels[1], group, shard_sizes
-    )
+    loss, entropies, _, counts, details = call_on_shard(call, linear_weight, 0, group, shard_sizes)
     return replicated_like(input, (loss, entropies, counts, details))

@@ -30,16 +30,16 @@ struct CrossEntropyInputs {
   }
 };
 
-// All that a loss needs to know about some of a token's logits z, after scaling and capping.
-// Summaries of the parts merge into that of the whole.
+// All that a loss needs to know about some of a token's logits. Summaries of the parts merge into
+// that of the whole. logit_math.h explains levels and powers.
 struct alignas(16) RowSummary {
-  float max;
-  float exp_sum;       // of exp(z - max)
-  float weighted_sum;  // of class weight * z, for label smoothing
-  float weight_sum;    // of class weights, when there are some and smoothing is on
-  float target_logit;  // 0 in a part that lacks the target
+  float max;           // the largest level
+  float exp_sum;       // of 2^power
+  float weighted_sum;  // of class weight * power, for label smoothing
+  float weight_sum;    // of those weights, which are 1 unless Labels::reads_all_weights
+  float target_logit;  // its level, or 0 in a part that lacks the target
   // The rest are found only for a detailed loss.
-  float exp_moment;  // the sum of e * log2(e), where e is exp(z - max)
+  float exp_moment;  // the sum of power * 2^power
   float max_before_target;
   float max_through_target;
 };

@@ -30,30 +30,25 @@ float sum_of_lanes(const V& values) {
 template <typename Kind, typename V, int kBatch>
 RowSummary summarize_run(const typename Kind::Element* logits, const float* weights, int begin,
                          int end, int target, const typename Kind::Transform transform) {
-  RunningSoftmax<V, Kind::kDetailed> softmax;
-  LaneSum weighted_sum;
-  LaneSum weight_sum;
+  // Lanes past the end have a weight of 0.
+  RunningSoftmax<V, Kind::kWeighted || kBatch == 1, Kind::kDetailed> softmax{transform.rate()};
   for (int done = begin; done < end; done += kBatch * V::kCount) {
-    std::array<V, kBatch> values;
+    std::array<V, kBatch> levels;
+    std::array<V, kBatch> class_weights;
     ONEPASS_UNROLL
     for (int index = 0; index < kBatch; ++index) {
       const int offset = done + index * V::kCount;
       const int count = kBatch > 1 ? V::kCount : end - offset;
-      V value = transform(V::load(logits + offset, count)).value;
-      values[index] = value;
+      levels[index] = transform(V::load(logits + offset, count)).level;
+      class_weights[index] = Kind::kWeighted ? V::load(weights + offset, count) : V(1.0F);
       if (count < V::kCount) {
         const auto is_class = V::numbers() < static_cast<float>(count);
-        values[index] = select(is_class, value, -kInfinity);
-        value = select(is_class, value, 0.0F);
+        levels[index] = select(is_class, levels[index], -kInfinity);
+        class_weights[index] = select(is_class, class_weights[index], 0.0F);
       }
-      if constexpr (Kind::kWeighted) {
-        const V weight = V::load(weights + offset, count);
-        weight_sum += weight;
-        value = value * weight;
-      }
-      weighted_sum += value;
     }
-    softmax.absorb(values, V::numbers() + static_cast<float>(done - target), V::kCount);
+    softmax.absorb(levels, class_weights, V::numbers() + static_cast<float>(done - target),
+                   V::kCount);
   }
 
   const float max = largest_lane(softmax.max);
@@ -61,8 +56,8 @@ RowSummary summarize_run(const typename Kind::Element* logits, const float* weig
   RowSummary summary{};
   summary.max = max;
   summary.exp_sum = sum_of_lanes(softmax.exp_sum);
-  summary.weighted_sum = weighted_sum.total();
-  summary.weight_sum = weight_sum.total();
+  summary.weighted_sum = sum_of_lanes(softmax.weighted_sum);
+  summary.weight_sum = sum_of_lanes(softmax.weight_sum);
   if constexpr (Kind::kDetailed) {
     summary.exp_moment = sum_of_lanes(softmax.exp_moment);
     summary.max_before_target = largest_lane(softmax.max_before_target);
@@ -76,17 +71,17 @@ RowSummary summarize_segment(const CrossEntropyInputs& inputs, Segment segment, 
   constexpr int kBatch = 4;
   const auto* logits = inputs.logits.row<typename Kind::Element>(segment.line) + segment.start;
   const float* weights = Kind::kWeighted ? inputs.class_weights(segment) : nullptr;
-  const typename Kind::Transform transform(inputs.labels.options);
+  const typename Kind::Transform transform(inputs.labels.numbers());
   const int body = segment.length - segment.length % (kBatch * WideLanes::kCount);
   RowSummary summary =
       summarize_run<Kind, NarrowLanes, 1>(logits, weights, body, segment.length, target, transform);
   if (body > 0) {
     summary =
         merge(summarize_run<Kind, WideLanes, kBatch>(logits, weights, 0, body, target, transform),
-              summary);
+              summary, transform.rate());
   }
   if (target >= 0 && target < segment.length) {
-    summary.target_logit = transform(to_float(logits[target])).value;
+    summary.target_logit = transform(to_float(logits[target])).level;
   }
   return summary;
 }
@@ -97,7 +92,7 @@ void write_segment(const CrossEntropyInputs& inputs, Segment segment, int target
   using T = Kind::Element;
   const T* logits = inputs.logits.row<T>(segment.line) + segment.start;
   T* out = grad_logits.row<T>(segment.line) + segment.start;
-  const typename Kind::Transform transform(inputs.labels.options);
+  const typename Kind::Transform transform(inputs.labels.numbers());
   for_each_lanes(segment.length, [&]<typename V>(const V&, int offset, auto count) {
     V share = gradient.on_each;
     if constexpr (Kind::kWeighted) {

@@ -23,6 +23,11 @@ struct CrossEntropyOptions {
   bool is_detailed = false;  // also finds each token's entropy, and whether its target leads
 };
 
+// The options that training may change or learn, with the temperature divided into the last two.
+struct alignas(16) LossNumbers {
+  float label_smoothing, z_loss, softcap, logit_scale;
+};
+
 // Stands for a row of logits that belongs to no token, and for a token's missing position.
 inline constexpr int64_t kNoToken = -1;
 
@@ -59,9 +64,19 @@ struct Labels {
   const float* token_weights = nullptr;  // laid out like the targets
   const float* normalizer = nullptr;     // replaces the reduction's denominators
   Shift shift = {};  // NOLINT(readability-redundant-member-init): or GCC warns callers who omit it
+  // On the kernel's device. They replace the options' own, whose softcap still says if there is
+  // one.
+  const LossNumbers* stored_numbers = nullptr;
 
+  [[nodiscard]] ONEPASS_INLINE LossNumbers numbers() const {
+    return stored_numbers != nullptr ? *stored_numbers
+                                     : LossNumbers{options.label_smoothing, options.z_loss,
+                                                   options.softcap, options.logit_scale};
+  }
+  // A token of weight 0 is ignored, since multiplying by 0 would keep a NaN.
   [[nodiscard]] ONEPASS_INLINE int64_t target(int64_t token) const {
-    return token == kNoToken ? options.ignore_index : targets[shift.label_of(token)];
+    return token == kNoToken || token_weight(token) == 0 ? options.ignore_index
+                                                         : targets[shift.label_of(token)];
   }
   [[nodiscard]] ONEPASS_INLINE bool is_ignored(int64_t token) const {
     return target(token) == options.ignore_index;
@@ -82,7 +97,7 @@ struct Labels {
   }
   // Whether every class's weight is needed, rather than the target's alone.
   [[nodiscard]] ONEPASS_INLINE bool reads_all_weights() const {
-    return class_weights != nullptr && options.label_smoothing > 0;
+    return class_weights != nullptr && (options.label_smoothing > 0 || stored_numbers != nullptr);
   }
 };
 

@@ -15,12 +15,12 @@ struct TokenWeights {
   float own, with_class, on_target, on_each, on_z;
 
   TokenWeights() = default;
-  ONEPASS_INLINE TokenWeights(const Labels& labels, int64_t token)
+  ONEPASS_INLINE TokenWeights(const Labels& labels, const LossNumbers& numbers, int64_t token)
       : own(labels.token_weight(token)),
         with_class(own * labels.target_weight(token)),
-        on_target((1 - labels.options.label_smoothing) * with_class),
-        on_each(own * labels.options.label_smoothing / static_cast<float>(labels.classes)),
-        on_z(own * labels.options.z_loss) {}
+        on_target((1 - numbers.label_smoothing) * with_class),
+        on_each(own * numbers.label_smoothing / static_cast<float>(labels.classes)),
+        on_z(own * numbers.z_loss) {}
 };
 
 ONEPASS_INLINE float class_weight_sum(const Labels& labels, const RowSummary& summary) {
@@ -32,12 +32,34 @@ ONEPASS_INLINE float mean_from_max(const RowSummary& summary) {
   return kLn2 * summary.exp_moment / summary.exp_sum;
 }
 
+// The three things that a token's loss is made of. Only the last depends on an offset that the
+// row's logits share.
+struct TokenTerms {
+  float log_sum;
+  float of_target;  // lse - z[target]
+  float of_each;    // the sum of weight[c] * (lse - z[c])
+  float lse;
+
+  ONEPASS_INLINE TokenTerms(const Labels& labels, const LossNumbers& numbers,
+                            const RowSummary& summary)
+      : log_sum(logf(summary.exp_sum)),
+        of_target((summary.max - summary.target_logit) * gain_of(numbers) + log_sum),
+        of_each(class_weight_sum(labels, summary) * log_sum - kLn2 * summary.weighted_sum),
+        lse(summary.max * gain_of(numbers) + log_sum) {}
+};
+
+// A term that is switched off adds nothing, even if it is infinite.
+ONEPASS_INLINE float weighted_term(float weight, float term) {
+  return weight == 0 ? 0 : weight * term;
+}
+
 // What the two terms of a mean are divided by. Sums over tokens are double: there can be billions.
 struct Denominators {
   double cross_entropy, z_loss;
+  int64_t tokens;
 
   ONEPASS_INLINE friend Denominators operator+(const Denominators& a, const Denominators& b) {
-    return {a.cross_entropy + b.cross_entropy, a.z_loss + b.z_loss};
+    return {a.cross_entropy + b.cross_entropy, a.z_loss + b.z_loss, a.tokens + b.tokens};
   }
 };
 
@@ -56,37 +78,40 @@ ONEPASS_INLINE double reduction_factor(const Labels& labels, double denominator)
                                                       : sign;
 }
 
+struct ReductionFactors {
+  double on_cross_entropy, on_z_loss;
+
+  // Token weights that cancel leave a mean undefined. A 0 would hide that nothing trains.
+  ONEPASS_INLINE ReductionFactors(const Labels& labels, const Denominators& sums) {
+    const bool do_cancel = sums.tokens > 0 && sums.cross_entropy == 0 && sums.z_loss == 0;
+    on_cross_entropy = reduction_factor(labels, do_cancel ? kNaN : sums.cross_entropy);
+    on_z_loss = reduction_factor(labels, sums.z_loss);
+  }
+};
+
 struct LossTotals {
   double cross_entropy, z_loss, entropy;
   Denominators denominators;
-  TokenCounts counts;
+  int64_t correct;
 
   ONEPASS_INLINE friend LossTotals operator+(const LossTotals& a, const LossTotals& b) {
-    return {a.cross_entropy + b.cross_entropy,
-            a.z_loss + b.z_loss,
-            a.entropy + b.entropy,
-            a.denominators + b.denominators,
-            {a.counts.kept + b.counts.kept, a.counts.correct + b.counts.correct}};
+    return {a.cross_entropy + b.cross_entropy, a.z_loss + b.z_loss, a.entropy + b.entropy,
+            a.denominators + b.denominators, a.correct + b.correct};
   }
 };
 
 ONEPASS_INLINE LossTotals terms_of(const Labels& labels, int64_t token, const RowSummary& summary) {
-  const TokenWeights weights(labels, token);
-  const float log_sum = logf(summary.exp_sum);
-  const float lse = summary.max + log_sum;
-  float cross_entropy = weights.on_target * ((summary.max - summary.target_logit) + log_sum);
-  if (labels.options.label_smoothing > 0) {
-    cross_entropy +=
-        weights.on_each * (class_weight_sum(labels, summary) * lse - summary.weighted_sum);
-  }
+  const LossNumbers numbers = labels.numbers();
+  const TokenWeights weights(labels, numbers, token);
+  const TokenTerms terms(labels, numbers, summary);
   // A tie goes to the first class, as in argmax.
   const bool is_correct = summary.max_through_target >= summary.max &&
                           summary.max_before_target < summary.max_through_target;
-  return {cross_entropy,
-          weights.on_z * lse * lse,
-          labels.is_class(labels.target(token)) ? log_sum - mean_from_max(summary) : kNaN,
-          {weights.with_class, weights.own},
-          {1, is_correct ? 1 : 0}};
+  return {weights.on_target * terms.of_target + weighted_term(weights.on_each, terms.of_each),
+          weighted_term(weighted_term(weights.on_z, terms.lse), terms.lse),
+          labels.is_class(labels.target(token)) ? terms.log_sum - mean_from_max(summary) : kNaN,
+          {weights.with_class, weights.own, 1},
+          is_correct ? 1 : 0};
 }
 
 // Merges the token's summaries, saves the result, and stores the outputs that are per token. The
@@ -97,7 +122,7 @@ ONEPASS_INLINE LossTotals finish_token(const Labels& labels, int64_t token, cons
   LossTotals terms{};
   const bool is_kept = !labels.is_ignored(token);
   if (is_kept) {
-    summary = merge_all(parts, part_count);
+    summary = merge_all(labels, parts, part_count);
     terms = terms_of(labels, token, summary);
   }
   outputs.summaries[token] = summary;
@@ -113,8 +138,7 @@ ONEPASS_INLINE LossTotals finish_token(const Labels& labels, int64_t token, cons
 
 ONEPASS_INLINE void finish_batch(const Labels& labels, const LossTotals& totals,
                                  const LossOutputs& outputs) {
-  const double on_cross_entropy = reduction_factor(labels, totals.denominators.cross_entropy);
-  const double on_z_loss = reduction_factor(labels, totals.denominators.z_loss);
+  const auto [on_cross_entropy, on_z_loss] = ReductionFactors(labels, totals.denominators);
   if (labels.options.reduction != Reduction::kNone) {
     *outputs.loss =
         static_cast<float>(totals.cross_entropy * on_cross_entropy + totals.z_loss * on_z_loss);
@@ -123,8 +147,8 @@ ONEPASS_INLINE void finish_batch(const Labels& labels, const LossTotals& totals,
     *outputs.normalizers = {static_cast<float>(on_cross_entropy), static_cast<float>(on_z_loss)};
   }
   if (outputs.counts != nullptr) {
-    const double per_token = reciprocal_or_zero(static_cast<double>(totals.counts.kept));
-    *outputs.counts = totals.counts;
+    const double per_token = reciprocal_or_zero(static_cast<double>(totals.denominators.tokens));
+    *outputs.counts = {totals.denominators.tokens, totals.correct};
     *outputs.details = {static_cast<float>(totals.entropy * per_token),
                         static_cast<float>(totals.z_loss * on_z_loss)};
   }
@@ -134,22 +158,27 @@ ONEPASS_INLINE void finish_batch(const Labels& labels, const LossTotals& totals,
 class TokenGradient {
  public:
   TokenGradient() = default;
+  // `scale` is the logit scale for the gradient by the stored logits, or 1 for that by z.
   ONEPASS_INLINE TokenGradient(const Labels& labels, const Normalizers& normalizers,
-                               const Upstream& upstream, int64_t token) {
-    const TokenWeights weights(labels, token);
-    const float of_loss = upstream.of_loss(token) * labels.options.logit_scale;
+                               const Upstream& upstream, int64_t token, float scale) {
+    const TokenWeights weights(labels, labels.numbers(), token);
+    const float of_loss = upstream.of_loss(token) * scale;
     on_target_ = of_loss * normalizers.cross_entropy * weights.on_target;
     on_each_ = of_loss * normalizers.cross_entropy * weights.on_each;
     on_lse_ = of_loss * normalizers.z_loss * 2 * weights.on_z;
-    on_entropy_ = upstream.of_entropy(token) * labels.options.logit_scale * normalizers.entropy;
+    on_entropy_ = upstream.of_entropy(token) * scale * normalizers.entropy;
+  }
+
+  // The gradient's sum over all classes, which only a z-loss makes other than 0.
+  [[nodiscard]] ONEPASS_INLINE float total(const Labels& labels, const RowSummary& summary) const {
+    return on_lse_ == 0 ? 0 : on_lse_ * TokenTerms(labels, labels.numbers(), summary).lse;
   }
 
   // The entropy's gradient is p * (mean of z - z), with both z measured from the maximum.
   [[nodiscard]] ONEPASS_INLINE LogitGradient with(const Labels& labels,
                                                   const RowSummary& summary) const {
-    const float lse = summary.max + logf(summary.exp_sum);
     float on_probability =
-        on_target_ + on_each_ * class_weight_sum(labels, summary) + on_lse_ * lse;
+        on_target_ + on_each_ * class_weight_sum(labels, summary) + total(labels, summary);
     float on_power = 0;
     if (on_entropy_ != 0) {
       on_probability += on_entropy_ * mean_from_max(summary);
@@ -164,7 +193,8 @@ class TokenGradient {
 
 ONEPASS_INLINE LogitGradient gradient_of(const Labels& labels, const GradientInputs& saved,
                                          int64_t token) {
-  return TokenGradient(labels, *saved.normalizers, saved.upstream, token)
+  return TokenGradient(labels, *saved.normalizers, saved.upstream, token,
+                       labels.numbers().logit_scale)
       .with(labels, saved.summaries[token]);
 }
 
@@ -173,8 +203,9 @@ ONEPASS_INLINE void store_summary(const CrossEntropyInputs& inputs, int64_t row,
                                   const RowSummary* parts, int64_t part_count, bool is_first,
                                   RowSummary* summaries) {
   if (const int64_t token = inputs.token(row); !inputs.labels.is_ignored(token)) {
-    const RowSummary summary = merge_all(parts, part_count);
-    summaries[token] = is_first ? summary : merge(summaries[token], summary);
+    const RowSummary summary = merge_all(inputs.labels, parts, part_count);
+    summaries[token] =
+        is_first ? summary : merge(summaries[token], summary, rate_of(inputs.labels.numbers()));
   }
 }
 

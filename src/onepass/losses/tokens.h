@@ -1,5 +1,5 @@
 // Small kernels that see only tokens: choosing the rows to multiply, scaling their gradient, and
-// joining vocabulary shards.
+// comparing and joining vocabulary shards.
 #pragma once
 
 #include <bit>
@@ -42,7 +42,20 @@ struct ScaleUnit {
   float* scale;
 };
 
-// What a rank believes, sent after its summaries so that every rank can check it.
+// What ranks that share a vocabulary must have alike, of all that lives on their device. The first
+// three are checksums.
+struct Fingerprint {
+  double targets, token_weights, class_weights;
+  double normalizer, label_smoothing, z_loss, softcap, logit_scale;
+};
+
+struct TakeFingerprint {
+  Labels labels;
+  int64_t class_weights;  // how many there are
+  Fingerprint* fingerprint;
+};
+
+// What a rank believes, sent after its summaries. It is the only check in a CUDA graph's replay.
 struct alignas(RowSummary) ShardNote {
   int64_t first_class, own_classes, classes, target_checksum;
 };

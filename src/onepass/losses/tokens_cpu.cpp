@@ -1,4 +1,4 @@
-// The kernels of tokens.h on the CPU.
+// The kernels of tokens.h and numbers.h on the CPU.
 #include "onepass/losses/token_steps.h"
 
 namespace onepass::losses {
@@ -13,7 +13,11 @@ template void run_step(const CpuContext&, const CountTokens&);
 template void run_step(const CpuContext&, const AssignRows&);
 template void run_step(const CpuContext&, const ChooseUnit&);
 template void run_step(const CpuContext&, const ScaleUnit&);
+template void run_step(const CpuContext&, const TakeFingerprint&);
 template void run_step(const CpuContext&, const DescribeShard&);
 template void run_step(const CpuContext&, const MergeShards&);
+template void run_step(const CpuContext&, const ReadNumbers&);
+template void run_step(const CpuContext&, const AddNumberSlopes&);
+template void run_step(const CpuContext&, const FinishNumberSlopes&);
 
 }  // namespace onepass::losses

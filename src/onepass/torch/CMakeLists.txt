@@ -9,12 +9,15 @@ add_library(onepass_torch SHARED
   isp/controller.cpp
   isp/photometric.cpp
   isp/regularizer.cpp
+  losses/collectives.cpp
   losses/cross_entropy.cpp
   losses/head_arguments.cpp
   losses/head_passes.cpp
   losses/head_plan.cpp
   losses/head_products.cpp
+  losses/head_rows.cpp
   losses/linear_cross_entropy.cpp
+  losses/rank_comparison.cpp
   losses/settings.cpp
   losses/shards.cpp
   multi_tensor/adam.cpp

@@ -3,6 +3,7 @@
 #include <ATen/autocast_mode.h>
 
 #include "onepass/torch/checks.h"
+#include "onepass/torch/losses/head_rows.h"
 
 namespace onepass::ops {
 
@@ -29,7 +30,7 @@ LossArguments HeadArguments::check(const LossSettings& settings) const {
         .has_shape(linear_bias->sym_sizes().equals({classes}), "[", classes,
                    "]: one for each row of linear_weight");
   }
-  LossArguments args(name, settings, input, classes, target, weight, shift);
+  LossArguments args(name, settings, input, classes, target, weight, numbers, shift);
   const auto check_real = [&](const char* argument, const Tensor& tensor) {
     return Argument(name, argument, tensor)
         .has_dtype({at::kFloat, at::kBFloat16, at::kHalf, at::kDouble, at::kLong, at::kInt,
@@ -61,17 +62,19 @@ at::ScalarType HeadArguments::precision(const LossSettings& settings) const {
   return is_autocast ? at::autocast::get_autocast_dtype(device) : input.scalar_type();
 }
 
-// When the shift drops few positions and nothing else is ignored, they cost less than a copy.
 HeadRows HeadArguments::rows(const Tensor& count, const LossArguments& args) const {
-  constexpr int64_t kCheapShare = 8;
-  const auto kept = count.item<int64_t>();
+  Argument("count_rows", "count", count)
+      .has_dtype({at::kLong}, "int64")
+      .is_on(at::kCPU, "its result")
+      .is_single();
+  const int64_t rows = *count.const_data_ptr<int64_t>();
   const int64_t tokens = args.tokens().expect_int();
-  TORCH_CHECK_VALUE(count.is_cpu() && kept >= kUnknownCount && kept <= tokens, "onepass: count is ",
-                    kept, ", expected the result of count_tokens_");
-  if (kept == tokens && (shift == 0 || shift * kCheapShare <= target.size(-1))) {
-    return {target.numel(), false};
+  if (rows == target.numel()) {
+    return {rows, false};
   }
-  return {kept == kUnknownCount ? tokens : kept, true};
+  TORCH_CHECK_VALUE(rows >= kUnknownCount && rows <= tokens, "onepass: count is ", rows,
+                    ", expected the result of count_rows");
+  return {rows == kUnknownCount ? tokens : rows, true};
 }
 
 losses::Labels HeadArguments::read_labels(Call& call, const LossArguments& args) const {

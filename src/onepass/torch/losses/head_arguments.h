@@ -10,14 +10,11 @@
 
 namespace onepass::ops {
 
-// The count during graph capture, when a replay may keep any of the tokens.
-inline constexpr int64_t kUnknownCount = -1;
-
 struct HeadArguments {
   at::Tensor input, linear_weight;
   OptionalTensor linear_bias;
   at::Tensor target;
-  OptionalTensor weight, token_weight, normalizer;
+  OptionalTensor weight, token_weight, normalizer, numbers;
   int64_t shift;
 
   static const char* name(const LossSettings& settings) {
@@ -27,7 +24,7 @@ struct HeadArguments {
   [[nodiscard]] LossArguments check(const LossSettings& settings) const;
   // The dtype of the products' operands and of the logits.
   [[nodiscard]] at::ScalarType precision(const LossSettings& settings) const;
-  // `count` is that of the kept tokens.
+  // `count` is the result of count_rows.
   [[nodiscard]] HeadRows rows(const at::Tensor& count, const LossArguments& args) const;
   [[nodiscard]] losses::Labels read_labels(Call& call, const LossArguments& args) const;
 };

@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "onepass/losses/tokens.h"
+#include "onepass/torch/losses/collectives.h"
 #include "onepass/torch/losses/head_products.h"
-#include "onepass/torch/losses/shards.h"
 #include "onepass/torch/ownership.h"
 
 namespace onepass::ops {
@@ -82,7 +82,7 @@ class Pass {
     kept_.clear_the_rest();
   }
 
-  void backward(losses::GradientInputs saved, const HeadGradients& gradients) {
+  void backward(const losses::GradientInputs& saved, const HeadGradients& gradients) {
     if (sizes_.rows == 0) {
       for (const Tensor& gradient : {gradients.input, gradients.weight, gradients.bias}) {
         if (gradient.defined()) {
@@ -99,8 +99,7 @@ class Pass {
     const Destination destination{gradients, packed_positions(), &normalizers->unit};
     if (head_.strategy == Strategy::kKeepLogits) {
       choose_unit(saved.upstream, normalizers);
-      saved.normalizers = normalizers;
-      differentiate_kept_logits(saved, destination);
+      differentiate_kept_logits(saved, normalizers, destination);
       return;
     }
     run_step(losses::ScaleUnit{saved.normalizers, saved.upstream, &normalizers->unit});
@@ -286,7 +285,8 @@ class Pass {
   }
 
   // The kept logits stay as they are, for a second backward.
-  void differentiate_kept_logits(const losses::GradientInputs& saved, const Destination& to) {
+  void differentiate_kept_logits(const losses::GradientInputs& saved, const Normalizers* in_units,
+                                 const Destination& to) {
     const Tensor kept = take_logits(kept_classes(sizes_, head_.kept.numel()), false);
     // Each rank has a part of the input's gradient, and they are added before the one rounding.
     const bool is_partial = settings_.is_sharded() && to.wanted().input;
@@ -295,6 +295,7 @@ class Pass {
       own.gradients.input = call_.result({sizes_.rows, sizes_.hidden}, at::kFloat).tensor();
       own.positions = nullptr;
     }
+    losses::NumberSlopes* slopes = to.gradients.number_slopes;
     for (const Sweep& sweep : plan_sweeps(sizes_, to.wanted(), spare_room())) {
       MatrixBuffer buffer = tile_buffer();
       multiply_out(sweep, kept.size(1), own, [&](Operands& operands, Tile tile) {
@@ -305,13 +306,20 @@ class Pass {
         }
         run_on(tile, is_kept ? part_of(kept, tile) : gradient,
                [&](const auto& context, const auto& inputs) {
-                 losses::cross_entropy_backward(context, inputs, saved, Call::write_rows(gradient));
+                 if (slopes != nullptr) {
+                   losses::run_step(
+                       context, losses::AddNumberSlopes{inputs, saved, slopes + tile.rows.start});
+                 }
+                 losses::cross_entropy_backward(context, inputs,
+                                                {saved.summaries, in_units, saved.upstream},
+                                                Call::write_rows(gradient));
                });
         return gradient;
       });
+      slopes = nullptr;  // a second sweep sees the same logits
     }
     if (is_partial) {
-      sum_over_shards(settings_, own.gradients.input);
+      sum_over_ranks(settings_.group, own.gradients.input);
       store_rows(to.gradients.input, to.positions, own.gradients.input, nullptr);
     }
   }

@@ -31,6 +31,7 @@ struct HeadInputs {
 // Contiguous, with matrices as [rows, hidden]. Those that are not wanted are undefined.
 struct HeadGradients {
   at::Tensor input, weight, bias;
+  losses::NumberSlopes* number_slopes = nullptr;  // to add to, for each row; needs kKeepLogits
 };
 
 // Summarizes this rank's classes. `normalizers` is written unless the strategy is kKeepLogits.

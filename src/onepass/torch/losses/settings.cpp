@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "onepass/losses/tokens.h"
 #include "onepass/torch/checks.h"
 
 namespace onepass::ops {
@@ -24,22 +25,23 @@ losses::CrossEntropyOptions check_options(const char* op, const LossSettings& se
                     op, ": reduction is '", reduction, "', expected 'mean', 'sum' or 'none'");
   const Reduction unless_none = reduction == "mean" ? Reduction::kMean : Reduction::kSum;
   const double smoothing = settings.label_smoothing;
-  const std::optional<double>& cap = settings.softcap;
-  // Dividing capped logits is the same as dividing both their scale and their cap.
-  const float temperature = checked("temperature", settings.temperature,
-                                    settings.temperature >= 1e-30, "a finite number above 0");
+  const double cap = settings.softcap.value_or(1);
+  const losses::LossNumbers numbers = losses::without_temperature(
+      {checked("label_smoothing", smoothing, smoothing >= 0 && smoothing <= 1,
+               "a number from 0 to 1"),
+       checked("z_loss", settings.z_loss, settings.z_loss >= 0, "a finite number, 0 or more"),
+       checked("softcap", cap, cap > 0, "a finite number above 0, or None"),
+       checked("logit_scale", settings.logit_scale, true, "a finite number"),
+       checked("temperature", settings.temperature,
+               static_cast<float>(settings.temperature) >= losses::kLeastTemperature,
+               "a finite number above 0")},
+      settings.softcap.has_value());
   return {.ignore_index = settings.ignore_index,
           .reduction = reduction == "none" ? Reduction::kNone : unless_none,
-          .label_smoothing = checked("label_smoothing", smoothing, smoothing >= 0 && smoothing <= 1,
-                                     "a number from 0 to 1"),
-          .z_loss = checked("z_loss", settings.z_loss, settings.z_loss >= 0,
-                            "a finite number, 0 or more"),
-          .softcap = cap.has_value()
-                         ? checked("softcap", *cap, *cap > 0, "a finite number above 0, or None") /
-                               temperature
-                         : 0.0F,
-          .logit_scale =
-              checked("logit_scale", settings.logit_scale, true, "a finite number") / temperature,
+          .label_smoothing = numbers.label_smoothing,
+          .z_loss = numbers.z_loss,
+          .softcap = numbers.softcap,
+          .logit_scale = numbers.logit_scale,
           .is_negated = settings.logprobs,
           .is_detailed = settings.detailed};
 }
@@ -72,13 +74,25 @@ LossSettings LossSettings::from(const c10::IValue& saved) {
   }(std::make_index_sequence<std::tuple_size_v<Tuple>>{});
 }
 
+LossSettings LossSettings::with_layout(const at::Tensor& layout) const {
+  LossSettings complete = *this;
+  if (lacks_layout()) {
+    complete.first_class = layout.const_data_ptr<int64_t>()[0];
+    complete.classes = layout.const_data_ptr<int64_t>()[1];
+  }
+  return complete;
+}
+
 LossArguments::LossArguments(const char* op, const LossSettings& settings, const at::Tensor& input,
                              const c10::SymInt& own_classes, const at::Tensor& target,
-                             const OptionalTensor& weight, int64_t shift)
+                             const OptionalTensor& weight, const OptionalTensor& numbers,
+                             int64_t shift)
     : op_(op),
       target_(target),
       weight_(weight),
+      numbers_(numbers),
       shift_(shift),
+      is_sharded_(settings.is_sharded()),
       options_(check_options(op, settings)),
       classes_(settings.is_sharded() ? settings.classes : own_classes),
       tokens_(1),
@@ -89,14 +103,18 @@ LossArguments::LossArguments(const char* op, const LossSettings& settings, const
       .has_shape(target.sym_sizes().equals(token_shape_), c10::SymIntArrayRef(token_shape_),
                  ": input has shape ", input.sym_sizes(), ", with a vector for each target");
   if (weight.has_value()) {
-    Argument(op, "weight", *weight)
-        .is_float()
-        .is_on(input.device(), "input")
-        .has_shape(weight->sym_sizes().equals({classes_}), "[", classes_, "]: one for each class",
-                   settings.is_sharded() ? " of every shard" : "");
+    Argument(op, "weight", *weight).is_float().is_on(input.device(), "input");
   }
+  if (!settings.lacks_layout()) {
+    check_class_weights(classes_);
+  }
+  if (numbers.has_value()) {
+    check_saved(op, "numbers", *numbers, {kGivenNumbers}, input.device());
+  }
+  TORCH_CHECK_VALUE(numbers.has_value() || !settings.learns_numbers, "onepass.", op,
+                    ": numbers is None, expected the tensor to learn");
   TORCH_CHECK_VALUE(
-      settings.is_sharded()
+      settings.is_sharded() && !settings.lacks_layout()
           ? settings.first_class >= 0 && own_classes <= settings.classes - settings.first_class
           : settings.first_class == 0,
       "onepass.", op, ": this shard's ", own_classes, " classes start at ", settings.first_class,
@@ -123,15 +141,40 @@ c10::SymDimVector LossArguments::summaries_shape() const {
 }
 
 losses::Labels LossArguments::read_labels(Call& call) const {
+  losses::LossNumbers* numbers = nullptr;
+  if (numbers_.has_value()) {
+    const auto* given = call.read_floats<losses::GivenNumbers>(*numbers_);
+    call.run([&](const auto& context) {
+      numbers = context.scratch.template array<losses::LossNumbers>(1);
+      losses::run_step(context, losses::ReadNumbers{given, options_.softcap > 0, numbers});
+    });
+  }
   return {.tokens = tokens_.expect_int(),
           .classes = classes_.expect_int(),
           .targets = call.read_indices(target_),
           .options = options_,
           .class_weights = weight_.has_value() ? call.read_floats(*weight_) : nullptr,
-          .shift = shift_ > 0 ? losses::Shift(target_.size(-1), shift_) : losses::Shift()};
+          .shift = shift_ > 0 ? losses::Shift(target_.size(-1), shift_) : losses::Shift(),
+          .stored_numbers = numbers};
 }
 
-void LossArguments::check_host_targets(const losses::Labels& labels) const {
+void LossArguments::check_class_weights(const c10::SymInt& classes) const {
+  if (weight_.has_value()) {
+    Argument(op_, "weight", *weight_)
+        .has_shape(weight_->sym_sizes().equals({classes}), "[", classes, "]: one for each class",
+                   is_sharded_ ? " of every shard" : "");
+  }
+}
+
+void LossArguments::check_host_values(const losses::Labels& labels) const {
+  if (numbers_.has_value() && numbers_->is_cpu()) {
+    const auto given = numbers_->accessor<const float, 1>();
+    check_options(op_, {.label_smoothing = given[0],
+                        .z_loss = given[1],
+                        .softcap = given[2],
+                        .logit_scale = given[3],
+                        .temperature = given[4]});
+  }
   for (int64_t token = 0; target_.is_cpu() && token < labels.tokens; ++token) {
     const int64_t target = labels.target(token);
     TORCH_CHECK_INDEX(labels.is_class(target) || target == options_.ignore_index, "onepass.", op_,
@@ -141,8 +184,10 @@ void LossArguments::check_host_targets(const losses::Labels& labels) const {
   }
 }
 
-void LossArguments::check_upstream(const at::Tensor& grad_loss,
-                                   const OptionalTensor& grad_entropy) const {
+void LossArguments::check_for_backward(const LossSettings& settings, const at::Tensor& grad_loss,
+                                       const OptionalTensor& grad_entropy) const {
+  TORCH_CHECK_VALUE(!settings.lacks_layout(), "onepass.", op_,
+                    ": classes is 0, expected the number that forward found");
   check_saved(op_, "grad_loss", grad_loss, loss_shape(), target_.device());
   if (grad_entropy.has_value()) {
     check_saved(op_, "grad_entropy", *grad_entropy, token_shape_, target_.device());

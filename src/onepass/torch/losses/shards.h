@@ -1,4 +1,4 @@
-// The collectives of a loss whose classes are split over a process group.
+// The steps that a loss adds when its classes are split over a process group.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -11,29 +11,37 @@
 
 namespace onepass::ops {
 
-// Takes a loss from the summaries of this rank's classes to those of all, in one all-gather.
-// Without shards it does nothing.
+// What decides a linear loss's collectives. A loss of logits leaves it at 0.
+struct HeadFacts {
+  int64_t hidden = 0, rows = 0;
+  bool sums_input_gradient = false;
+};
+
+// Takes a loss from the summaries of this rank's classes to those of all. Without shards it does
+// nothing.
 class ShardExchange {
  public:
-  // `summaries` is where the result goes.
-  ShardExchange(const Call& call, const LossSettings& settings, const Result& summaries);
+  // This rank has `own_classes`, and `summaries` is where the result goes.
+  ShardExchange(const Call& call, LossSettings& settings, c10::SymInt own_classes,
+                const Result& summaries);
+
+  // Raises on every rank unless all were given the same loss. Where the settings and the labels do
+  // not know the shards' sizes, it tells them. A CUDA graph goes without, as it cannot read back.
+  void compare(Call& call, const LossArguments& args, losses::Labels& labels,
+               const HeadFacts& head = {}) const;
 
   // Where this rank's own summaries go first.
   [[nodiscard]] losses::RowSummary* own_summaries() const;
 
-  // Returns false if the notes are on the CPU and disagree. Nothing has a meaning then, not even
-  // the range of the targets; the caller raises or tries again.
-  bool exchange(Call& call, const losses::Labels& labels, int64_t own_classes) const;
+  void exchange(Call& call, const losses::Labels& labels) const;
 
-  // [ranks, 4]: each rank's ShardNote.
-  [[nodiscard]] const at::Tensor& notes() const { return notes_.tensor(); }
+  // What `compare` found out, for LossSettings::with_layout. Empty if the settings knew it.
+  [[nodiscard]] const at::Tensor& layout() const { return layout_.tensor(); }
 
  private:
-  const LossSettings& settings_;
-  int64_t ranks_;
-  Result summaries_, message_, notes_;
+  LossSettings& settings_;
+  c10::SymInt own_classes_;
+  Result summaries_, message_, layout_;
 };
-
-void sum_over_shards(const LossSettings& settings, const at::Tensor& tensor);
 
 }  // namespace onepass::ops

@@ -1,0 +1,148 @@
+"""Turns what a caller gives into the operators' types, or names the argument that is wrong."""
+
+# A wrong argument may have any type.
+# ruff: noqa: ANN401
+
+import operator
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+
+from onepass.losses._dtensor import whole
+
+Number: TypeAlias = float | Tensor
+
+_LARGEST = torch.finfo(torch.float32).max
+_RANGES = {
+    "label_smoothing": (0.0, 1.0),
+    "z_loss": (0.0, _LARGEST),
+    "softcap": (1e-30, _LARGEST),
+    "logit_scale": (-_LARGEST, _LARGEST),
+    "temperature": (1e-30, _LARGEST),
+}
+"""In the order of the operators' `numbers`."""
+
+
+class Settings(NamedTuple):
+    """As the caller gave them, in the order of the operators' arguments."""
+
+    ignore_index: int
+    reduction: str
+    label_smoothing: Number
+    z_loss: Number
+    softcap: Number | None
+    logit_scale: Number
+    temperature: Number = 1.0
+    logprobs: bool = False
+    detailed: bool = False
+
+
+class Arguments:
+    """Those of one function of `onepass.losses`."""
+
+    def __init__(self, function: str) -> None:
+        self._function = function
+
+    def tensor(self, name: str, value: Any) -> Tensor:
+        if not isinstance(value, Tensor):
+            raise self._wrong_type(name, value, "a tensor")
+        return value
+
+    def optional_tensor(self, name: str, value: Any) -> Tensor | None:
+        return None if value is None else self.tensor(name, value)
+
+    def integer(self, name: str, value: Any) -> int:
+        is_whole = isinstance(value, int) or (isinstance(value, float) and value.is_integer())
+        try:
+            integer = int(value) if is_whole else operator.index(value)
+        except TypeError:
+            raise self._wrong_type(name, value, "an integer") from None
+        if not -(2**63) <= integer < 2**63:
+            raise self._wrong_type(name, value, "an integer of 64 bits")
+        return integer
+
+    def flag(self, name: str, value: Any) -> bool:
+        if isinstance(value, bool) or value is None or (_is_real(value) and value in (0, 1)):
+            return bool(value)
+        raise self._wrong_type(name, value, "True or False")
+
+    def byte_count(self, name: str, value: Any) -> int | None:
+        if isinstance(value, (float, int)) and value >= 0:
+            return int(min(value, 2**62))
+        return None if value is None else self.integer(name, value)
+
+    def normalizer(self, value: Any, input: Tensor) -> Tensor | None:
+        if value is None or isinstance(value, Tensor):
+            return value
+        return _as_tensor(self._number("normalizer", value, input), input)
+
+    def settings(self, given: Settings, input: Tensor) -> tuple[Tensor | None, tuple[Any, ...]]:
+        """The operators' `numbers`, and their arguments from `ignore_index` to `learns_numbers`."""
+        if not isinstance(given.reduction, str):
+            raise self._wrong_type("reduction", given.reduction, "'mean', 'sum' or 'none'")
+        cap = 1.0 if given.softcap is None else given.softcap
+        five = given.label_smoothing, given.z_loss, cap, given.logit_scale, given.temperature
+        values = [
+            self._number(name, value, input) for name, value in zip(_RANGES, five, strict=True)
+        ]
+        # A float would be compiled into the graph. One out of range stays, for the error.
+        is_compiling = torch.compiler.is_compiling()
+        is_stored = [
+            isinstance(value, Tensor) or (is_compiling and least <= value <= most)
+            for value, (least, most) in zip(values, _RANGES.values(), strict=True)
+        ]
+        numbers = None
+        if any(is_stored):
+            numbers = torch.stack([_as_tensor(value, input) for value in values])
+            values = [1.0 if flag else value for value, flag in zip(values, is_stored, strict=True)]
+        smoothing, z_loss, cap, scale, temperature = values
+        return numbers, (
+            self.integer("ignore_index", given.ignore_index),
+            given.reduction,
+            smoothing,
+            z_loss,
+            None if given.softcap is None else cap,
+            scale,
+            temperature,
+            given.logprobs,
+            self.flag("return_entropy" if given.logprobs else "return_stats", given.detailed),
+            numbers is not None and numbers.requires_grad,
+        )
+
+    def _number(self, name: str, value: Any, input: Tensor) -> Number:
+        if isinstance(value, (float, int)):
+            return value
+        if not isinstance(value, Tensor):
+            if not _is_real(value):
+                raise self._wrong_type(name, value, "a number")
+            return float(value)
+        if value.numel() != 1 or value.is_complex():
+            raise ValueError(
+                f"onepass.losses.{self._function}: {name} is a {value.dtype} tensor of shape "
+                f"{list(value.shape)}, expected a single real number"
+            )
+        tensor: Tensor = whole(value)
+        # A CUDA graph cannot capture a copy from the CPU.
+        is_constant = tensor.is_cpu and input.is_cuda and not tensor.requires_grad
+        return float(tensor) if is_constant and not torch.compiler.is_compiling() else tensor
+
+    def _wrong_type(self, name: str, value: object, wanted: str) -> TypeError:
+        is_short = value is None or isinstance(value, (str, float, int))
+        found = repr(value) if is_short else f"a {type(value).__name__}"
+        return TypeError(f"onepass.losses.{self._function}: {name} is {found}, expected {wanted}")
+
+
+def _is_real(value: object) -> bool:
+    """Such as NumPy's scalars."""
+    return hasattr(value, "__float__") and getattr(value, "ndim", 0) == 0
+
+
+def _as_tensor(value: Number, input: Tensor) -> Tensor:
+    """A float32 scalar beside `input`."""
+    if isinstance(value, Tensor):
+        return value.reshape(()).to(input.device, torch.float32, non_blocking=input.is_cuda)
+    if torch.compiler.is_compiling():
+        # A changing number stays an input of the graph through a product, but not through `full`.
+        return torch.ones((), dtype=torch.float32, device=input.device) * value
+    return torch.full((), float(value), dtype=torch.float32, device=input.device)

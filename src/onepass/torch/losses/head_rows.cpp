@@ -1,0 +1,81 @@
+#include "onepass/torch/losses/head_rows.h"
+
+#include <ATen/ops/linalg_vector_norm.h>
+
+#include "onepass/losses/tokens.h"
+#include "onepass/torch/checks.h"
+#include "onepass/torch/ownership.h"
+#include "onepass/torch/registration.h"
+
+namespace onepass::ops {
+namespace {
+
+using at::Tensor;
+
+int64_t find_rows(Call& call, const Tensor& input, const Tensor& target,
+                  const OptionalTensor& token_weight, int64_t ignore_index, int64_t shift) {
+  const int64_t positions = target.numel();
+  if (positions == 0 || call.is_capturing()) {
+    return positions == 0 ? 0 : kUnknownCount;
+  }
+  const int64_t length = shift > 0 ? target.size(-1) : positions;
+  const losses::Labels labels{
+      .tokens = positions - positions / length * shift,
+      .targets = call.read_indices(target),
+      .options = {.ignore_index = ignore_index},
+      .token_weights = token_weight.has_value() ? call.read_floats(*token_weight) : nullptr,
+      .shift = shift > 0 ? losses::Shift(length, shift) : losses::Shift()};
+  const Result found = call.result({}, at::kLong);
+  call.run([&](const auto& context) {
+    losses::run_step(context, losses::CountTokens{labels, found.data<int64_t>()});
+  });
+  constexpr int64_t kCheapShare = 8;
+  if (shift == 0 || shift * kCheapShare > length) {
+    return found.tensor().item<int64_t>();
+  }
+  // The few positions that this shift drops cost less in the products than a copy without them. But
+  // the head's gradient multiplies them by 0, so they must be finite in any precision.
+  constexpr double kLargestHalf = 65504;
+  const Tensor largest = at::linalg_vector_norm(input.narrow(-2, length - shift, shift), kInfinity);
+  const auto kept = found.tensor().item<int64_t>();
+  return kept == labels.tokens && largest.item<double>() <= kLargestHalf ? positions : kept;
+}
+
+// Tracing takes a result to be on the inputs' device, unless a keyword of this name says otherwise.
+Tensor count_kernel(const Tensor& input, const Tensor& target, const OptionalTensor& token_weight,
+                    int64_t ignore_index, int64_t shift, at::Device device) {
+  const char* name = "count_rows";
+  TORCH_CHECK_VALUE(device.is_cpu(), "onepass.", name, ": device is ", device, ", expected cpu");
+  Argument(name, "target", target)
+      .is_integer()
+      .has_shape(shift == 0 || (shift > 0 && target.dim() > 0 && target.sym_size(-1) >= shift),
+                 "sequences of ", shift, " or more");
+  if (token_weight.has_value()) {
+    Argument(name, "token_weight", *token_weight)
+        .is_on(target.device(), "target")
+        .has_shape(token_weight->sym_sizes().equals(target.sym_sizes()), target.sym_sizes());
+  }
+  Call call(target.device());
+  if (!call.has_data()) {
+    return call.result({}, at::kLong).tensor();
+  }
+  const Result count = Call(device).result({}, at::kLong);
+  *count.data<int64_t>() = find_rows(call, input, target, token_weight, ignore_index, shift);
+  return count.tensor();
+}
+
+constexpr Operator<count_kernel> kCount("count_rows",
+                                        "(Tensor input, Tensor target, Tensor? token_weight, "
+                                        "int ignore_index, int shift, *, Device device) -> Tensor",
+                                        Replay::kMissesHostValues);
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(onepass, library) { kCount.define_without_gradient(library); }
+
+Tensor count_rows(const Tensor& input, const Tensor& target, const OptionalTensor& token_weight,
+                  int64_t ignore_index, int64_t shift) {
+  return kCount(input.detach(), target, token_weight, ignore_index, shift, at::Device(at::kCPU));
+}
+
+}  // namespace onepass::ops
