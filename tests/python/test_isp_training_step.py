@@ -84,8 +84,11 @@ def test_a_masked_crop_with_depth(module, device):
     rgbd = radiance(1, 9, 130, 4, device=device)
     where = {"pixel_coords": plain_torch.pixel_centres(9, 130, rgbd) + 20, "resolution": (200, 50)}
     mask = torch.rand(1, 9, 130, device=device) > 0.3
-    # The module's forward knows no mask, so this shows its controller what the loss's sees.
-    rgbd = plain_torch.seen_by_controller(rgbd.detach(), mask).requires_grad_()
+    # The module's forward knows no mask, so this shows its controller what the loss's sees. On
+    # this grid, sums are exact in any order.
+    rgbd = plain_torch.seen_by_controller(
+        (256 * rgbd.detach()).round() / 256, mask
+    ).requires_grad_()
     assert_fused_matches_parts(module, rgbd, mask, "same", camera_idx=1, frame_idx=0, **where)
 
 

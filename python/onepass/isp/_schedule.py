@@ -49,7 +49,7 @@ class DeviceSchedule(LRScheduler):
     Those two and the step count advance together, by one multiplication and addition.
     """
 
-    _handover = 0
+    _handover = 0  # for a pickle that has none
 
     def __init__(self, optimizer: Optimizer, config: PPISPConfig, handover: int) -> None:
         if config.scheduler_warmup_steps < 1 or config.scheduler_final_factor > 1:
