@@ -9,7 +9,9 @@ __global__ void transfer(const uint4* source, uint4* result, int bytes) {
   arrival.fetch(held, source + cuda::cluster_index(), bytes);
   cuda::announce_to_cluster();
   cuda::wait_for_cluster();
-  arrival.send(cuda::rank_in_cluster() ^ 1, held, *source);
+  __shared__ std::array<uint4, 2> pair;
+  arrival.send(cuda::rank_in_cluster() ^ 1, &pair, {source[0], source[1]});
   arrival.wait();
-  *result = held[0];
+  result[0] = held[0];
+  result[1] = pair[0];
 }

@@ -31,8 +31,8 @@ int64_t& comparisons() {
 // One from each rank. Ranks may disagree about their device too, so the group chooses it.
 std::vector<Message> swap_messages(const std::string& group, at::Device device, Message own) {
   ++comparisons();
-  const at::Device carrier =
-      can_send_from_cpu(group) ? at::Device(at::kCPU) : (device.is_cuda() ? device : at::kCUDA);
+  const at::Device gpu = device.is_cuda() ? device : at::kCUDA;
+  const at::Device carrier = can_send_from_cpu(group) ? at::kCPU : gpu;
   const at::Tensor sent =
       at::from_blob(&own, {sizeof(Message)}, at::kByte).to(carrier, at::kByte, false, true);
   const at::Tensor received = at::empty({count_ranks(group) * sent.numel()}, sent.options());
