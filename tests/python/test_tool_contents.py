@@ -182,6 +182,49 @@ def test_a_georeference_is_kept(tmp_path, is_big, order):
         assert np.abs(page.asarray() - DIMMED * PICTURE).max() < 1
 
 
+def write_map(path, picture, no_data):
+    tags = [(42113, "s", 0, str(no_data), True)]
+    model = "rgb" if picture.ndim == 3 else "minisblack"
+    reader("tifffile").imwrite(path, picture, extratags=tags, photometric=model)
+
+
+@pytest.mark.parametrize("channels", [slice(None), 0], ids=["rgb", "grey"])
+@pytest.mark.parametrize(
+    ("dtype", "white", "no_data", "exposure"),
+    [
+        (np.uint8, 255, 200, 1),
+        (np.uint8, 255, 255, -3),
+        (np.uint8, 255, 0, 20),
+        (np.uint16, 65535, 65535, -3),
+        (np.float32, 1, -9999, 1),
+        (np.float32, 1, np.finfo(np.float32).min.item(), -1),
+        (np.float32, 1, np.nan, 1),
+    ],
+)
+def test_a_map_has_no_data_where_it_had_none_and_nowhere_else(
+    tmp_path, dtype, white, no_data, exposure, channels
+):
+    picture = (PICTURE[..., channels] / 255 * white).astype(dtype)
+    picture[:8] = no_data
+    write_map(tmp_path / "a.tif", picture, no_data)
+    correct(tmp_path / "a.tif", tmp_path, ["a.tif"], exposure=exposure)
+    result = np.atleast_3d(reader("tifffile").imread(tmp_path / "out/a.tif"))
+    is_empty = (np.isnan(result) | (result == no_data)).all(-1)
+    assert is_empty[:8].all()
+    assert not is_empty[8:].any()
+    assert not np.array_equal(result[8:], np.atleast_3d(picture[8:]))
+
+
+def test_a_map_is_skipped_if_the_outputs_depth_cannot_mark_its_gaps(tmp_path):
+    (tmp_path / "maps").mkdir()
+    for name, no_data in ("a.tif", -9999), ("b.tif", 0):
+        write_map(tmp_path / "maps" / name, (PICTURE / 255).astype(np.float32), no_data)
+    saved = write_calibration(tmp_path / "c.json", {"a.tif": {}, "b.tif": {}})
+    options = "-o", tmp_path / "out", "--calibration", saved, "--format", "tiff"
+    (skipped,) = run("apply", tmp_path / "maps", *options, code=SOME_SKIPPED)["skipped"]
+    assert (skipped["photo"], "no-data value" in skipped["message"]) == ("a.tif", True)
+
+
 def test_a_bigtiffs_exif_and_position_are_kept(tmp_path):
     exif = {ExifTags.Base.LensModel: "A long lens"}
     position = {ExifTags.GPS.GPSLatitude: (30.0, 19.0, 43.5)}

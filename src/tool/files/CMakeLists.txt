@@ -17,8 +17,8 @@ require_version(libtiff "${TIFF_VERSION_STRING}" 4.5)  # for error handlers that
 require_version(OpenEXR "${PHOTO_LIBRARIES_OpenEXR_VERSION}" 3)
 
 add_library(onepass_photo_files STATIC
-  exr.cpp jpeg.cpp mapped_file.cpp metadata.cpp multi_picture.cpp photo.cpp png.cpp record.cpp
-  samples.cpp tag_directory.cpp tiff.cpp webp.cpp)
+  exr.cpp jpeg.cpp mapped_file.cpp metadata.cpp multi_picture.cpp no_data.cpp photo.cpp png.cpp
+  record.cpp samples.cpp tag_directory.cpp tiff.cpp webp.cpp)
 target_include_directories(onepass_photo_files PUBLIC ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(onepass_photo_files
   PUBLIC opencv_core

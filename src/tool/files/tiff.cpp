@@ -4,9 +4,11 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <optional>
 #include <stdexcept>
 
 #include "tool/files/codec.h"
+#include "tool/files/no_data.h"
 
 namespace onepass::tool {
 namespace {
@@ -17,6 +19,7 @@ struct Settings {
   uint16_t compression = COMPRESSION_ADOBE_DEFLATE;
   uint16_t alpha_kind = EXTRASAMPLE_UNASSALPHA;
   bool is_half = false;
+  std::optional<NoData> no_data;
 };
 
 // A TIFF file in memory.
@@ -283,7 +286,7 @@ cv::Mat read_tiff(std::string_view file, Extent extent, Origin& origin, Notices&
   origin.size = checked_size(tiff.field<uint32_t>(TIFFTAG_IMAGEWIDTH),
                              tiff.field<uint32_t>(TIFFTAG_IMAGELENGTH));
   origin.is_float = tiff.field(TIFFTAG_SAMPLEFORMAT) == SAMPLEFORMAT_IEEEFP;
-  const Settings settings = settings_of(tiff);
+  Settings settings = settings_of(tiff);
   read_metadata(tiff, origin, notices);
   if (extent == Extent::kHeader) {
     return {};
@@ -293,6 +296,7 @@ cv::Mat read_tiff(std::string_view file, Extent extent, Origin& origin, Notices&
     samples.convertTo(samples, CV_32F);
   }
   origin.is_premultiplied = has_alpha(samples) && settings.alpha_kind == EXTRASAMPLE_ASSOCALPHA;
+  settings.no_data = NoData::find(origin.metadata, samples);
   origin.settings = settings;
   return samples;
 }
@@ -300,8 +304,9 @@ cv::Mat read_tiff(std::string_view file, Extent extent, Origin& origin, Notices&
 Bytes write_tiff(const Output& output, Notices& notices) {
   const auto& settings = output.settings<Settings>();
   const bool is_float = output.samples.depth() == CV_32F;
-  const cv::Mat samples =
-      is_float && settings.is_half ? to_half(output.samples, notices) : output.samples;
+  const cv::Mat marked =
+      settings.no_data ? settings.no_data->marked(output.samples) : output.samples;
+  const cv::Mat samples = is_float && settings.is_half ? to_half(marked, notices) : marked;
   const auto strip_rows = static_cast<int>(kStripBytes / (samples.cols * samples.elemSize()) + 1);
   Tiff tiff;
   tiff.set(TIFFTAG_IMAGEWIDTH, samples.cols);
