@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include "tool/calibration_file.h"
 #include "tool/error.h"
 #include "tool/files/mapped_file.h"
 #include "tool/lut.h"
@@ -21,8 +22,10 @@ bool is_own_output(const fs::path& file, OutputKind kind) {
     if (kind == OutputKind::kPhoto) {
       return describe(file).passes > 0;
     }
-    const std::string_view mark = kind == OutputKind::kCube ? kCubeComment : "onepass-calibration";
-    return MappedFile(file).content().find(mark) != std::string_view::npos;
+    if (kind == OutputKind::kCalibration) {
+      return read_calibration(file).names_images;
+    }
+    return MappedFile(file).content().find(kCubeComment) != std::string_view::npos;
   } catch (const std::exception&) {
     return false;  // even a damaged file may be somebody's only copy
   }

@@ -22,6 +22,19 @@ std::shared_mutex& writing() {
   return mutex;
 }
 
+// A photo may be private through its folder alone. Above `model`, the folders that have the same
+// names as the new ones stand for them. Returns false after an error.
+bool create_folder(const fs::path& folder, const fs::path& model) {
+  if (fs::exists(folder)) {
+    return true;
+  }
+  struct stat status{};
+  const mode_t mode = stat(model.c_str(), &status) == 0 ? status.st_mode | S_IRWXU : ACCESSPERMS;
+  const bool is_namesake = folder.filename() == model.filename();
+  return create_folder(folder.parent_path(), is_namesake ? model.parent_path() : "") &&
+         (mkdir(folder.c_str(), mode & ACCESSPERMS) == 0 || errno == EEXIST);
+}
+
 // Returns a descriptor, or -1.
 int create(const fs::path& temporary, const fs::path& source, const fs::path& replaced) {
   mode_t mode = DEFFILEMODE;
@@ -57,7 +70,9 @@ int write_and_close(int descriptor, std::string_view content) {
 PendingFile::PendingFile(fs::path file, std::string_view content, const fs::path& source)
     : file_(std::move(file)), delays_signals_(writing()) {
   const fs::path folder = fs::absolute(file_).parent_path();
-  fs::create_directories(folder);
+  if (!create_folder(folder, source.empty() ? source : fs::absolute(source).parent_path())) {
+    fail(errno);
+  }
   // Containers that share a folder may have one process number.
   temporary_ = folder / (".onepass-" + std::to_string(std::random_device()()) + ".part");
   const int descriptor = create(temporary_, source, file_);

@@ -172,6 +172,14 @@ def test_force_replaces_the_tools_own_outputs_and_nothing_else(beach, calibratio
         (tmp_path / name).unlink()
 
 
+@pytest.mark.parametrize("text", ["On onepass-calibration", '{"format": "onepass-calibration"}'])
+def test_a_file_that_only_mentions_calibrations_is_not_replaced(beach, tmp_path, text):
+    notes = tmp_path / "notes"
+    notes.write_text(text)
+    assert "only its own outputs" in error_of("fit", beach.photos, "-o", notes, "--force")
+    assert notes.read_text() == text
+
+
 def test_a_dangling_link_is_not_replaced(beach, tmp_path):
     (tmp_path / "fit.json").symlink_to("unmounted/fit.json")
     assert "not a plain file" in error_of("fit", beach.photos, "-o", tmp_path / "fit.json")
@@ -267,6 +275,17 @@ def test_an_output_is_as_private_as_its_photo(beach, calibration, tmp_path, comm
         (beach.photos / name).chmod(mode)
     run(command, beach.photos, "-o", tmp_path / "out", "--calibration", calibration, umask=0o022)
     assert list(map(mode_of, sorted((tmp_path / "out").iterdir()))) == [0o600, 0o640, 0o644, 0o644]
+
+
+def test_a_new_folder_is_as_private_as_its_photos_folder(tmp_path):
+    names = ["private/open/a.png", "read-only/b.png"]
+    photos, output = Beach(tmp_path, [(0, 0)] * 2, names=names).photos, tmp_path / "new/out"
+    modes = {".": 0o750, "private": 0o700, "private/open": 0o777, "read-only": 0o555}
+    for name, mode in modes.items():
+        (photos / name).chmod(mode)
+    run("correct", photos, "-o", output, umask=0o022)
+    assert [mode_of(output / name) for name in modes] == [0o750, 0o700, 0o755, 0o755]
+    assert mode_of(output.parent) == 0o755
 
 
 def test_a_replaced_output_stays_private(beach, tmp_path):
