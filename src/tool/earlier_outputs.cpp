@@ -19,6 +19,11 @@ int64_t depth_of(const Input& input) {
   return std::distance(input.relative.begin(), input.relative.end());
 }
 
+bool may_come_from(const Input& output, const Input& namesake) {
+  return namesake.description.passes < output.description.passes &&
+         namesake.description.size == output.description.size;
+}
+
 class Lineage {
  public:
   explicit Lineage(const std::vector<Input>& inputs) {
@@ -43,9 +48,10 @@ class Lineage {
 
   [[nodiscard]] bool is_earlier_output(const Input& input) const {
     const bool is_marked = input.description.passes > 0;
-    return !input.is_skipped && ((is_marked && (is_in_output_folder(input) ||
-                                                input.name.ends_with(kVignettingSuffix))) ||
-                                 is_copy(input));
+    return !input.is_skipped &&
+           ((is_marked && (is_in_output_folder(input) || is_beside_forerunner(input) ||
+                           input.name.ends_with(kVignettingSuffix))) ||
+            is_copy(input));
   }
 
  private:
@@ -54,9 +60,14 @@ class Lineage {
   }
 
   [[nodiscard]] bool has_forerunner(const Input& input) const {
+    return std::ranges::any_of(namesakes_.at(input.relative.stem()),
+                               [&](const Input* other) { return may_come_from(input, *other); });
+  }
+
+  // An output in another format can share its photo's folder.
+  [[nodiscard]] bool is_beside_forerunner(const Input& input) const {
     return std::ranges::any_of(namesakes_.at(input.relative.stem()), [&](const Input* other) {
-      return other->description.passes < input.description.passes &&
-             other->description.size == input.description.size;
+      return may_come_from(input, *other) && folder_of(*other) == folder_of(input);
     });
   }
 

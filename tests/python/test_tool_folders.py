@@ -115,6 +115,26 @@ def test_outputs_are_photos_where_their_originals_are_not(tmp_path):
         assert names_written(run("apply", once, "-o", output, *saved), output) == names
 
 
+@pytest.mark.parametrize("form", ["exr", "tiff"])
+def test_outputs_in_their_photos_own_folder_are_not_fitted(beach, tmp_path, form):
+    saved = tmp_path / "fit.json"
+    run("fit", beach.photos, "-o", saved)
+    for force in (), ("--force",):
+        run(
+            "undo",
+            beach.photos,
+            "-o",
+            beach.photos,
+            "--calibration",
+            saved,
+            "--format",
+            form,
+            *force,
+        )
+    summary = run("correct", beach.photos, "-o", tmp_path / "out")
+    assert names_written(summary, tmp_path / "out") == list(beach.places)
+
+
 def test_outputs_beside_a_scenes_photos_are_not_fitted(beach, tmp_path):
     run("correct", beach.photos, "-o", tmp_path / "corrected")
     assert run("fit", tmp_path, "-o", tmp_path / "fit.json")["fit"]["photos"] == 4
