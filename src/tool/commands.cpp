@@ -49,6 +49,8 @@ class Looks {
     }
   }
 
+  [[nodiscard]] const std::optional<Look>& chosen() const { return chosen_; }
+
   [[nodiscard]] bool has(const std::string& name) const { return chosen_ || images_.find(name); }
 
   [[nodiscard]] Look of(const std::string& name) const {
@@ -94,6 +96,22 @@ void write_corrected(Batch& batch, const Looks& looks, const std::map<int64_t, L
   });
 }
 
+// Renders that all get one look agree as corrected photos do, so their tags should too.
+std::vector<std::optional<double>> shutter_seconds_for(const Look& chosen, const Batch& batch,
+                                                       const Calibration& calibration) {
+  const Looks own(calibration, {});
+  std::vector<Brightening> changes(batch.inputs.size());
+  for (size_t index = 0; index < changes.size(); ++index) {
+    if (const Input& input = batch.inputs[index]; !input.is_skipped) {
+      changes[index].tags = input.description.exposure;
+      if (own.has(input.name)) {
+        changes[index].stops = chosen.frame.exposure - own.of(input.name).frame.exposure;
+      }
+    }
+  }
+  return agreeing_shutter_seconds(changes);
+}
+
 int depth_in(Format format) { return format == Format::kExr ? CV_32F : CV_16U; }
 
 }  // namespace
@@ -131,7 +149,12 @@ void run_apply(const Options& options, Report& report) {
   const Calibration calibration = read_calibration(options.calibration);
   const Looks looks(calibration, options);
   Batch batch(options, {options.format, "apply", false}, report);
+  std::vector<std::optional<double>> shutter_seconds(batch.inputs.size());
+  if (const auto& chosen = looks.chosen()) {
+    shutter_seconds = shutter_seconds_for(*chosen, batch, calibration);
+  }
   batch.write([&](int32_t index, Photo& photo) {
+    photo.shutter_seconds = shutter_seconds[index];
     apply(photo, looks.of(batch.inputs[index].name),
           options.format ? depth_in(*options.format) : photo.pixels.depth());
     return true;

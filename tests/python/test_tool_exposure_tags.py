@@ -128,6 +128,19 @@ def test_corrected_photos_have_one_exposure_by_their_tags_too(tmp_path):
         assert after[0] == pytest.approx(wanted, abs=play)
 
 
+@pytest.mark.parametrize("look", [("--frame", "02.png"), ("--camera", "camera_1")])
+def test_renders_that_get_one_look_have_one_exposure_by_their_tags(tmp_path, look):
+    beach = Beach(tmp_path, places_on_grid(2, 2))
+    before = [stops_of(beach.photos / name) for name in beach.places]
+    fitted_stops(beach, tmp_path)
+    saved = "--calibration", tmp_path / "fit.json"
+    run("undo", beach.photos, "-o", tmp_path / "linear", *saved)
+    run("apply", tmp_path / "linear", "-o", tmp_path / "out", *saved, *look, "--format", "png")
+    after = [stops_of(tmp_path / "out" / name) for name in beach.places]
+    assert np.ptp(after) < 1e-3
+    assert after[0] == pytest.approx(before[2] if "--frame" in look else np.mean(before), abs=0.1)
+
+
 def test_a_photo_of_something_else_keeps_its_tags(tmp_path):
     beach = Beach(tmp_path, places_on_grid(2, 2))
     exif = exif_with({Tag.ExposureTime: 8.0, Tag.ISOSpeedRatings: 100, Tag.FNumber: 4.0})
