@@ -291,3 +291,11 @@ def test_a_run_saved_by_release_0_1_goes_on(capturable, device):
         assert_near(module(scene, camera_idx=0), phase["novel_view"])
         for table, expected in zip(tables(module), phase["tables"], strict=True):
             assert_near(table, expected)
+
+
+def test_the_optimisers_checkpoints_carry_their_options(device):
+    before, after = (PPISP(1, 2, device=device).create_optimizers() for _ in range(2))
+    for saved, loaded in zip(before, after, strict=True):
+        saved.max_grad_norm = 0.5
+        loaded.load_state_dict(saved.state_dict())
+        assert loaded.max_grad_norm == 0.5

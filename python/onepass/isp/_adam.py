@@ -39,8 +39,9 @@ class Adam(optim.Adam):
         return super().__getstate__() | {"_is_idle": self._is_idle}
 
     def state_dict(self) -> dict[str, Any]:
-        """It has the settings that NVIDIA's PPISP saves, with numbers for rates."""
-        saved = torch.optim.Adam.state_dict(self)
+        """It has what NVIDIA's PPISP saves, with numbers for rates, and any options."""
+        has_options = self._options.to_record() is not None
+        saved = super().state_dict() if has_options else torch.optim.Adam.state_dict(self)
         for group in saved["param_groups"]:
             group["lr"] = float(group["lr"])
         return saved
