@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from numbers import Integral
 
 import torch
 
@@ -71,10 +72,13 @@ def leak_check(fn: Callable[[], object], *, calls: int = 10, warmup: int = 3) ->
         calls: Calls in a round. Raise it for a leak that comes less often than this.
         warmup: Calls before anything is measured.
     """
-    if calls < 1:
-        raise ValueError(f"onepass.memory.leak_check: calls is {calls}, expected 1 or more")
-    if warmup < 0:
-        raise ValueError(f"onepass.memory.leak_check: warmup is {warmup}, expected 0 or more")
+    for name, value, least in ("calls", calls, 1), ("warmup", warmup, 0):
+        if not isinstance(value, Integral):
+            raise TypeError(f"onepass.memory.leak_check: {name} is {value!r}, expected an integer")
+        if value < least:
+            raise ValueError(
+                f"onepass.memory.leak_check: {name} is {value}, expected {least} or more"
+            )
 
     def repeat(count: int) -> None:
         for _ in range(count):

@@ -43,3 +43,11 @@ def test_an_iso_above_the_tags_limit_counts():
 def test_no_frames_or_no_values():
     assert exif_exposures([], [], []).tolist() == []
     assert exif_exposures(*[[None, None]] * 3).tolist() == [0, 0]
+
+
+@pytest.mark.parametrize("name", ["shutter_seconds", "iso", "f_number"])
+@pytest.mark.parametrize("bad", [None, 100, [1, "1/25"], [1, (100,)]])
+def test_an_argument_of_the_wrong_type_is_named(name, bad):
+    settings = {"shutter_seconds": [1, 2], "iso": [100, 100], "f_number": [4, 4]}
+    with pytest.raises(TypeError, match=f"exif_exposures: {name}"):
+        exif_exposures(**settings | {name: bad})

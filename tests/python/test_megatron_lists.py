@@ -86,3 +86,11 @@ def test_mistakes_are_refused_before_anything_changes(flag, device):
         with pytest.raises(ValueError, match=pattern):
             multi_tensor_applier(multi_tensor_scale, flag, lists, 2.0)
     assert (first + second == 2).all()
+
+
+@pytest.mark.parametrize("op", [multi_tensor_scale, multi_tensor_scale_tensor])
+@pytest.mark.parametrize("scale", [None, "2"])
+def test_a_scale_of_the_wrong_type_is_named(flag, device, op, scale):
+    tensors = [torch.ones(3, device=device)]
+    with pytest.raises(TypeError, match="scale is"):
+        multi_tensor_applier(op, flag, [tensors, tensors], scale)

@@ -105,3 +105,10 @@ print(onepass.memory.release_host_memory(), all(bool((t == 1).all()) for t in te
     released, intact = result.stdout.split()
     assert int(released) > 0.9 * 4000 * 100_000
     assert intact == "True"
+
+
+@pytest.mark.parametrize("name", ["calls", "warmup"])
+@pytest.mark.parametrize("count", [None, 2.5])
+def test_a_count_of_the_wrong_type_is_named(name, count):
+    with pytest.raises(TypeError, match=f"{name} is"):
+        leak_check(lambda: None, **{name: count})

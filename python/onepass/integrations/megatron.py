@@ -7,6 +7,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from onepass._arguments import as_number
 from onepass._dtensor import local_part
 from onepass._native import ops
 from onepass.losses import cross_entropy
@@ -102,13 +103,15 @@ def multi_tensor_scale(
 
     `noop_flag` is set to 1 if a result is infinite or NaN.
     """
-    _scale(noop_flag, tensor_lists, scale, None)
+    _scale(noop_flag, tensor_lists, as_number("integrations.megatron", "scale", scale), None)
 
 
 def multi_tensor_scale_tensor(
     chunk_size: int, noop_flag: Tensor, tensor_lists: _Lists, scale: Tensor
 ) -> None:
     """`multi_tensor_scale` by a one-element tensor, which is never read back."""
+    if not isinstance(scale, Tensor):
+        raise TypeError(f"onepass.integrations.megatron: scale is {scale!r}, expected a tensor")
     _scale(noop_flag, tensor_lists, 1.0, scale)
 
 

@@ -1,21 +1,34 @@
 import math
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from typing import SupportsFloat
 
 import torch
 from torch import Tensor
 
+from onepass._arguments import as_number
+
 Settings = Sequence[SupportsFloat | None]
+
+_OP = "isp.exif_exposures"
 
 # EXIF's usual tag has 16 bits, and holds this for any ISO from here up.
 _SATURATED_ISO = 65535
 
 
+def _count(name: str, values: object) -> int:
+    if not isinstance(values, Sized):
+        raise TypeError(f"onepass.{_OP}: {name} is {values!r}, expected a value for each frame")
+    return len(values)
+
+
 def _stops(name: str, values: Settings, frames: int, unknown: tuple[float, ...] = (0,)) -> Tensor:
     """NaN where a value is unknown, unless all that are known are the same."""
-    if len(values) != frames:
+    if _count(name, values) != frames:
         raise ValueError(f"{name} has {len(values)} values, expected {frames} like shutter_seconds")
-    numbers = [math.nan if value is None else float(value) for value in values]
+    numbers = [
+        math.nan if value is None else as_number(_OP, f"{name}[{frame}]", value)
+        for frame, value in enumerate(values)
+    ]
     for frame, number in enumerate(numbers):
         if number < 0 or number == math.inf:
             raise ValueError(f"{name}[{frame}] is {number}, expected a positive number or None")
@@ -32,7 +45,7 @@ def exif_exposures(shutter_seconds: Settings, iso: Settings, f_number: Settings)
     records for any higher one too. A setting that is the same wherever it is known is left out. If
     it differs, the frames that lack it are compared only with one another, around a mean of 0.
     """
-    frames = len(shutter_seconds)
+    frames = _count("shutter_seconds", shutter_seconds)
     terms = torch.stack(
         [
             _stops("shutter_seconds", shutter_seconds, frames),
