@@ -1,6 +1,7 @@
 // The photometric loss on the GPU: one kernel over the images and a small one to finish. A mask is
 // surveyed first, because the gradient depends on how much it keeps.
 #include <algorithm>
+#include <array>
 #include <cstdint>
 
 #include "block_team.cuh"
@@ -16,7 +17,8 @@ namespace onepass::isp {
 namespace {
 
 constexpr int kSurveyBlocks = 256;
-constexpr int kSurveyThreads = 256;
+constexpr int kSurveyThreads = 512;
+constexpr int kSurveyColumns = cuda::kWarpSize - 2 * kWindowReach;
 constexpr int kScaleThreads = 256;
 constexpr int kPack = 4;
 
@@ -56,13 +58,40 @@ struct Tiling {
   }
 };
 
+// A warp takes a patch. Each lane blurs one column downwards, and those that have all their
+// neighbours in the warp blur across.
 __global__ void __launch_bounds__(kSurveyThreads, 2)
     survey_mask(const __grid_constant__ MaskSurvey survey, Counted* parts) {
+  constexpr int kWarps = kSurveyThreads / cuda::kWarpSize;
+  __shared__ std::array<float, 1U << kWindowSide> kept_weights;
+  for (unsigned rows = threadIdx.x; rows < kept_weights.size(); rows += kSurveyThreads) {
+    kept_weights[rows] = kept_weight(rows);
+  }
+  __syncthreads();
+
+  const int lane = cuda::lane_index();
   Counted own{};
 #pragma unroll 1
-  for (int64_t task = cuda::block_index() * kSurveyThreads + cuda::thread_index();
-       task < survey.tasks(); task += int64_t{kSurveyBlocks} * kSurveyThreads) {
-    own = own + survey(task);
+  for (int64_t index = cuda::block_index() * kWarps + cuda::warp_index(); index < survey.patches();
+       index += int64_t{kSurveyBlocks} * kWarps) {
+    const MaskSurvey::Patch patch = survey.patch(index);
+    const int64_t column = patch.left - kWindowReach + lane;
+    const uint32_t kept = survey.kept_rows(patch, column);
+    std::array<float, MaskSurvey::kRows> shares{};
+#pragma unroll
+    for (int row = 0; row < MaskSurvey::kRows; ++row) {
+      const float down = kept_weights[(kept >> row) % kept_weights.size()];
+#pragma unroll
+      for (int tap = 0; tap < kWindowSide; ++tap) {
+        const int neighbour = lane + tap - kWindowReach;
+        shares[row] +=
+            window_weight(tap) *
+            (tap == kWindowReach ? down : __shfl_sync(cuda::kWholeWarp, down, neighbour));
+      }
+    }
+    if (lane >= kWindowReach && lane < kWindowReach + kSurveyColumns) {
+      own = own + survey.finish(patch, column, kept, shares);
+    }
   }
   own = cuda::reduce_block<kSurveyThreads>(own);
   if (cuda::thread_index() == 0) {
@@ -150,7 +179,7 @@ Coverage find_coverage(const CudaContext& context, const PhotometricInputs& inpu
   if (inputs.mask.data == nullptr) {
     return {all, nullptr, {}};
   }
-  const MaskSurvey survey(inputs, context.scratch);
+  const MaskSurvey survey(inputs, kSurveyColumns, context.scratch);
   auto* parts = context.scratch.array<Counted>(kSurveyBlocks);
   cuda::launch(context, survey_mask, kSurveyBlocks, {kSurveyThreads}, survey, parts);
   return {all, parts, survey.boosts()};

@@ -1,5 +1,6 @@
 // Spreads the photometric loss over threads.
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <cstdint>
 
@@ -12,17 +13,46 @@ namespace onepass::isp {
 namespace {
 
 constexpr int64_t kElementsPerThread = 1 << 16;
-constexpr int64_t kPatchesPerThread = 256;
+constexpr int64_t kPatchesPerThread = 16;
+constexpr int kPatchColumns = 64;
+
+constexpr auto kKeptWeights = [] {
+  std::array<float, 1U << kWindowSide> weights{};
+  for (uint32_t kept_rows = 0; kept_rows < weights.size(); ++kept_rows) {
+    weights[kept_rows] = kept_weight(kept_rows);
+  }
+  return weights;
+}();
+
+Counted survey_patch(const MaskSurvey& survey, const MaskSurvey::Patch& patch) {
+  using Column = std::array<float, MaskSurvey::kRows>;
+  std::array<uint32_t, kPatchColumns + 2 * kWindowReach> kept;
+  std::array<Column, kept.size()> down;
+  for (int column = 0; column < std::ssize(kept); ++column) {
+    kept[column] = survey.kept_rows(patch, patch.left - kWindowReach + column);
+    for (int row = 0; row < MaskSurvey::kRows; ++row) {
+      down[column][row] = kKeptWeights[(kept[column] >> row) % kKeptWeights.size()];
+    }
+  }
+  Counted counted{};
+  for (int column = 0; column < kPatchColumns; ++column) {
+    Column shares{};
+    for (int tap = 0; tap < kWindowSide; ++tap) {
+      for (int row = 0; row < MaskSurvey::kRows; ++row) {
+        shares[row] += window_weight(tap) * down[column + tap][row];
+      }
+    }
+    counted =
+        counted + survey.finish(patch, patch.left + column, kept[column + kWindowReach], shares);
+  }
+  return counted;
+}
 
 Counted run_survey(const CpuContext& context, const MaskSurvey& survey) {
   std::atomic<int64_t> pixels = 0;
   std::atomic<int64_t> windows = 0;
-  context.threads.for_each(ceil_div(survey.tasks(), kPatchesPerThread), 1, [&](int64_t group) {
-    const int64_t end = std::min((group + 1) * kPatchesPerThread, survey.tasks());
-    Counted own{};
-    for (int64_t task = group * kPatchesPerThread; task < end; ++task) {
-      own = own + survey(task);
-    }
+  context.threads.for_each(survey.patches(), kPatchesPerThread, [&](int64_t index) {
+    const Counted own = survey_patch(survey, survey.patch(index));
     pixels += own.pixels;
     windows += own.windows;
   });
@@ -37,7 +67,7 @@ void photometric_forward(const CpuContext& context, const PhotometricInputs& inp
   Counted counted{inputs.pixels(), inputs.windows()};
   WindowBoosts boosts;
   if (inputs.mask.data != nullptr && inputs.pixels() > 0) {
-    const MaskSurvey survey(inputs, context.scratch);
+    const MaskSurvey survey(inputs, kPatchColumns, context.scratch);
     counted = run_survey(context, survey);
     boosts = survey.boosts();
   }
