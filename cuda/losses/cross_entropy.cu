@@ -118,7 +118,8 @@ __global__ void __launch_bounds__(kThreads)
                     const __grid_constant__ GradientInputs saved,
                     const __grid_constant__ RowsView<void> grad_logits) {
   const cuda::Team team = teams.mine();
-  const int64_t index = teams.my_segment(cuda::block_index());
+  // From the end, which forward read last and the cache may still hold.
+  const int64_t index = teams.my_segment(teams.blocks() - 1 - cuda::block_index());
   if (index >= teams.segments().count()) {
     return;
   }
