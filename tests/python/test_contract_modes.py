@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from torch.utils.flop_counter import FlopCounterMode
 
 from contract_rows import ROWS
+from onepass.multi_tensor import l2_norm, scale_
 
 F32 = torch.float32
 aten = torch.ops.aten
@@ -69,15 +70,32 @@ def saving(is_saved):
 
 @with_gradients
 def test_any_checkpointing_policy_gives_the_plain_gradients(row, device):
+    def used(*tensors):
+        """Backward needs the sine's input, so the operator's recomputed result matters."""
+        return row.call(*tensors).sin()
+
     args = row.make(5, device, F32)
-    expected = step(row.call, args)
+    expected = step(used, args)
     policies = [lambda operator: False, lambda operator: operator.namespace == "onepass"]
     for name in row.operators:
         policies.append(lambda operator, name=name: operator.name() == f"onepass::{name}")
     for is_saved in policies:
-        call = partial(checkpoint, row.call, use_reentrant=False, context_fn=saving(is_saved))
+        call = partial(checkpoint, used, use_reentrant=False, context_fn=saving(is_saved))
         with Suspicious():
             assert_identical(step(call, args), expected)
+
+
+def test_a_write_to_a_constant_is_made_again(device):
+    def scaled_by_a_flag(values):
+        factor, flag = torch.ones(3, device=device), torch.zeros((), device=device)
+        scale_([factor], 3)
+        l2_norm(factor / 0, found_inf=flag)
+        return values * (factor + flag)
+
+    policy = saving(lambda operator: operator.namespace == "onepass")
+    call = partial(checkpoint, scaled_by_a_flag, use_reentrant=False, context_fn=policy)
+    _, gradient = step(call, [torch.ones(3, device=device, requires_grad=True)])
+    assert gradient.tolist() == [4, 8, 12]
 
 
 @with_gradients
