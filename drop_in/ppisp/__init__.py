@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from onepass import isp
+from onepass._arguments import as_integer, check_optional_tensor, check_tensor
 from onepass.isp import PPISPConfig
-from onepass.isp._arguments import as_integer, check_optional_tensor, check_tensor
 from onepass.isp._controller import Controller
 from onepass.isp._prediction import Views
 

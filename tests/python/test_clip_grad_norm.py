@@ -85,7 +85,7 @@ def test_other_norms_are_refused():
         ({"max_norm": torch.ones((), requires_grad=True)}, ValueError, "max_norm requires a grad"),
         ({"norm_type": None}, ValueError, "norm_type is None"),
         ({"parameters": None}, TypeError, "parameters is None"),
-        ({"parameters": [torch.ones(1), None]}, TypeError, r"parameters\[1\] is NoneType"),
+        ({"parameters": [torch.ones(1), None]}, TypeError, r"parameters\[1\] is None"),
     ],
 )
 def test_a_bad_argument_is_named(arguments, error, pattern):

@@ -175,7 +175,7 @@ def clip(tensors, flag):
 
 
 def test_none_for_a_tensor_or_a_number_is_named():
-    with pytest.raises(TypeError, match=r"l2_norm: tensors\[1\] is NoneType, expected a tensor"):
+    with pytest.raises(TypeError, match=r"l2_norm: tensors\[1\] is None, expected a tensor"):
         l2_norm([torch.ones(1), None])
     with pytest.raises(TypeError, match="scale_: tensors is None"):
         scale_(None, 2)

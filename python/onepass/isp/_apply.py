@@ -3,8 +3,9 @@ from functools import partial
 
 from torch import Tensor
 
+from onepass._arguments import check_tensor
 from onepass._native import call_directly, ops
-from onepass.isp._arguments import as_index, as_resolution, check_tensor
+from onepass.isp._arguments import as_index, as_resolution
 
 Index = int | Tensor
 """-1 skips the stages."""

@@ -1,48 +1,13 @@
-"""Checks the Python types of arguments, which torch's own errors do not name.
+"""Turns the camera model's arguments into the types that its operators take."""
 
-Shapes, dtypes and devices are checked in C++. Each `op` is a name below `onepass.`.
-"""
-
-import operator
 from collections.abc import Sequence
 from numbers import Real
-from reprlib import repr as briefly
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-
-def wrong_type(op: str, name: str, value: object, expected: str) -> TypeError:
-    return TypeError(f"onepass.{op}: {name} is {briefly(value)}, expected {expected}")
-
-
-def check_tensor(op: str, name: str, value: object) -> None:
-    if not isinstance(value, Tensor):
-        raise wrong_type(op, name, value, "a tensor")
-
-
-def check_optional_tensor(op: str, name: str, value: object) -> None:
-    if value is not None and not isinstance(value, Tensor):
-        raise wrong_type(op, name, value, "a tensor or None")
-
-
-def check_constant(op: str, name: str, value: object) -> None:
-    """A number, or a tensor in its place from which no gradient is expected."""
-    if not isinstance(value, Real) and not (isinstance(value, Tensor) and value.numel() == 1):
-        raise wrong_type(op, name, value, "a number")
-    if isinstance(value, Tensor) and value.requires_grad:
-        raise ValueError(f"onepass.{op}: {name} requires a gradient, but gets none; detach it")
-
-
-def as_integer(op: str, name: str, value: Any, expected: str = "an integer") -> int:  # noqa: ANN401
-    if isinstance(value, int):  # a compiler's symbol too, which operator.index would fix
-        return value
-    try:
-        return operator.index(value)
-    except TypeError:
-        raise wrong_type(op, name, value, expected) from None
+from onepass._arguments import as_integer, number_as_tensor, wrong_type
 
 
 def as_index(op: str, name: str, value: object) -> int | Tensor:
@@ -64,11 +29,6 @@ def as_resolution(op: str, pixel_coords: object, resolution: Any) -> Sequence[in
         return as_integer(op, "width", width), as_integer(op, "height", height)
     except (TypeError, ValueError):
         raise wrong_type(op, "resolution", resolution, "two integers: (width, height)") from None
-
-
-def number_as_tensor(number: float, beside: Tensor) -> Tensor:
-    """Unlike torch.tensor and torch.full, this leaves a compiled graph free of the value."""
-    return torch.ones((), dtype=torch.float32, device=beside.device) * number
 
 
 def as_prior(op: str, name: str, prior: object, rgb: Tensor) -> Tensor | None:

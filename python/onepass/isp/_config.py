@@ -2,7 +2,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
-from onepass.isp._arguments import check_constant, wrong_type
+from onepass._arguments import check_constant, wrong_type
 
 
 @dataclass

@@ -4,8 +4,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from onepass._arguments import check_tensor
 from onepass._native import ops
-from onepass.isp._arguments import as_prior, check_tensor
+from onepass.isp._arguments import as_prior
 
 
 class Controller(nn.Module):

@@ -5,8 +5,8 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 
+from onepass._arguments import as_integer, wrong_type
 from onepass._files import PathLike
-from onepass.isp._arguments import as_integer, wrong_type
 
 
 def check_path(op: str, name: str, path: object) -> None:

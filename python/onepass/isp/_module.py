@@ -10,21 +10,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer, lr_scheduler
 from typing_extensions import Unpack
 
+from onepass._arguments import as_integer, check_constant, check_tensor, wrong_type
 from onepass._files import PathLike
 from onepass._native import _C, call_directly, ops
 from onepass.isp import _calibration
 from onepass.isp._adam import Adam, ModuleCondition
 from onepass.isp._apply import placement
-from onepass.isp._arguments import (
-    as_index,
-    as_integer,
-    as_prior,
-    as_resolution,
-    as_ssim_weight,
-    check_constant,
-    check_tensor,
-    wrong_type,
-)
+from onepass.isp._arguments import as_index, as_prior, as_resolution, as_ssim_weight
 from onepass.isp._config import ConfigLike, as_config
 from onepass.isp._controller import Controller
 from onepass.isp._layout import check_path

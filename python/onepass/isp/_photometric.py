@@ -3,8 +3,9 @@ from typing import Literal, NamedTuple, TypedDict
 
 from torch import Tensor
 
+from onepass._arguments import check_optional_tensor, check_tensor, wrong_type
 from onepass._native import ops
-from onepass.isp._arguments import as_ssim_weight, check_optional_tensor, check_tensor, wrong_type
+from onepass.isp._arguments import as_ssim_weight
 
 Padding = Literal["same", "valid"]
 

@@ -2,8 +2,8 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
+from onepass._arguments import wrong_type
 from onepass._files import PathLike
-from onepass.isp._arguments import wrong_type
 from onepass.isp._layout import (
     check_path,
     checked_frame_cameras,

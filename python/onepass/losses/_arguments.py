@@ -3,12 +3,20 @@
 # A wrong argument may have any type.
 # ruff: noqa: ANN401
 
-import operator
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
+from onepass._arguments import (
+    as_flag,
+    as_integer,
+    as_number,
+    check_optional_tensor,
+    check_tensor,
+    number_as_tensor,
+    wrong_type,
+)
 from onepass.losses._dtensor import whole
 
 Number: TypeAlias = float | Tensor
@@ -42,30 +50,25 @@ class Arguments:
     """Those of one function of `onepass.losses`."""
 
     def __init__(self, function: str) -> None:
-        self._function = function
+        self._op = f"losses.{function}"
 
-    def tensor(self, name: str, value: Any) -> Tensor:
-        if not isinstance(value, Tensor):
-            raise self._wrong_type(name, value, "a tensor")
+    def tensor(self, name: str, value: Tensor) -> Tensor:
+        check_tensor(self._op, name, value)
         return value
 
-    def optional_tensor(self, name: str, value: Any) -> Tensor | None:
-        return None if value is None else self.tensor(name, value)
+    def optional_tensor(self, name: str, value: Tensor | None) -> Tensor | None:
+        check_optional_tensor(self._op, name, value)
+        return value
 
     def integer(self, name: str, value: Any) -> int:
-        is_whole = isinstance(value, int) or (isinstance(value, float) and value.is_integer())
-        try:
-            integer = int(value) if is_whole else operator.index(value)
-        except TypeError:
-            raise self._wrong_type(name, value, "an integer") from None
+        is_whole = isinstance(value, float) and value.is_integer()
+        integer = int(value) if is_whole else as_integer(self._op, name, value)
         if not -(2**63) <= integer < 2**63:
-            raise self._wrong_type(name, value, "an integer of 64 bits")
+            raise wrong_type(self._op, name, value, "an integer of 64 bits")
         return integer
 
     def flag(self, name: str, value: Any) -> bool:
-        if isinstance(value, bool) or value is None or (_is_real(value) and value in (0, 1)):
-            return bool(value)
-        raise self._wrong_type(name, value, "True or False")
+        return as_flag(self._op, name, value)
 
     def byte_count(self, name: str, value: Any) -> int | None:
         if isinstance(value, (float, int)) and value >= 0:
@@ -80,7 +83,7 @@ class Arguments:
     def settings(self, given: Settings, input: Tensor) -> tuple[Tensor | None, tuple[Any, ...]]:
         """The operators' `numbers`, and their arguments from `ignore_index` to `learns_numbers`."""
         if not isinstance(given.reduction, str):
-            raise self._wrong_type("reduction", given.reduction, "'mean', 'sum' or 'none'")
+            raise wrong_type(self._op, "reduction", given.reduction, "'mean', 'sum' or 'none'")
         cap = 1.0 if given.softcap is None else given.softcap
         five = given.label_smoothing, given.z_loss, cap, given.logit_scale, given.temperature
         values = [
@@ -111,15 +114,11 @@ class Arguments:
         )
 
     def _number(self, name: str, value: Any, input: Tensor) -> Number:
-        if isinstance(value, (float, int)):
-            return value
         if not isinstance(value, Tensor):
-            if not _is_real(value):
-                raise self._wrong_type(name, value, "a number")
-            return float(value)
+            return as_number(self._op, name, value)
         if value.numel() != 1 or value.is_complex():
             raise ValueError(
-                f"onepass.losses.{self._function}: {name} is a {value.dtype} tensor of shape "
+                f"onepass.{self._op}: {name} is a {value.dtype} tensor of shape "
                 f"{list(value.shape)}, expected a single real number"
             )
         tensor: Tensor = whole(value)
@@ -127,22 +126,11 @@ class Arguments:
         is_constant = tensor.is_cpu and input.is_cuda and not tensor.requires_grad
         return float(tensor) if is_constant and not torch.compiler.is_compiling() else tensor
 
-    def _wrong_type(self, name: str, value: object, wanted: str) -> TypeError:
-        is_short = value is None or isinstance(value, (str, float, int))
-        found = repr(value) if is_short else f"a {type(value).__name__}"
-        return TypeError(f"onepass.losses.{self._function}: {name} is {found}, expected {wanted}")
-
-
-def _is_real(value: object) -> bool:
-    """Such as NumPy's scalars."""
-    return hasattr(value, "__float__") and getattr(value, "ndim", 0) == 0
-
 
 def _as_tensor(value: Number, input: Tensor) -> Tensor:
     """A float32 scalar beside `input`."""
     if isinstance(value, Tensor):
         return value.reshape(()).to(input.device, torch.float32, non_blocking=input.is_cuda)
     if torch.compiler.is_compiling():
-        # A changing number stays an input of the graph through a product, but not through `full`.
-        return torch.ones((), dtype=torch.float32, device=input.device) * value
+        return number_as_tensor(value, input)
     return torch.full((), float(value), dtype=torch.float32, device=input.device)

@@ -15,7 +15,7 @@ from torch.optim.optimizer import (
     _global_optimizer_pre_hooks,
 )
 
-from onepass._arguments import check_constant
+from onepass._arguments import check_constant, wrong_type
 from onepass._dtensor import local_part
 from onepass._native import _C
 from onepass.optim import _checkpoint, _options, _state
@@ -383,7 +383,7 @@ class AdamW(Adam, torch.optim.AdamW, torch.optim.Adam):
 def _check_numbers(group: Group) -> None:
     betas = group["betas"]
     if not isinstance(betas, Sized) or len(betas) != 2:
-        raise TypeError(f"onepass.optim: betas is {betas!r}, expected two numbers")
+        raise wrong_type("optim", "betas", betas, "two numbers")
     for name in "lr", "eps", "weight_decay":
         check_constant("optim", name, group[name])
     for index, beta in enumerate(group["betas"]):

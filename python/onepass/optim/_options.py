@@ -1,7 +1,6 @@
 """The options that onepass adds to torch's Adam: their defaults, checks and saved form."""
 
 import json
-import operator
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields, replace
 from functools import cached_property
@@ -9,7 +8,7 @@ from typing import Any
 
 import torch
 
-from onepass._arguments import as_number
+from onepass._arguments import as_flag, as_integer, as_number
 
 _RECORD_PREFIX = "onepass "
 
@@ -88,7 +87,7 @@ NAMES = frozenset(field.name for field in fields(Options))
 
 def _checked(name: str, value: Any) -> float:  # noqa: ANN401
     if name == "max_grad_norm":
-        limit = as_number("optim", name, value)
+        limit = float(as_number("optim", name, value))
         if not limit > 0:
             raise ValueError(
                 f"onepass.optim: max_grad_norm is {value}, expected more than 0, "
@@ -96,9 +95,5 @@ def _checked(name: str, value: Any) -> float:  # noqa: ANN401
             )
         return limit
     if name == "seed":
-        if not hasattr(value, "__index__"):
-            raise TypeError(f"onepass.optim: seed is {value!r}, expected an integer")
-        return operator.index(value)
-    if value not in (True, False):
-        raise TypeError(f"onepass.optim: {name} is {value!r}, expected True, False or None")
-    return bool(value)
+        return as_integer("optim", name, value)
+    return as_flag("optim", name, value)
