@@ -9,7 +9,7 @@ import pytest
 ROOT = Path(__file__).parents[2]
 README = ROOT / "README.md"
 MANUAL = sorted(ROOT.glob("docs/*.md"))
-PAGES = [README, *MANUAL]
+PAGES = [README, ROOT / "CHANGELOG.md", *MANUAL]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 FENCE = re.compile(r"^ *(`{3,}|~{3,}) *([^\n]*)\n(.*?)^ *\1 *$", re.M | re.S)
