@@ -34,6 +34,7 @@ BAD_OPTIONS = [
     ("options", "error", "pattern"),
     [
         *BAD_OPTIONS,
+        ({"params": None}, TypeError, "params is None"),
         ({"lr": -1}, ValueError, "learning rate"),
         ({"lr": None}, TypeError, "lr is None, expected a number"),
         ({"lr": LEARNT}, ValueError, "lr requires a gradient"),
@@ -46,7 +47,7 @@ BAD_OPTIONS = [
 )
 def test_a_bad_argument_is_named(options, error, pattern):
     with pytest.raises(error, match=pattern):
-        optim.AdamW(make_weights("cpu"), master_weights=True, **options)
+        optim.AdamW(**{"params": make_weights("cpu"), "master_weights": True} | options)
 
 
 @pytest.mark.parametrize(("options", "error", "pattern"), BAD_OPTIONS)

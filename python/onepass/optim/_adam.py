@@ -1,7 +1,7 @@
 """torch's Adam and AdamW, with their arguments and state, in one pass over the model."""
 
 import inspect
-from collections.abc import Callable, Sized
+from collections.abc import Callable, Iterable, Sized
 from enum import Enum
 from typing import Any
 
@@ -103,6 +103,8 @@ class Adam(torch.optim.Adam):
         seed: int | None = None,
         master_weights: bool | None = None,
     ) -> None:
+        if not isinstance(params, Iterable):
+            raise wrong_type("optim", "params", params, "tensors or groups of them")
         _check_numbers({"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay})
         given = {
             "skip_nonfinite": skip_nonfinite,

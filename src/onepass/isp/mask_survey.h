@@ -86,8 +86,9 @@ class MaskSurvey {
 
   // Writes the boosts of one of the patch's columns, and returns its part of the counts. `shares`
   // are its windows' kept weights.
-  ONEPASS_INLINE Counted finish(const Patch& patch, int64_t column, uint32_t kept_rows,
-                                const std::array<float, kRows>& shares) const {
+  [[nodiscard]] ONEPASS_INLINE Counted finish(const Patch& patch, int64_t column,
+                                              uint32_t kept_rows,
+                                              const std::array<float, kRows>& shares) const {
     if (column >= width_) {
       return {};
     }
