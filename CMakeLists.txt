@@ -54,14 +54,7 @@ onepass_add_simd_sources(onepass_camera_kernels
 set_source_files_properties(src/onepass/isp/recast_simd.cpp PROPERTIES
   COMPILE_OPTIONS -fno-tree-vectorize)
 
-# Calibration files, for the Python package and for programs without torch.
-add_library(onepass_calibration STATIC
-  src/onepass/calibration/calibration.cpp
-  src/onepass/calibration/document.cpp
-  src/onepass/calibration/file_format.cpp
-  src/onepass/calibration/look.cpp
-  src/onepass/calibration/ppisp_format.cpp)
-target_include_directories(onepass_calibration PUBLIC src)
+add_subdirectory(src/onepass/calibration)
 
 if(ONEPASS_TOOL)
   add_subdirectory(src/onepass/calibration/fit)

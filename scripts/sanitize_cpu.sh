@@ -17,7 +17,7 @@ check_tool() {
   "$folder/tests/cpp/fit/fit_tests" --gtest_filter='-*Thousand*'
   # A finding must not look like one of the tool's own exit codes.
   ASAN_OPTIONS=exitcode=99 UBSAN_OPTIONS=exitcode=99 ONEPASS_TOOL=$folder/onepass-isp \
-    python -m pytest tests/python/test_tool_*.py "$@"
+    python -m pytest tests/tool "$@"
 }
 
 check_operators() {

@@ -13,28 +13,9 @@ find_package(Threads REQUIRED)
 
 add_subdirectory(files)
 
-add_executable(onepass-isp
-  batch.cpp
-  calibration_file.cpp
-  commands.cpp
-  develop.cpp
-  earlier_outputs.cpp
-  exposures.cpp
-  fitting.cpp
-  inputs.cpp
-  lut.cpp
-  main.cpp
-  name_index.cpp
-  names.cpp
-  outputs.cpp
-  paths.cpp
-  pending_file.cpp
-  report.cpp
-  tracks/colmap_model.cpp
-  tracks/features.cpp
-  tracks/patches.cpp
-  tracks/tracks.cpp
-  tracks/tripod.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" *.cpp)
+list(FILTER sources EXCLUDE REGEX "^files/")
+add_executable(onepass-isp ${sources})
 target_compile_definitions(onepass-isp PRIVATE ONEPASS_VERSION="${PROJECT_VERSION}")
 target_link_libraries(onepass-isp PRIVATE
   onepass_camera_kernels onepass_fit onepass_photo_files

@@ -11,7 +11,7 @@
 namespace onepass::tool {
 
 Batch::Batch(const Options& options, Encoding encoding, Report& report)
-    : inputs(find_photos(options.photos, options.output, report)),
+    : inputs(find_photos(options, report)),
       folder_(options.output),
       encoding_(std::move(encoding)),
       outputs_(options, inputs),
@@ -36,7 +36,7 @@ void Batch::write_one(int32_t index, const Change& change,
                       const std::function<void()>& wait_for_turn) {
   const Input& input = inputs[index];
   const Destination output = output_of(input);
-  Photo photo = read_photo(input.path);
+  Photo photo = read_photo(input);
   if (change(index, photo)) {
     const Bytes file = encode(photo, encoding_);
     wait_for_turn();

@@ -126,7 +126,8 @@ void run_correct(const Options& options, Report& report) {
     if (!options.reference.empty()) {
       named(batch.inputs, options.reference, "--reference");  // before the fit takes its time
     }
-    calibration = fit_photos(batch.inputs, options, report).calibration;
+    calibration =
+        fit_photos(batch.inputs, options, [](int32_t, const Photo&) {}, report).calibration;
   }
   auto wanted = average_looks(calibration);
   if (!options.reference.empty()) {
@@ -137,11 +138,13 @@ void run_correct(const Options& options, Report& report) {
 }
 
 void run_fit(const Options& options, Report& report) {
-  std::vector<Input> inputs = find_photos(options.photos, options.output, report);
+  std::vector<Input> inputs = find_photos(options, report);
   Outputs outputs(options, inputs);
   const Destination output{options.output, OutputKind::kCalibration, {}};
   outputs.claim(output);
-  outputs.write(output, calibration_text(fit_photos(inputs, options, report).calibration));
+  outputs.write(output,
+                calibration_text(
+                    fit_photos(inputs, options, [](int32_t, const Photo&) {}, report).calibration));
   report.wrote(as_text(options.output));
 }
 

@@ -25,7 +25,7 @@ std::vector<std::string> camera_names(const std::vector<Input>& inputs,
   std::vector<std::string> names(inputs.size());
   std::map<std::string, std::set<std::string>> cameras_of_kind;
   const auto kind_of = [](const Description& photo) {
-    return (photo.camera.empty() ? "" : photo.camera + " ") + shape_of(photo);
+    return (photo.capture.camera.empty() ? "" : photo.capture.camera + " ") + shape_of(photo);
   };
   const auto assign = [&](size_t index, const std::string& name) {
     names[index] = name;
@@ -39,7 +39,8 @@ std::vector<std::string> camera_names(const std::vector<Input>& inputs,
   for (const bool has_exif : {true, false}) {
     for (size_t index = 0; index < inputs.size(); ++index) {
       const Description& photo = inputs[index].description;
-      if (names[index].empty() && !inputs[index].is_skipped && photo.camera.empty() != has_exif) {
+      if (names[index].empty() && !inputs[index].is_skipped &&
+          photo.capture.camera.empty() != has_exif) {
         const auto& alike = cameras_of_kind[kind_of(photo)];
         assign(index, alike.size() == 1 ? *alike.begin() : kind_of(photo));
       }
@@ -107,10 +108,11 @@ void warn_of_gaps(const PhotoSet& set, const calibration::Gaps& gaps, Report& re
 
 }  // namespace
 
-calibration::Fit fit_photos(std::vector<Input>& inputs, const Options& options, Report& report) {
+calibration::Fit fit_photos(std::vector<Input>& inputs, const Options& options,
+                            const Visitor& visitor, Report& report) {
   Correspondences found = options.colmap.empty()
-                              ? tracks_of_photos(inputs, options.is_tripod, report)
-                              : tracks_of_model(inputs, options.colmap, report);
+                              ? tracks_of_photos(inputs, options.is_tripod, visitor, report)
+                              : tracks_of_model(inputs, options.colmap, visitor, report);
   const std::string source = found.source;
   const PhotoSet set = photo_set(inputs, std::move(found));
 

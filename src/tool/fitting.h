@@ -8,6 +8,8 @@
 namespace onepass::tool {
 
 // Reports how well it went, and what the photos did not determine. Skipped photos are left out.
-calibration::Fit fit_photos(std::vector<Input>& inputs, const Options& options, Report& report);
+// `visitor` sees each photo while it is in memory.
+calibration::Fit fit_photos(std::vector<Input>& inputs, const Options& options,
+                            const Visitor& visitor, Report& report);
 
 }  // namespace onepass::tool

@@ -70,8 +70,11 @@ int64_t photos_at_once(const std::vector<Input>& inputs) {
 
 }  // namespace
 
-std::vector<Input> find_photos(const fs::path& photos, const fs::path& output, Report& report) {
-  Search search(output, report);
+Photo read_photo(const Input& input) { return read_photo(input.path); }
+
+std::vector<Input> find_photos(const Options& options, Report& report) {
+  const fs::path photos = options.photos;
+  Search search(options.output, report);
   if (fs::is_directory(photos)) {
     search.visit(photos, {});
   } else if (fs::exists(photos)) {

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "tool/files/photo.h"
+#include "tool/options.h"
 #include "tool/report.h"
 
 namespace onepass::tool {
@@ -19,10 +20,14 @@ struct Input {
   bool is_skipped = false;
 };
 
+Photo read_photo(const Input& input);
+
+// Takes an input's index and its photo, on any thread.
+using Visitor = std::function<void(int32_t, const Photo&)>;
+
 // A single photo, or those of a folder and its subfolders, in order of name. It passes over
-// `output`, earlier outputs of the same photos, hidden folders and macOS's "._" companions.
-std::vector<Input> find_photos(const std::filesystem::path& photos,
-                               const std::filesystem::path& output, Report& report);
+// the output, earlier outputs of the same photos, hidden folders and macOS's "._" companions.
+std::vector<Input> find_photos(const Options& options, Report& report);
 
 // Runs `task` with the index of each input that has not been skipped, on several threads. One that
 // throws is reported, and skipped from then on; a Conflict is passed on instead.

@@ -94,6 +94,9 @@ class CommandLine {
   void add_photos(CLI::App* command, const char* name) {
     add_text(command, name, options_.photos, "PATH", "A folder, with its subfolders, or one file")
         ->required();
+    command->add_option("--fps", options_.fps, "Frames to take from each second of a video")
+        ->check(CLI::Range(0.001, 1000.0))
+        ->capture_default_str();
   }
 
   void add_output_folder(CLI::App* command) {

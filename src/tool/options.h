@@ -11,6 +11,7 @@ namespace onepass::tool {
 struct Options {
   std::string photos, output, calibration;
   bool force = false;
+  double fps = 2;
 
   std::string colmap, reference;
   bool is_tripod = false;

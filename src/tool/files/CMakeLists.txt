@@ -4,7 +4,7 @@ find_package(TIFF REQUIRED)
 find_package(ZLIB REQUIRED)
 find_package(PkgConfig REQUIRED)
 unset(PHOTO_LIBRARIES_FOUND CACHE)  # or the old versions would be remembered after an upgrade
-pkg_check_modules(PHOTO_LIBRARIES REQUIRED IMPORTED_TARGET exiv2 libwebp libwebpmux OpenEXR)
+pkg_check_modules(PHOTO_LIBRARIES REQUIRED IMPORTED_TARGET exiv2 lcms2 libwebp libwebpmux OpenEXR)
 
 # Names every library that is too old, where a version in the searches would stop at the first.
 function(require_version library found least)
@@ -16,10 +16,9 @@ require_version(Exiv2 "${PHOTO_LIBRARIES_exiv2_VERSION}" 0.27)
 require_version(libtiff "${TIFF_VERSION_STRING}" 4.5)  # for error handlers that belong to one file
 require_version(OpenEXR "${PHOTO_LIBRARIES_OpenEXR_VERSION}" 3)
 
-add_library(onepass_photo_files STATIC
-  exr.cpp jpeg.cpp mapped_file.cpp metadata.cpp multi_picture.cpp no_data.cpp photo.cpp png.cpp
-  record.cpp samples.cpp tag_directory.cpp tiff.cpp webp.cpp)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+add_library(onepass_photo_files STATIC ${sources})
 target_include_directories(onepass_photo_files PUBLIC ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(onepass_photo_files
-  PUBLIC opencv_core
-  PRIVATE JPEG::JPEG PNG::PNG TIFF::TIFF ZLIB::ZLIB PkgConfig::PHOTO_LIBRARIES)
+  PUBLIC opencv_core PkgConfig::PHOTO_LIBRARIES
+  PRIVATE JPEG::JPEG PNG::PNG TIFF::TIFF ZLIB::ZLIB)

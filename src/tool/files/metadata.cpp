@@ -4,7 +4,6 @@
 #include <array>
 #include <cmath>
 #include <exiv2/exiv2.hpp>
-#include <sstream>
 
 #include "tool/files/exiv2_lock.h"
 #include "tool/files/tag_directory.h"
@@ -43,23 +42,6 @@ const Exiv2::Exifdatum* find_tag(const Metadata& metadata, const std::string& na
     }
   }
   return nullptr;
-}
-
-std::string exif_text(const Metadata& metadata, const std::string& name) {
-  const auto* tag = find_tag(metadata, name);
-  std::string text = tag != nullptr ? tag->toString() : "";
-  text.resize(std::min(text.size(), text.find('\0')));
-  text.resize(text.find_last_not_of(' ') + 1);
-  return printable(text);
-}
-
-std::optional<float> number_within(const Metadata& metadata, const std::string& name, float least,
-                                   float most) {
-  const auto values = exif_numbers(metadata, name);
-  if (!values.empty() && values[0] >= least && values[0] <= most) {
-    return values[0];
-  }
-  return std::nullopt;
 }
 
 // The picture's own tags, without those of thumbnails and further pages.
@@ -173,18 +155,21 @@ std::vector<float> exif_numbers(const Metadata& metadata, const std::string& nam
   return values;
 }
 
-std::string camera_of(const Metadata& metadata) {
-  std::ostringstream focal_length;
-  if (const auto millimetres = number_within(metadata, "FocalLength", 0.1F, 1e5F)) {
-    focal_length << *millimetres << "mm";
+std::string exif_text(const Metadata& metadata, const std::string& name) {
+  const auto* tag = find_tag(metadata, name);
+  std::string text = tag != nullptr ? tag->toString() : "";
+  text.resize(std::min(text.size(), text.find('\0')));
+  text.resize(text.find_last_not_of(' ') + 1);
+  return printable(text);
+}
+
+std::optional<float> number_within(const Metadata& metadata, const std::string& name, float least,
+                                   float most) {
+  const auto values = exif_numbers(metadata, name);
+  if (!values.empty() && values[0] >= least && values[0] <= most) {
+    return values[0];
   }
-  const std::string make = exif_text(metadata, "Make");
-  const std::string model = exif_text(metadata, "Model");
-  std::string camera = model.starts_with(make) ? "" : make;
-  for (const std::string& part : {model, exif_text(metadata, "LensModel"), focal_length.str()}) {
-    camera += (camera.empty() || part.empty() ? "" : " ") + part;
-  }
-  return camera;
+  return std::nullopt;
 }
 
 bool names_this_tool(const Metadata& metadata) {

@@ -27,7 +27,9 @@ void read_tiff_tags(std::string_view file, bool is_big, Metadata& metadata,
 
 // A tag's values, by its name in the EXIF directory or else in the first one. Empty if absent.
 std::vector<float> exif_numbers(const Metadata& metadata, const std::string& name);
-std::string camera_of(const Metadata& metadata);
+std::string exif_text(const Metadata& metadata, const std::string& name);
+std::optional<float> number_within(const Metadata& metadata, const std::string& name, float least,
+                                   float most);
 Exposure exposure_of(const Metadata& metadata);
 
 // What an output names as the software that processed it.

@@ -112,7 +112,8 @@ Description describe(const std::filesystem::path& path) {
   return {.size = origin.size,
           .is_float = origin.is_float,
           .passes = record_of(origin).passes,
-          .camera = camera_of(origin.metadata),
+          .capture = capture_of(origin.metadata),
+          .profile = origin.metadata.profile,
           .exposure = exposure_of(origin.metadata),
           .stops = std::nullopt};
 }
@@ -132,6 +133,10 @@ Photo read_photo(const std::filesystem::path& path) {
   photo.is_srgb_converted = record_of(*origin).is_srgb_converted;
   photo.origin = std::move(origin);
   return photo;
+}
+
+std::string_view profile_of(const Photo& photo) {
+  return photo.origin != nullptr ? photo.origin->metadata.profile : std::string_view();
 }
 
 std::vector<uint8_t> encode(Photo& photo, const Encoding& encoding) {

@@ -12,6 +12,8 @@
 #include <string_view>
 #include <vector>
 
+#include "tool/files/capture.h"
+
 namespace onepass::tool {
 
 inline constexpr int64_t kMaxPixels = int64_t{1} << 28;
@@ -32,8 +34,8 @@ struct Description {
   cv::Size size;  // as stored, whatever the orientation tag says
   bool is_float = false;
   int passes = 0;  // through this tool; an original has had none
-  // Make, model, lens and focal length, as far as EXIF has them.
-  std::string camera;
+  Capture capture;
+  std::string profile;  // ICC, or empty
   Exposure exposure;
   // Its exposure by EXIF, up to a constant that its set shares. `describe` leaves it out.
   std::optional<float> stops;
@@ -66,6 +68,9 @@ struct Photo {
 };
 
 Photo read_photo(const std::filesystem::path& path);
+
+// The ICC profile that describes its pixels, or nothing.
+std::string_view profile_of(const Photo& photo);
 
 struct Encoding {
   // The origin's by default. Otherwise PNG or TIFF for CV_16U pixels, or EXR for CV_32F.

@@ -85,12 +85,13 @@ const Input* odd_one_out(const std::vector<Input>& inputs) {
 }  // namespace
 
 Correspondences tracks_of_model(std::vector<Input>& inputs, const std::filesystem::path& model,
-                                Report& report) {
+                                const Visitor& visitor, Report& report) {
   const std::vector<ColmapImage> all_images = read_colmap_model(model);
   const std::vector<const ColmapImage*> images = images_of(inputs, all_images, report);
   std::vector<Sightings> sightings(inputs.size());
   for_each_photo(inputs, "Sampling photos", report, [&](int32_t index) {
-    const Photo photo = read_photo(inputs[index].path);  // shows any damage, in the model or not
+    const Photo photo = read_photo(inputs[index]);  // shows any damage, in the model or not
+    visitor(index, photo);
     if (images[index] != nullptr) {
       sightings[index] = sightings_in(photo, index, *images[index]);
     }
@@ -119,7 +120,8 @@ Correspondences tracks_of_model(std::vector<Input>& inputs, const std::filesyste
   return found;
 }
 
-Correspondences tracks_of_photos(std::vector<Input>& inputs, bool is_tripod, Report& report) {
+Correspondences tracks_of_photos(std::vector<Input>& inputs, bool is_tripod, const Visitor& visitor,
+                                 Report& report) {
   const Input* odd = odd_one_out(inputs);
   if (is_tripod && odd != nullptr) {
     stop("--tripod needs photos of one size, but ", odd->name, " is ",
@@ -128,7 +130,8 @@ Correspondences tracks_of_photos(std::vector<Input>& inputs, bool is_tripod, Rep
   std::vector<Grid> grids(inputs.size());
   std::vector<Features> features(inputs.size());
   for_each_photo(inputs, "Sampling photos", report, [&](int32_t index) {
-    const Photo photo = read_photo(inputs[index].path);
+    const Photo photo = read_photo(inputs[index]);
+    visitor(index, photo);
     const Patches patches(photo, index);
     if (!is_tripod) {
       features[index] = find_features(photo, patches);

@@ -16,9 +16,10 @@ struct Correspondences {
 };
 
 Correspondences tracks_of_model(std::vector<Input>& inputs, const std::filesystem::path& model,
-                                Report& report);
+                                const Visitor& visitor, Report& report);
 
 // From matching features, or pixel by pixel if none of them moves.
-Correspondences tracks_of_photos(std::vector<Input>& inputs, bool is_tripod, Report& report);
+Correspondences tracks_of_photos(std::vector<Input>& inputs, bool is_tripod, const Visitor& visitor,
+                                 Report& report);
 
 }  // namespace onepass::tool
