@@ -2,7 +2,8 @@ find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 onepass_ask_python(pybind11_DIR -m pybind11 --cmakedir)
 find_package(pybind11 CONFIG REQUIRED)
 
-pybind11_add_module(_C NO_EXTRAS calibration.cpp direct_call.cpp module.cpp optimizer.cpp)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+pybind11_add_module(_C NO_EXTRAS ${sources})
 target_link_libraries(_C
   PRIVATE onepass_torch onepass_calibration onepass_kernels torch::cpu torch::python)
 # torch's own libraries need no path: `import torch` has loaded them.
