@@ -29,7 +29,7 @@ check_operators() {
     -Cbuild-dir="$folder/build" -Ccmake.build-type=None -Cinstall.strip=false \
     -Ccmake.define.ONEPASS_TESTS=ON -Ccmake.define.CMAKE_CXX_FLAGS="$flags"
   cmake --build "$folder/build" --target kernel_tests
-  "$folder/build/tests/cpp/kernel_tests" --gtest_brief=1
+  "$folder/build/tests/kernel_tests" --gtest_brief=1
 
   # Python and torch keep memory until they exit. New memory holds NaNs, which spoil any result
   # that depends on it.
@@ -39,9 +39,10 @@ check_operators() {
   LD_PRELOAD="$(g++ -print-file-name=libasan.so) $(g++ -print-file-name=libstdc++.so)" \
     ASAN_OPTIONS=$options "$python" -m pytest --capture=sys -m "not huge and not gpu" \
     -k "not (compile or test_8_ or leak)" \
-    tests/python/test_{adam*,calibration,clip_grad_norm,concurrency,contract,cross_entropy}.py \
-    tests/python/test_{isp_{apply,controller,invert,module,training_step},linear_cross_entropy}.py \
-    tests/python/test_{megatron_lists,multi_tensor,photometric_loss,properties*,token_logprobs}.py "$@"
+    tests/{calibration/test_calibration,contract/test_{concurrency,contract,drawing}}.py \
+    tests/isp/test_{apply,controller,invert,module,photometric_loss,properties,training_step}.py \
+    tests/losses/test_{{,linear_}cross_entropy,properties,token_logprobs}.py \
+    tests/multi_tensor tests/optim/test_{adam*,clip_grad_norm}.py "$@"
 }
 
 if [[ ! $part =~ ^(operators|tool)$ ]]; then

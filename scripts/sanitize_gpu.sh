@@ -32,5 +32,5 @@ fi
 LD_PRELOAD=${preloaded-} compute-sanitizer --tool "$tool" --error-exitcode 1 \
   "${kernels[@]}" .venv/bin/python -m pytest -q -m "gpu and not huge and not long" \
   -k "not (graph or captured or compile or test_2_ or test_6_ or test_8_ or copied or copies or workspace_stays or grid_dimension or waits or gsplat or ranks or feature_map or leaks or an_example or schedule or splatting or thousand_steps)${only-}" \
-  --ignore=tests/python/test_{known_failures,memory,out_of_memory,package,demo_and_benchmarks}.py \
-  --ignore=tests/python/test_{finetune_example,transformers_patch,transformers_trainers}.py "$@"
+  --ignore=tests/{contract/test_{known_failures,out_of_memory},package/test_{memory,package}}.py \
+  --ignore=tests/examples/test_{demo,finetune}.py --ignore=tests/integrations "$@"

@@ -16,7 +16,7 @@ from onepass import losses
 from support import TOLERANCE, as_float64, assert_near, run_python
 
 ROOT = Path(__file__).parents[2]
-SOURCES = ROOT / "tests" / "other_gpus"
+SOURCES = Path(__file__).with_name("other_gpus")
 
 
 def output_of(*command):
@@ -102,8 +102,8 @@ def test_they_do_when_cublas_offers_no_algorithm(tmp_path):
     result = run_python(
         f"""
 import ctypes, sys
-sys.path += {[str(ROOT), str(Path(__file__).parent)]}
-import test_other_gpus
+sys.path += {[str(ROOT), str(ROOT / "tests/helpers")]}
+from tests.losses import test_other_gpus
 test_other_gpus.check_half_products("cuda")
 assert ctypes.CDLL("{library}").count_refusals() > 0
 """,

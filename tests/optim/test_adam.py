@@ -8,7 +8,8 @@ import torch
 
 from onepass import optim
 from onepass.memory import leak_check
-from optimizer_runs import (
+from support import LAYOUTS, assert_near
+from tests.optim.runs import (
     SHAPES,
     STORAGES,
     assert_identical,
@@ -21,7 +22,6 @@ from optimizer_runs import (
     through_a_file,
     weights_of,
 )
-from support import LAYOUTS, assert_near
 
 
 @pytest.fixture(params=STORAGES)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from contract_rows import ROWS
-from test_contract import assert_identical, copies, step
+from tests.contract.test_contract import assert_identical, copies, step
 
 # They differ, so that a thread which took another's scratch or launch shape would be wrong.
 SIZES = 3, 17, 40, 64

@@ -11,11 +11,11 @@ from functools import partial
 import pytest
 import torch
 
-import optimizer_runs
 from contract_rows import ROWS
 from onepass import optim
 from support import every_other
-from test_contract import assert_identical, copies, gradients, upstream_for
+from tests.contract.test_contract import assert_identical, copies, gradients, upstream_for
+from tests.optim import runs as optimizer_runs
 
 pytestmark = pytest.mark.gpu
 

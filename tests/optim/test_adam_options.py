@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from onepass import optim
-from optimizer_runs import (
+from tests.optim.runs import (
     SHAPES,
     STORAGES,
     assert_identical,

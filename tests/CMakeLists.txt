@@ -2,9 +2,11 @@ find_package(GTest REQUIRED)
 find_package(Threads REQUIRED)
 
 # Links no torch, which proves that the kernels need none.
-add_executable(kernel_tests EXCLUDE_FROM_ALL
-  calibration_test.cpp core_test.cpp cpu_isp_test.cpp cpu_kernels_test.cpp
-  cpu_optimizer_test.cpp cpu_photometric_test.cpp cpu_recast_test.cpp tensor_table_test.cpp)
+file(GLOB sources CONFIGURE_DEPENDS */*_test.cpp helpers/*.cpp)
+file(GLOB torch_sources CONFIGURE_DEPENDS torch/*_test.cpp)
+list(REMOVE_ITEM sources ${torch_sources})
+add_executable(kernel_tests EXCLUDE_FROM_ALL ${sources})
+target_include_directories(kernel_tests PRIVATE helpers)
 target_link_libraries(kernel_tests
   PRIVATE onepass_calibration onepass_kernels GTest::gtest_main Threads::Threads)
 
@@ -17,19 +19,19 @@ include(GoogleTest)
 gtest_discover_tests(kernel_tests DISCOVERY_MODE PRE_TEST)
 
 if(ONEPASS_TORCH)
-  add_executable(libtorch_tests EXCLUDE_FROM_ALL libtorch_test.cpp)
+  add_executable(libtorch_tests EXCLUDE_FROM_ALL ${torch_sources})
   target_link_libraries(libtorch_tests PRIVATE onepass_torch torch::cpu GTest::gtest_main)
   add_dependencies(onepass_cpp_tests libtorch_tests)
   gtest_discover_tests(libtorch_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60)
 endif()
 
 add_test(NAME CudaArchitectures
-  COMMAND "${CMAKE_COMMAND}" -P "${CMAKE_CURRENT_SOURCE_DIR}/cuda_architectures_test.cmake")
+  COMMAND "${CMAKE_COMMAND}" -P "${CMAKE_CURRENT_SOURCE_DIR}/building/cuda_architectures_test.cmake")
 if(TARGET onepass_kernels_kAvx2)
   set(objects onepass_kernels_kAvx2 onepass_kernels_kAvx512
     onepass_camera_kernels_kAvx2 onepass_camera_kernels_kAvx512)
   list(TRANSFORM objects REPLACE "(.+)" "$<TARGET_OBJECTS:\\1>")
   add_test(NAME AvxCodeStaysApart
     COMMAND "${CMAKE_COMMAND}" "-DNM=${CMAKE_NM}" "-DOBJECTS=${objects}"
-      -P "${CMAKE_CURRENT_SOURCE_DIR}/avx_symbols_test.cmake")
+      -P "${CMAKE_CURRENT_SOURCE_DIR}/building/avx_symbols_test.cmake")
 endif()

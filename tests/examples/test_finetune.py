@@ -15,8 +15,8 @@ import transformers
 from examples.finetune import checkpoint
 from examples.finetune.data import IGNORED, read_examples
 from examples.finetune.settings import InputError
-from finetune_runs import SUMS, Command, as_lines, interrupt
 from language_models import make_tokenizer
+from tests.examples.finetune_runs import SUMS, Command, as_lines, interrupt
 
 ROOT = Path(__file__).parents[2]
 

@@ -1,8 +1,9 @@
+#include "onepass/isp/recast.h"
+
 #include <numeric>
 
 #include "cpu_kernels.h"
 #include "onepass/calibration/look.h"
-#include "onepass/isp/recast.h"
 
 namespace onepass {
 namespace {

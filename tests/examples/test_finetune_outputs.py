@@ -10,9 +10,9 @@ pytest.importorskip("peft", reason="needs `make finetune-environment`")
 
 from examples.finetune import checkpoint
 from examples.finetune.__main__ import main
-from finetune_runs import Command, interrupt
 from photo_tool import contents
 from support import GOLDEN
+from tests.examples.finetune_runs import Command, interrupt
 
 RESTART_OR_NOT = pytest.mark.parametrize("restart", ["", "--restart"])
 

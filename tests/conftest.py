@@ -1,16 +1,25 @@
+"""Fixtures for every folder. torch is imported late, since the photo tool's tests need none."""
+
+import sys
 from pathlib import Path
 
 import pytest
-import torch
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 GIB = 2**30
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+    if item.get_closest_marker("gpu") and not cuda().is_available():
         pytest.skip("needs a CUDA GPU")
-    torch.manual_seed(0)
+    if "torch" in sys.modules:
+        sys.modules["torch"].manual_seed(0)
+
+
+def cuda():
+    import torch
+
+    return torch.cuda
 
 
 @pytest.fixture(params=DEVICES)
@@ -18,15 +27,17 @@ def device(request):
     return request.param
 
 
-@pytest.fixture(params=[torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.fixture(params=["float32", "bfloat16", "float16"], ids="torch.{}".format)
 def dtype(request):
-    return request.param
+    import torch
+
+    return getattr(torch, request.param)
 
 
 def free_bytes(device):
     if device == "cuda":
-        torch.cuda.empty_cache()
-        return torch.cuda.mem_get_info()[0]
+        cuda().empty_cache()
+        return cuda().mem_get_info()[0]
     fields = dict(line.split(":") for line in Path("/proc/meminfo").read_text().splitlines())
     return int(fields["MemAvailable"].split()[0]) * 1024
 
@@ -39,4 +50,4 @@ def require_memory(device):
 
     yield require
     if device == "cuda":
-        torch.cuda.empty_cache()
+        cuda().empty_cache()

@@ -8,7 +8,8 @@ from torch.distributed import checkpoint
 from torch.utils._pytree import tree_map_only
 
 from onepass import optim
-from optimizer_runs import (
+from support import GOLDEN
+from tests.optim.runs import (
     assert_identical,
     assert_tracks,
     make_weights,
@@ -17,7 +18,6 @@ from optimizer_runs import (
     through_a_file,
     weights_of,
 )
-from support import GOLDEN
 
 OPTIONS = "max_grad_norm", "skip_nonfinite", "stochastic_rounding", "seed", "master_weights"
 

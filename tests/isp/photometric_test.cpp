@@ -1,10 +1,11 @@
 // The photometric loss on each instruction set, against its formula in double.
+#include "onepass/isp/photometric.h"
+
 #include <array>
 #include <cmath>
 #include <vector>
 
 #include "cpu_kernels.h"
-#include "onepass/isp/photometric.h"
 
 namespace onepass {
 namespace {

@@ -6,14 +6,14 @@ import pytest
 import torch
 
 from onepass import optim
-from optimizer_runs import (
+from support import assert_near
+from tests.optim.runs import (
     joined,
     make_weights,
     run,
     through_a_file,
     weights_of,
 )
-from support import assert_near
 
 
 def test_half_precision_is_rounded_once(device, dtype):

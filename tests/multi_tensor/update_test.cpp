@@ -1,11 +1,12 @@
 // The optimiser's kernels on each instruction set, against their formulas in double.
+#include "onepass/multi_tensor/update.h"
+
 #include <array>
 #include <cmath>
 #include <span>
 
 #include "cpu_kernels.h"
 #include "onepass/multi_tensor/kernels.h"
-#include "onepass/multi_tensor/update.h"
 
 namespace onepass {
 namespace {
