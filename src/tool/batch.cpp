@@ -32,6 +32,17 @@ Destination Batch::output_of(const Input& input) const {
   return {file, OutputKind::kPhoto, input.path};
 }
 
+Destination Batch::claim(const std::filesystem::path& name, OutputKind kind) {
+  Destination output{folder_ / name, kind, {}};
+  outputs_.claim(output);
+  return output;
+}
+
+void Batch::write(const Destination& output, std::string_view content) {
+  outputs_.write(output, content);
+  report_->wrote(as_text(output.file));
+}
+
 void Batch::write_one(int32_t index, const Change& change,
                       const std::function<void()>& wait_for_turn) {
   const Input& input = inputs[index];

@@ -20,6 +20,11 @@ class Batch {
 
   void write(const Change& change);
 
+  // Another file in the output folder. Claim it before the work starts, and write it after the
+  // photos.
+  Destination claim(const std::filesystem::path& name, OutputKind kind);
+  void write(const Destination& output, std::string_view content);
+
   std::vector<Input> inputs;
 
  private:

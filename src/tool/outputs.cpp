@@ -25,6 +25,9 @@ bool is_own_output(const fs::path& file, OutputKind kind) {
     if (kind == OutputKind::kCalibration) {
       return read_calibration(file).names_images;
     }
+    if (kind == OutputKind::kPage) {
+      return MappedFile(file).content().starts_with(kPageStart);
+    }
     return MappedFile(file).content().find(kCubeComment) != std::string_view::npos;
   } catch (const std::exception&) {
     return false;  // even a damaged file may be somebody's only copy
@@ -32,7 +35,8 @@ bool is_own_output(const fs::path& file, OutputKind kind) {
 }
 
 bool is_copy_of(const fs::path& file, const fs::path& source) {
-  return !source.empty() && access(file.c_str(), R_OK) == 0 && have_same_bytes(file, source);
+  return !source.empty() && access(file.c_str(), R_OK) == 0 &&
+         fs::file_size(file) == fs::file_size(source) && have_same_bytes(file, source);
 }
 
 [[noreturn]] void refuse_second_use(const fs::path& file) {
@@ -45,6 +49,7 @@ Outputs::Outputs(const Options& options, const std::vector<Input>& inputs)
     : force_(options.force), photos_(options.photos) {
   for (const Input& input : inputs) {
     protect(input.path);
+    sources_.insert(input.path);
   }
   protect(options.calibration);
   std::error_code no_model;
@@ -115,7 +120,8 @@ void Outputs::claim(const Destination& output) {
 }
 
 void Outputs::write(const Destination& output, std::string_view content) {
-  PendingFile pending(output.file, content, output.source);
+  PendingFile pending(output.file, content, output.source,
+                      output.source.empty() ? Readers::of_all(sources_, output.file) : Readers());
   const std::scoped_lock lock(naming_);
   if (!pending.take_free_name()) {
     // A photo that was left alone is a plain copy. Only the outputs beside it tell it from a second

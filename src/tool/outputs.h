@@ -13,12 +13,18 @@
 
 namespace onepass::tool {
 
-enum class OutputKind : uint8_t { kPhoto, kCalibration, kCube };
+enum class OutputKind : uint8_t { kPhoto, kCalibration, kCube, kPage };
+
+// What marks a page as the tool's own.
+inline constexpr std::string_view kPageStart =
+    "<!doctype html>\n<meta name=\"generator\" content=\"onepass-isp\">";
 
 struct Destination {
   std::filesystem::path file;
   OutputKind kind;
-  std::filesystem::path source;  // the photo that it is made from, if there is one
+  // The file that it is made from. Without one it tells of all the inputs, and is as private as the
+  // most private of them.
+  std::filesystem::path source;
 };
 
 // Both methods throw Conflict for a file that must not be written.
@@ -43,6 +49,7 @@ class Outputs {
 
   bool force_;
   std::filesystem::path photos_;
+  std::set<std::filesystem::path> sources_;
   std::set<FileIdentity> inputs_, written_;
   std::set<std::filesystem::path> claimed_;
   bool has_earlier_outputs_ = false;

@@ -35,22 +35,6 @@ bool create_folder(const fs::path& folder, const fs::path& model) {
          (mkdir(folder.c_str(), mode & ACCESSPERMS) == 0 || errno == EEXIST);
 }
 
-// Returns a descriptor, or -1.
-int create(const fs::path& temporary, const fs::path& source, const fs::path& replaced) {
-  mode_t mode = DEFFILEMODE;
-  struct stat status{};
-  for (const fs::path& model : {replaced, source}) {
-    mode &= stat(model.c_str(), &status) == 0 ? status.st_mode : mode;
-  }
-  const int descriptor = open(temporary.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, mode);
-  // What only one group could read must not open to another.
-  const bool is_for_group = (mode & (S_IRGRP | S_IROTH)) == S_IRGRP;
-  if (descriptor >= 0 && is_for_group && fchown(descriptor, -1, status.st_gid) != 0) {
-    fchmod(descriptor, mode & S_IRWXU);
-  }
-  return descriptor;
-}
-
 // Returns 0, or the error's number.
 int write_and_close(int descriptor, std::string_view content) {
   while (!content.empty()) {
@@ -67,7 +51,8 @@ int write_and_close(int descriptor, std::string_view content) {
 
 }  // namespace
 
-PendingFile::PendingFile(fs::path file, std::string_view content, const fs::path& source)
+PendingFile::PendingFile(fs::path file, std::string_view content, const fs::path& source,
+                         Readers readers)
     : file_(std::move(file)), delays_signals_(writing()) {
   const fs::path folder = fs::absolute(file_).parent_path();
   if (!create_folder(folder, source.empty() ? source : fs::absolute(source).parent_path())) {
@@ -75,7 +60,9 @@ PendingFile::PendingFile(fs::path file, std::string_view content, const fs::path
   }
   // Containers that share a folder may have one process number.
   temporary_ = folder / (".onepass-" + std::to_string(std::random_device()()) + ".part");
-  const int descriptor = create(temporary_, source, file_);
+  readers.limit_to_file(file_);
+  readers.limit_to_file(source);
+  const int descriptor = readers.create(temporary_);
   if (descriptor < 0) {
     fail(errno);
   }

@@ -5,15 +5,17 @@
 #include <shared_mutex>
 #include <string_view>
 
+#include "tool/readers.h"
+
 namespace onepass::tool {
 
 // A file that is written under a hidden name, and removed unless it is given its own.
 class PendingFile {
  public:
-  // Makes the file's folder. Nobody may read it who could not read `source`, if there is one, or
-  // the file that it replaces.
+  // Makes the file's folder. Only those of `readers` may read it who could read `source`, if there
+  // is one, and the file that it replaces.
   PendingFile(std::filesystem::path file, std::string_view content,
-              const std::filesystem::path& source);
+              const std::filesystem::path& source, Readers readers);
   PendingFile(const PendingFile&) = delete;
   PendingFile& operator=(const PendingFile&) = delete;
   ~PendingFile();
