@@ -108,8 +108,8 @@ void warn_of_gaps(const PhotoSet& set, const calibration::Gaps& gaps, Report& re
 
 }  // namespace
 
-calibration::Fit fit_photos(std::vector<Input>& inputs, const Options& options,
-                            const Visitor& visitor, Report& report) {
+FittedPhotos fit_photos(std::vector<Input>& inputs, const Options& options, const Visitor& visitor,
+                        Report& report) {
   Correspondences found = options.colmap.empty()
                               ? tracks_of_photos(inputs, options.is_tripod, visitor, report)
                               : tracks_of_model(inputs, options.colmap, visitor, report);
@@ -120,7 +120,8 @@ calibration::Fit fit_photos(std::vector<Input>& inputs, const Options& options,
   OpenCvThreads threads;
   calibration::Fit fit = calibration::fit(set, threads, [&](int) { report.advance(); });
   warn_of_gaps(set, fit.gaps, report);
-  const auto disagreement = calibration::disagreement(set, fit.calibration);
+  calibration::Disagreements disagreements = calibration::disagreements(set, fit.calibration);
+  const auto disagreement = disagreements.whole;
   report.fitted({source, std::ssize(set.photos), std::ssize(set.cameras),
                  std::ssize(set.fitted.observations()), set.held_out.points(), fit.iterations,
                  disagreement});
@@ -129,7 +130,8 @@ calibration::Fit fit_photos(std::vector<Input>& inputs, const Options& options,
         "the photos would agree less after the fit than before, so nothing was written; check "
         "that the light did not change between them, and that any COLMAP model is theirs");
   }
-  return fit;
+  return {std::move(fit.calibration), std::move(fit.gaps), overlapping_pairs(set),
+          std::move(disagreements)};
 }
 
 }  // namespace onepass::tool

@@ -133,7 +133,7 @@ Fit solved(const World& world) {
 }
 
 double disagreement_after(const World& world, const Calibration& calibration) {
-  return disagreement(world.set, calibration).value_or(Disagreement{NAN, NAN}).after;
+  return disagreements(world.set, calibration).whole.value_or(Disagreement{NAN, NAN}).after;
 }
 
 double corner_share(const Calibration& calibration) {

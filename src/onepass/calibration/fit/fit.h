@@ -35,13 +35,19 @@ struct Fit {
 Fit fit(const PhotoSet& set, ThreadPool& threads,
         const std::function<void(int)>& on_iteration = {});
 
-// The RMS difference between a point's colours and their mean, as a share of the contrast between
-// points, so that flattening the photos gains nothing.
+// How far a point's colour in one photo is from what the other photos predict for it: as they are,
+// and then through the calibration. It is an RMS, as a share of the contrast between points. Both
+// are measured in the photos as they were taken, so no way of washing them out can lower it.
 struct Disagreement {
   double before, after;
 };
 
-// On the held-out points, if there are any.
-std::optional<Disagreement> disagreement(const PhotoSet& set, const Calibration& calibration);
+// Each is absent where too few points were held out.
+struct Disagreements {
+  std::optional<Disagreement> whole;
+  std::vector<std::optional<Disagreement>> photos;
+};
+
+Disagreements disagreements(const PhotoSet& set, const Calibration& calibration);
 
 }  // namespace onepass::calibration
