@@ -1,6 +1,7 @@
 // Runs of bytes, and the integers that file formats store in them.
 #pragma once
 
+#include <algorithm>
 #include <charconv>
 #include <cstdint>
 #include <span>
@@ -22,6 +23,10 @@ inline const uint8_t* bytes_of(std::string_view text) {
 
 inline std::string_view text_of(std::span<const uint8_t> bytes) {
   return {reinterpret_cast<const char*>(bytes.data()), bytes.size()};
+}
+
+inline bool is_one_of(std::string_view name, std::initializer_list<std::string_view> names) {
+  return std::ranges::find(names, name) != names.end();
 }
 
 inline uint64_t load_integer(std::string_view data, size_t at, size_t width, Endian endian) {

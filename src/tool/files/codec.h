@@ -13,11 +13,14 @@ namespace onepass::tool {
 
 struct Origin {
   Format format = Format::kPng;
+  Format written_as = Format::kPng;
   cv::Size size;
   bool is_float = false;
   bool is_premultiplied = false;
-  bool is_marked = false;  // as an output, in a format whose mark is not in `metadata`
+  bool is_marked = false;    // as an output, in a format whose mark is not in `metadata`
+  std::optional<int> white;  // of 16-bit samples, unless the file leaves it open
   Metadata metadata;
+  std::string implied_profile;       // for colour that the file describes without a profile
   std::any settings;                 // of a type that only the format's own file knows
   std::set<std::string> unportable;  // names for the metadata in `settings`, for a notice
   std::set<std::string> unkeepable;  // names for what no output could hold
@@ -32,7 +35,8 @@ struct Output {
   template <typename Settings>
   [[nodiscard]] const Settings& settings() const {
     static const Settings defaults{};
-    return origin != nullptr ? std::any_cast<const Settings&>(origin->settings) : defaults;
+    const bool has_own = origin != nullptr && origin->settings.has_value();
+    return has_own ? std::any_cast<const Settings&>(origin->settings) : defaults;
   }
 };
 
@@ -41,18 +45,28 @@ inline constexpr const char* kStaleCredentials =
 
 enum class Extent : uint8_t { kHeader, kWhole };
 
-// Each fills in `origin`, and returns the samples if asked for the whole.
-cv::Mat read_jpeg(std::string_view file, Extent extent, Origin& origin, Notices& notices);
-cv::Mat read_png(std::string_view file, Extent extent, Origin& origin, Notices& notices);
-cv::Mat read_tiff(std::string_view file, Extent extent, Origin& origin, Notices& notices);
-cv::Mat read_webp(std::string_view file, Extent extent, Origin& origin, Notices& notices);
-cv::Mat read_exr(std::string_view file, Extent extent, Origin& origin, Notices& notices);
+// Fills in `origin`, and returns the samples if asked for the whole.
+using Reader = cv::Mat(std::string_view file, Extent extent, Origin& origin, Notices& notices);
+using Writer = Bytes(const Output& output, Notices& notices);
 
-Bytes write_jpeg(const Output& output, Notices& notices);
-Bytes write_png(const Output& output, Notices& notices);
-Bytes write_tiff(const Output& output, Notices& notices);
-Bytes write_webp(const Output& output, Notices& notices);
-Bytes write_exr(const Output& output, Notices& notices);
+Reader read_jpeg, read_png, read_tiff, read_webp, read_exr;
+Writer write_jpeg, write_png, write_tiff, write_webp, write_exr;
+
+struct Codec {
+  Format format;
+  std::string_view name;
+  std::string_view extensions;  // with spaces between, and the usual one first
+  bool (*has_signature)(std::string_view file);
+  Reader* read;  // null in a build without its library
+  Writer* write;
+  int depths;                  // a bit for each OpenCV depth that it writes
+  Format written_as = format;  // another if it has no writer. A reader may choose for one file.
+  std::string_view package{};  // Debian's, if the library is optional
+};
+
+const Codec& codec_of(Format format);
+// By its content. Throws if it is of no known format.
+const Codec& codec_of(std::string_view file);
 
 // Throws for an empty picture, or one of more than kMaxPixels.
 cv::Size checked_size(int64_t width, int64_t height);

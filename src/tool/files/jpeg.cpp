@@ -276,6 +276,7 @@ cv::Mat read_jpeg(std::string_view file, Extent extent, Origin& origin, Notices&
   }
   Settings settings;
   if (extent == Extent::kHeader) {
+    origin.metadata.profile = read_profile(jpeg);
     read_segments(jpeg, origin, settings, notices);
     return {};
   }

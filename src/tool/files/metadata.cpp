@@ -185,6 +185,10 @@ Exposure exposure_of(const Metadata& metadata) {
           f_number ? -2 * std::log2(*f_number) : apex_stops(metadata, "ApertureValue", -2, 18)};
 }
 
+int orientation_of(const Metadata& metadata) {
+  return static_cast<int>(number_within(metadata, "Orientation", 1, 8).value_or(1));
+}
+
 std::string software_name(const std::string& operation) {
   return std::string(kTool) + " " + operation;
 }

@@ -31,6 +31,7 @@ std::string exif_text(const Metadata& metadata, const std::string& name);
 std::optional<float> number_within(const Metadata& metadata, const std::string& name, float least,
                                    float most);
 Exposure exposure_of(const Metadata& metadata);
+int orientation_of(const Metadata& metadata);
 
 // What an output names as the software that processed it.
 std::string software_name(const std::string& operation);

@@ -1,8 +1,6 @@
 #include "tool/files/photo.h"
 
 #include <algorithm>
-#include <array>
-#include <cctype>
 #include <stdexcept>
 
 #include "tool/files/codec.h"
@@ -12,65 +10,22 @@
 namespace onepass::tool {
 namespace {
 
-using namespace std::string_view_literals;
-
-// The usual one for each format comes first.
-constexpr std::array<std::pair<std::string_view, Format>, 9> kExtensions{{
-    {".jpg", Format::kJpeg},
-    {".jpeg", Format::kJpeg},
-    {".jpe", Format::kJpeg},
-    {".jfif", Format::kJpeg},
-    {".png", Format::kPng},
-    {".tif", Format::kTiff},
-    {".tiff", Format::kTiff},
-    {".webp", Format::kWebp},
-    {".exr", Format::kExr},
-}};
-
-struct Codec {
-  std::string_view name;
-  decltype(&read_jpeg) read;
-  decltype(&write_jpeg) write;
-  int depths;  // a bit for each OpenCV depth that it writes
-};
-
-const Codec& codec_of(Format format) {
-  static constexpr std::array<Codec, 5> kInOrderOfFormat{{
-      {"JPEG", read_jpeg, write_jpeg, 1 << CV_8U},
-      {"PNG", read_png, write_png, 1 << CV_8U | 1 << CV_16U},
-      {"TIFF", read_tiff, write_tiff, 1 << CV_8U | 1 << CV_16U | 1 << CV_32F},
-      {"WebP", read_webp, write_webp, 1 << CV_8U},
-      {"EXR", read_exr, write_exr, 1 << CV_32F},
-  }};
-  return kInOrderOfFormat.at(static_cast<size_t>(format));
-}
-
-Format format_of_content(std::string_view file) {
-  static constexpr std::array<std::pair<std::string_view, Format>, 7> kSignatures{{
-      {"\xff\xd8\xff", Format::kJpeg},
-      {"\x89PNG\r\n\x1a\n", Format::kPng},
-      {"II*\0"sv, Format::kTiff},
-      {"MM\0*"sv, Format::kTiff},
-      {"II+\0"sv, Format::kTiff},
-      {"MM\0+"sv, Format::kTiff},
-      {"v/1\x01", Format::kExr},
-  }};
-  for (const auto& [signature, format] : kSignatures) {
-    if (file.starts_with(signature)) {
-      return format;
-    }
-  }
-  if (file.size() >= 12 && file.starts_with("RIFF") && file.substr(8, 4) == "WEBP") {
-    return Format::kWebp;
-  }
-  throw std::runtime_error("not a JPEG, PNG, TIFF, WebP or EXR image");
-}
-
 cv::Mat read_file(const std::filesystem::path& path, Extent extent, Origin& origin,
                   Notices& notices) {
   const MappedFile file(path);
-  origin.format = format_of_content(file.content());
-  return codec_of(origin.format).read(file.content(), extent, origin, notices);
+  const Codec& codec = codec_of(file.content());
+  if (codec.read == nullptr) {
+    throw std::runtime_error("this build cannot read " + std::string(codec.name) + ": install " +
+                             std::string(codec.package) + " and build the tool again");
+  }
+  origin.format = codec.format;
+  origin.written_as = codec.written_as;
+  origin.white = 65535;
+  return codec.read(file.content(), extent, origin, notices);
+}
+
+const std::string& profile_of(const Origin& origin) {
+  return origin.implied_profile.empty() ? origin.metadata.profile : origin.implied_profile;
 }
 
 Record record_of(const Origin& origin) {
@@ -89,39 +44,48 @@ std::string joined(const std::set<std::string>& names) {
 
 }  // namespace
 
-std::optional<Format> format_of_name(const std::filesystem::path& name) {
-  std::string extension = name.extension().string();
-  std::ranges::transform(extension, extension.begin(),
-                         [](unsigned char letter) { return std::tolower(letter); });
-  for (const auto& [known, format] : kExtensions) {
-    if (extension == known) {
-      return format;
-    }
-  }
-  return std::nullopt;
-}
-
-std::string_view extension_of(Format format) {
-  return std::ranges::find(kExtensions, format, &decltype(kExtensions)::value_type::second)->first;
+Description describe(const Origin& origin) {
+  return {.size = origin.size,
+          .is_float = origin.is_float,
+          .passes = record_of(origin).passes,
+          .capture = capture_of(origin.metadata),
+          .profile = profile_of(origin),
+          .exposure = exposure_of(origin.metadata),
+          .stops = std::nullopt,
+          .format = origin.format,
+          .written_as = origin.written_as,
+          .orientation = orientation_of(origin.metadata),
+          .white = origin.white};
 }
 
 Description describe(const std::filesystem::path& path) {
   Origin origin;
   Notices repeated_by_read_photo;
   read_file(path, Extent::kHeader, origin, repeated_by_read_photo);
-  return {.size = origin.size,
-          .is_float = origin.is_float,
-          .passes = record_of(origin).passes,
-          .capture = capture_of(origin.metadata),
-          .profile = origin.metadata.profile,
-          .exposure = exposure_of(origin.metadata),
-          .stops = std::nullopt};
+  return describe(origin);
 }
 
-Photo read_photo(const std::filesystem::path& path) {
+std::shared_ptr<const Origin> new_origin(Format format, cv::Size size,
+                                         const std::map<std::string, std::string>& tags,
+                                         std::string profile) {
+  auto origin = std::make_shared<Origin>();
+  origin->format = origin->written_as = format;
+  origin->size = size;
+  origin->white = 65535;
+  origin->metadata.profile = std::move(profile);
+  for (const auto& [key, value] : tags) {
+    origin->metadata.exif[key] = value;
+  }
+  return origin;
+}
+
+Photo read_photo(const std::filesystem::path& path, std::optional<int> white) {
   Photo photo;
   auto origin = std::make_shared<Origin>();
   cv::Mat samples = read_file(path, Extent::kWhole, *origin, photo.notices);
+  if (!origin->white) {
+    origin->white = white;
+  }
   if (origin->is_premultiplied) {
     divide_by_alpha(samples, photo.notices);
   }
@@ -136,7 +100,11 @@ Photo read_photo(const std::filesystem::path& path) {
 }
 
 std::string_view profile_of(const Photo& photo) {
-  return photo.origin != nullptr ? photo.origin->metadata.profile : std::string_view();
+  return photo.origin != nullptr ? profile_of(*photo.origin) : std::string_view();
+}
+
+std::string recorded_profile_of(const Photo& photo) {
+  return photo.origin != nullptr ? from_hex(record_of(*photo.origin).profile) : "";
 }
 
 std::vector<uint8_t> encode(Photo& photo, const Encoding& encoding) {
@@ -144,7 +112,7 @@ std::vector<uint8_t> encode(Photo& photo, const Encoding& encoding) {
             (photo.pixels.channels() == 1 || photo.pixels.channels() == 3));
   const Origin* origin = photo.origin.get();
   const Format natural = photo.pixels.depth() == CV_32F ? Format::kExr : Format::kPng;
-  const Format format = encoding.format.value_or(origin != nullptr ? origin->format : natural);
+  const Format format = encoding.format.value_or(origin != nullptr ? origin->written_as : natural);
   const Codec& codec = codec_of(format);
   if ((codec.depths & 1 << photo.pixels.depth()) == 0) {
     throw std::invalid_argument(std::string(codec.name) + " cannot hold pixels of this depth");

@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <map>
 #include <memory>
 #include <opencv2/core.hpp>
 #include <optional>
@@ -23,6 +24,8 @@ enum class Format : uint8_t { kJpeg, kPng, kTiff, kWebp, kExr };
 // By extension, in any letter case. Reading goes by the content instead.
 std::optional<Format> format_of_name(const std::filesystem::path& name);
 std::string_view extension_of(Format format);
+// For a message: "JPEG, PNG, ... or EXR".
+std::string format_names();
 
 // The settings that EXIF records, each as the stops of light that it adds.
 struct Exposure {
@@ -35,10 +38,17 @@ struct Description {
   bool is_float = false;
   int passes = 0;  // through this tool; an original has had none
   Capture capture;
-  std::string profile;  // ICC, or empty
+  std::string profile;  // ICC. Without one it is sRGB, or linear if it is floats.
   Exposure exposure;
   // Its exposure by EXIF, up to a constant that its set shares. `describe` leaves it out.
   std::optional<float> stops;
+  Format format = Format::kPng;  // of its content
+  // What `encode` makes of it by default. Only if that is `format` can a copy of the file serve as
+  // its output.
+  Format written_as = Format::kPng;
+  int orientation = 1;  // how a viewer turns the stored picture, as EXIF numbers it from 1 to 8
+  // The stored value of white. It is absent for 16-bit samples of which fewer bits may be in use.
+  std::optional<int> white = 65535;
 };
 
 Description describe(const std::filesystem::path& path);
@@ -67,13 +77,25 @@ struct Photo {
   std::vector<std::string> notices;
 };
 
-Photo read_photo(const std::filesystem::path& path);
+// `white` is for a file that does not state its own. Samples are scaled so that white is full
+// scale, and `encode` scales them back.
+Photo read_photo(const std::filesystem::path& path, std::optional<int> white = std::nullopt);
+
+// For pixels that come from no photo file, such as a video's frames. `tags` has EXIF values as
+// text, by Exiv2's keys: {"Exif.GPSInfo.GPSLatitude", "30/1 19/1 87/2"}.
+std::shared_ptr<const Origin> new_origin(Format format, cv::Size size,
+                                         const std::map<std::string, std::string>& tags,
+                                         std::string profile);
+Description describe(const Origin& origin);
 
 // The ICC profile that describes its pixels, or nothing.
 std::string_view profile_of(const Photo& photo);
+// The one that `undo` set aside, and that `apply` puts back, or nothing.
+std::string recorded_profile_of(const Photo& photo);
 
 struct Encoding {
-  // The origin's by default. Otherwise PNG or TIFF for CV_16U pixels, or EXR for CV_32F.
+  // The origin's `written_as` by default. Otherwise PNG or TIFF for CV_16U pixels, or EXR for
+  // CV_32F.
   std::optional<Format> format;
   // Recorded in the file: "correct", "apply", "undo" or "lut".
   std::string operation;

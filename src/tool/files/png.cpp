@@ -35,10 +35,6 @@ struct Settings {
   std::string trailer;
 };
 
-bool is_one_of(std::string_view name, std::initializer_list<std::string_view> names) {
-  return std::ranges::find(names, name) != names.end();
-}
-
 bool describes_colour(std::string_view name) {
   return is_one_of(name, {"gAMA", "cHRM", "sRGB", "cICP", "mDCV", "cLLI"});
 }

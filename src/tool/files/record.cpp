@@ -175,7 +175,8 @@ void keep_subject(std::string_view original, std::string& packet) {
 }  // namespace
 
 Record record_of(const Metadata& metadata) {
-  Record record{.passes = names_this_tool(metadata) ? 1 : 0};
+  Record record;
+  record.passes = names_this_tool(metadata) ? 1 : 0;
   if (metadata.xmp.find(kXmpNamespace) != std::string::npos) {
     constexpr int kMostPasses = 1 << 20;
     const Exiv2Lock lock;
@@ -183,6 +184,7 @@ Record record_of(const Metadata& metadata) {
     std::istringstream(property(xmp, kPassesKey)) >> record.passes;
     record.passes = std::clamp(record.passes, 1, kMostPasses);
     record.is_srgb_converted = property(xmp, kConversionKey) == "sRGB";
+    record.profile = property(xmp, kProfileKey);
   }
   return record;
 }

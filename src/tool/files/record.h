@@ -10,6 +10,7 @@ namespace onepass::tool {
 struct Record {
   int passes = 0;  // through the tool
   bool is_srgb_converted = false;
+  std::string profile;  // in hexadecimal
 };
 
 Record record_of(const Metadata& metadata);
