@@ -1,18 +1,23 @@
 """Makes `assets/photo_set`: overlapping photos of a pebble beach, from an imperfect camera."""
 
+from __future__ import annotations
+
 import argparse
 import itertools
 import json
 import random
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
 from PIL import ExifTags, Image, ImageDraw, ImageFilter
-from torch import Tensor
 
 from assets.camera_changes import GAMMA, expose, falloff
+
+# torch is imported where it is used, since most of the photo tool's tests need only the layout.
+if TYPE_CHECKING:
+    from torch import Tensor
 
 SIZE = WIDTH, HEIGHT = 360, 240
 CORNER = 0.55  # the share of light that reaches a photo's corners
@@ -24,6 +29,8 @@ Place = tuple[int, int]
 
 def beach(width: int, height: int, seed: int = 0) -> Tensor:
     """Linear light, dim enough not to clip at one stop over."""
+    import torch
+
     draw = random.Random(seed).uniform
     picture = Image.new("RGB", (2 * width, 2 * height), (130, 120, 100))
     pen = ImageDraw.Draw(picture)
@@ -42,6 +49,8 @@ def places_on_grid(columns: int, rows: int) -> list[Place]:
 
 
 def lit_through_lens(light: Tensor, place: Place, corner: float = CORNER) -> Tensor:
+    import torch
+
     left, top = place
     sides = (torch.arange(side) + 0.5 for side in SIZE)
     pixels = torch.stack(torch.meshgrid(*sides, indexing="xy"), dim=-1)

@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 
 import onepass
-from benchmarks import optimizers, peers, plain_torch
+from benchmarks import optimizers, peers
 from benchmarks.harness import COMPILED, EAGER, OURS, Case, Step
 from benchmarks.loss_cases import loss_cases
 from benchmarks.module_cases import module_cases
+from tests.isp import reference as isp_reference
+from tests.losses import reference as loss_reference
 
 F32, BF16 = torch.float32, torch.bfloat16
 
@@ -41,7 +43,7 @@ def camera(
         shapes = (100,), (2, 3, 5), (100, 8), (2, 3, 4)
         tables = [0.2 * torch.randn(shape, device=device) for shape in shapes]
         tables[1][..., 2] -= 0.6
-        coords = None if is_packed else plain_torch.pixel_centres(height, width, image)
+        coords = None if is_packed else isp_reference.pixel_centres(height, width, image)
         upstream = torch.rand(height, width, 3, device=device).to(dtype)
         return [upstream, coords, *(tensor.requires_grad_() for tensor in (rgb, *tables))]
 
@@ -53,14 +55,14 @@ def camera(
         return step
 
     def reference(*inputs: Tensor | None) -> Sequence[Tensor]:
-        return as_step(plain_torch.camera)(*(x if x is None else x.double() for x in inputs))
+        return as_step(isp_reference.camera)(*(x if x is None else x.double() for x in inputs))
 
     functions: peers.Peers = {OURS: onepass.isp.apply}
     if dtype == F32 and device.type == "cuda":
         functions |= peers.CAMERA
     if dtype == F32 and is_packed:
-        functions[EAGER] = plain_torch.camera
-        functions[COMPILED] = torch.compile(plain_torch.camera, dynamic=False)
+        functions[EAGER] = isp_reference.camera
+        functions[COMPILED] = torch.compile(isp_reference.camera, dynamic=False)
     return Case(
         f"camera {width}x{height} {_short(dtype)} {layout}",
         width * height * 3 * dtype.itemsize,
@@ -96,17 +98,17 @@ def cross_entropy(
     functions: peers.Peers = {OURS: onepass.losses.cross_entropy}
     if not options:
         functions |= peers.CROSS_ENTROPY if device.type == "cuda" else {}
-        functions[EAGER] = plain_torch.cross_entropy
+        functions[EAGER] = loss_reference.cross_entropy
         if dtype != F32:
             functions[f"{EAGER}, no upcast"] = torch.nn.functional.cross_entropy
-        functions[COMPILED] = torch.compile(plain_torch.cross_entropy, dynamic=False)
+        functions[COMPILED] = torch.compile(loss_reference.cross_entropy, dynamic=False)
     details = [_short(dtype), *options, *([] if backward else ["forward"])]
     return Case(
         f"cross-entropy {tokens}x{classes} {' '.join(details)}",
         tokens * classes * dtype.itemsize,
         3 if backward else 1,
         make_inputs,
-        as_step(plain_torch.cross_entropy),
+        as_step(loss_reference.cross_entropy),
         1e-4 if dtype == F32 else 1e-2,
         _steps(as_step, functions),
     )

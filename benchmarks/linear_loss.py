@@ -16,9 +16,10 @@ import torch
 from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 
-from benchmarks import peers, plain_torch
+from benchmarks import peers
 from benchmarks.harness import COMPILED, EAGER, OURS, markdown, wall_seconds
 from onepass.losses import linear_cross_entropy, linear_token_logprobs
+from tests.losses import reference as loss_reference
 
 FLOOR = "bare products"
 LEAN = f"{OURS}, lean"
@@ -69,8 +70,8 @@ def contenders(classes: int, device: torch.device) -> dict[str, Contender]:
         f"{OURS}, statistics": Contender(_with_statistics),
         f"{OURS}, options": Contender(linear_cross_entropy, options=options),
         f"{OURS}, log-probabilities": Contender(_mean_logprob),
-        COMPILED: Contender(torch.compile(plain_torch.linear_cross_entropy, dynamic=False)),
-        EAGER: Contender(plain_torch.linear_cross_entropy),
+        COMPILED: Contender(torch.compile(loss_reference.linear_cross_entropy, dynamic=False)),
+        EAGER: Contender(loss_reference.linear_cross_entropy),
     } | {name: Contender(loss) for name, loss in peers.LINEAR_LOSS.items()}
 
 
@@ -115,7 +116,9 @@ def _in_float32(contender: Contender, inputs: Sequence[Tensor]) -> Sequence[Tens
         return value.float() if isinstance(value, Tensor) and value.is_floating_point() else value
 
     options = {name: widened(value) for name, value in contender.options.items()}
-    reference = Contender(plain_torch.linear_cross_entropy, contender.ignores_half, options=options)
+    reference = Contender(
+        loss_reference.linear_cross_entropy, contender.ignores_half, options=options
+    )
     return step_of(reference, [widened(tensor) for tensor in inputs])()
 
 

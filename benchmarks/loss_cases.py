@@ -7,10 +7,11 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
-from benchmarks import peers, plain_torch
+from benchmarks import peers
 from benchmarks.harness import COMPILED, EAGER, OURS, Case, Step
 from benchmarks.module_cases import REGULARIZER_WEIGHTS, trained_module
 from onepass.isp import PPISP, PPISPConfig, photometric_loss
+from tests.isp import reference as isp_reference
 
 FRAME = 7
 
@@ -40,9 +41,9 @@ def photometric(
     functions: peers.Peers = {OURS: photometric_loss}
     if not is_masked_bytes:
         functions |= peers.PHOTOMETRIC if device.type == "cuda" else {}
-        functions[EAGER] = plain_torch.photometric_loss
-        functions[COMPILED] = torch.compile(plain_torch.photometric_loss, dynamic=False)
-    plain = as_step(plain_torch.photometric_loss)
+        functions[EAGER] = isp_reference.photometric_loss
+        functions[COMPILED] = torch.compile(isp_reference.photometric_loss, dynamic=False)
+    plain = as_step(isp_reference.photometric_loss)
     return Case(
         f"photometric loss {width}x{height}{', uint8 and mask' if is_masked_bytes else ''}",
         width * height * 12,
@@ -90,13 +91,13 @@ def post_render(device: torch.device, width: int, height: int, *, distils: bool)
     def reference(render: Tensor, photo: Tensor) -> list[Tensor]:
         module, rgb = copy.deepcopy(trained_module(device)).double(), render.double()
         tables: list[Tensor] = list(module.parameters(recurse=False))
-        penalty, frame = plain_torch.regularizer(tables, REGULARIZER_WEIGHTS), FRAME
+        penalty, frame = isp_reference.regularizer(tables, REGULARIZER_WEIGHTS), FRAME
         if distils:
             weights = list(module.controllers.parameters())
-            exposure, color = plain_torch.controller(rgb[0], rgb.new_zeros(1), weights)
+            exposure, color = isp_reference.controller(rgb[0], rgb.new_zeros(1), weights)
             tables[0], tables[2], frame = exposure[None], color[None], 0
-        out = plain_torch.camera(rgb[0], *tables, camera_idx=0, frame_idx=frame)
-        loss = plain_torch.photometric_loss(out[None], photo) + penalty
+        out = isp_reference.camera(rgb[0], *tables, camera_idx=0, frame_idx=frame)
+        loss = isp_reference.photometric_loss(out[None], photo) + penalty
         return [loss.detach(), *(() if distils else torch.autograd.grad(loss, rgb))]
 
     def as_step(kind: type[PPISP]) -> Step:

@@ -7,9 +7,10 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from benchmarks import peers, plain_torch
+from benchmarks import peers
 from benchmarks.harness import EAGER, OURS, Case, Step
 from onepass.isp import PPISP, PPISPConfig, invert
+from tests.isp import reference as isp_reference
 
 REGULARIZER_WEIGHTS = 1.0, 0.02, 0.1, 0.01, 1.0, 0.1  # the defaults
 
@@ -56,10 +57,10 @@ def novel_view(device: torch.device, width: int, height: int, *, backward: bool)
     def plain(module: PPISP, rgb: Tensor, prior: Tensor, upstream: Tensor) -> list[Tensor]:
         def view() -> Tensor:
             weights = list(module.controllers.parameters())
-            exposure, color = plain_torch.controller(rgb, prior, weights)
+            exposure, color = isp_reference.controller(rgb, prior, weights)
             lens = module.vignetting_params.detach(), module.crf_params.detach()
             tables = exposure[None], lens[0], color[None], lens[1]
-            return plain_torch.camera(rgb, *tables, camera_idx=0, frame_idx=0)
+            return isp_reference.camera(rgb, *tables, camera_idx=0, frame_idx=0)
 
         return run(view, module, upstream)
 
@@ -88,7 +89,9 @@ def regularizer(device: torch.device) -> Case:
 
     def reference() -> list[Tensor]:
         tables = [table.double() for table in trained_module(device).parameters(recurse=False)]
-        return with_gradients(plain_torch.regularizer(tables, REGULARIZER_WEIGHTS).float(), tables)
+        return with_gradients(
+            isp_reference.regularizer(tables, REGULARIZER_WEIGHTS).float(), tables
+        )
 
     upstream = cache(lambda: torch.ones((), device=device))
     return Case(
@@ -117,9 +120,9 @@ def inverse(device: torch.device, width: int, height: int) -> Case:
         width * height * 12,
         2,
         lambda: [torch.rand(height, width, 3, device=device)],
-        as_step(plain_torch.inverse_camera, torch.float64),
+        as_step(isp_reference.inverse_camera, torch.float64),
         1e-5,
-        {OURS: as_step(invert), EAGER: as_step(plain_torch.inverse_camera)},
+        {OURS: as_step(invert), EAGER: as_step(isp_reference.inverse_camera)},
     )
 
 

@@ -6,8 +6,8 @@ from threading import Barrier
 import pytest
 import torch
 
-from contract_rows import ROWS
-from tests.contract.test_contract import assert_identical, copies, step
+from tests.contract.rows import ROWS
+from tests.contract.steps import assert_identical, copies, step
 
 # They differ, so that a thread which took another's scratch or launch shape would be wrong.
 SIZES = 3, 17, 40, 64

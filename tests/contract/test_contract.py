@@ -10,8 +10,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 import onepass
-from contract_rows import ROWS
 from support import LAYOUTS, TOLERANCE, as_float64, assert_near, pool_bytes, product_tolerance
+from tests.contract.rows import ROWS
+from tests.contract.steps import assert_identical, copies, gradients, leaves, step, upstream_for
 
 F32 = torch.float32
 
@@ -24,34 +25,6 @@ def row(request):
 with_gradients = pytest.mark.parametrize(
     "row", [row for row in ROWS if row.differentiable], ids=lambda row: row.name
 )
-
-
-def leaves(args):
-    return [arg for arg in args if arg.requires_grad]
-
-
-def copies(args, layout=torch.clone):
-    return [layout(arg.detach()).requires_grad_(arg.requires_grad) for arg in args]
-
-
-def upstream_for(out):
-    """Not constant, free of the random generator, and exact in every dtype."""
-    steps = torch.arange(out.numel(), device=out.device).view(out.shape)
-    return (steps % 7 + 1).to(out.dtype) / 4
-
-
-def gradients(out, args, upstream):
-    return torch.autograd.grad(out, leaves(args), upstream) if leaves(args) else ()
-
-
-def step(call, args, layout=torch.clone):
-    """The result, then the gradients."""
-    out = call(*args)
-    return [out.detach(), *gradients(out, args, layout(upstream_for(out)))]
-
-
-def assert_identical(actual, expected):
-    assert all(torch.equal(a, b) for a, b in zip(actual, expected, strict=True))
 
 
 def assert_matches_reference(row, args, results_of):

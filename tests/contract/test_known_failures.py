@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 import onepass
-from benchmarks import plain_torch
 from support import assert_near, pool_bytes, radiance, run_python
+from tests.losses import reference
 
 
 def assert_no_growth(step, steps):
@@ -63,7 +63,7 @@ def test_cross_entropy_neither_keeps_nor_changes_its_logits(device):
 def test_cross_entropy_gives_torchs_gradients_when_logits_are_shared(model, device):
     source = torch.randn(64, 32000, device=device, requires_grad=True)
     target = torch.randint(32000, (64,), device=device)
-    losses = onepass.losses.cross_entropy, plain_torch.cross_entropy
+    losses = onepass.losses.cross_entropy, reference.cross_entropy
     assert_near(*(torch.autograd.grad(model(loss, source, target), source)[0] for loss in losses))
 
 

@@ -16,8 +16,8 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
 
-from contract_rows import ROWS
 from onepass.multi_tensor import l2_norm, scale_
+from tests.contract.rows import ROWS
 
 F32 = torch.float32
 aten = torch.ops.aten

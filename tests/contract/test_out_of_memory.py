@@ -11,10 +11,10 @@ from functools import partial
 import pytest
 import torch
 
-from contract_rows import ROWS
 from onepass import optim
 from support import every_other
-from tests.contract.test_contract import assert_identical, copies, gradients, upstream_for
+from tests.contract.rows import ROWS
+from tests.contract.steps import assert_identical, copies, gradients, upstream_for
 from tests.optim import runs as optimizer_runs
 
 pytestmark = pytest.mark.gpu

@@ -14,11 +14,11 @@ from torch import nn
 
 import ppisp
 import ppisp_cuda
-from benchmarks import plain_torch
 from onepass import isp
 from ppisp import PPISP, PPISPConfig, ppisp_apply
 from ppisp.report import export_ppisp_report
 from support import GOLDEN, as_float64, assert_near, camera_tables, golden_module, run_python
+from tests.isp import reference
 
 HEIGHT, WIDTH = 18, 24
 STOPS = -0.6, 0.5, 0.2, -0.1
@@ -45,7 +45,7 @@ class Scene:
         return self.truth * 2 ** STOPS[frame]
 
     def coords(self):
-        return plain_torch.pixel_centres(HEIGHT, WIDTH, self.truth)
+        return reference.pixel_centres(HEIGHT, WIDTH, self.truth)
 
     def prior(self, frame):
         return torch.tensor([STOPS[frame]], device=self.truth.device)
@@ -185,7 +185,7 @@ def test_3dgrut(settings, device):
     rgb = scene.truth[0].cpu()
     out = fixed(rgb, scene.coords().cpu(), resolution=(WIDTH, HEIGHT), camera_idx=0, frame_idx=3)
     assert_near(
-        out, plain_torch.camera(rgb, *fixed.parameters(recurse=False), camera_idx=0, frame_idx=3)
+        out, reference.camera(rgb, *fixed.parameters(recurse=False), camera_idx=0, frame_idx=3)
     )
 
 
@@ -254,7 +254,7 @@ def test_3dgrut_takes_a_jacobian_by_three_backward_passes(device):
     )
     exact = [as_float64(tensor) for tensor in (colours, *tables)]
     options = {"pixel_coords": torch.zeros(50, 2).double(), "resolution": (1, 1)}
-    expected = plain_torch.camera(*exact, camera_idx=1, frame_idx=0, **options)
+    expected = reference.camera(*exact, camera_idx=1, frame_idx=0, **options)
     for channel in range(3):
         (row,) = torch.autograd.grad(out[:, channel].sum(), colours, retain_graph=channel < 2)
         assert_near(
@@ -265,7 +265,7 @@ def test_3dgrut_takes_a_jacobian_by_three_backward_passes(device):
 @pytest.mark.parametrize("with_coords", [False, True])
 def test_the_two_kernels(with_coords, device):
     tables, image = camera_tables(device), Scene(device).truth[0].requires_grad_()
-    coords = plain_torch.pixel_centres(HEIGHT, WIDTH, image).view(-1, 2) if with_coords else None
+    coords = reference.pixel_centres(HEIGHT, WIDTH, image).view(-1, 2) if with_coords else None
     rays, upstream = image.view(-1, 3), torch.rand(HEIGHT * WIDTH, 3, device=device)
     out = ppisp_cuda.ppisp_forward(*tables, rays, coords, WIDTH, HEIGHT, 1, 2)
     grads = ppisp_cuda.ppisp_backward(*tables, rays, out, coords, upstream, WIDTH, HEIGHT, 1, 2)

@@ -22,8 +22,8 @@ from PIL import Image
 from scipy.spatial.transform import Rotation
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from benchmarks import plain_torch
 from onepass._native import _C
+from tests.isp import reference
 
 TINY_SCENE = Path(__file__).parents[2] / "assets" / "tiny_scene"
 INTERVALS = 5
@@ -139,7 +139,7 @@ def read_tiny_scene(device):
         width, height, focal, x, y, distortion = map(float, numbers)
         size = int(width), int(height)
         matrix = torch.tensor([[focal, 0, x], [0, focal, y], [0, 0, 1]], device=device)
-        coords = plain_torch.pixel_centres(*size[::-1], matrix) if distortion else None
+        coords = reference.pixel_centres(*size[::-1], matrix) if distortion else None
         lenses.append(SimpleNamespace(size=size, matrix=matrix, pixel_coords=coords))
     for frame, (*numbers, camera_id, name) in enumerate(table("images")):
         w, x, y, z, *shift = map(float, numbers)

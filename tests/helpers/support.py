@@ -15,6 +15,8 @@ GOLDEN = Path(__file__).parents[1] / "golden"
 # Relative error in norm: float32 arithmetic, or one rounding to the stored type.
 TOLERANCE = {torch.float32: 2e-5, torch.bfloat16: 4e-3, torch.float16: 5e-4}
 
+REGULARIZER_WEIGHTS = 0.9, 0.3, 0.5, 0.2, 7.0, 0.4
+
 
 def assert_near(actual, expected, tolerance=None):
     """Relative error in norm, and for each element against the largest, so none can hide."""

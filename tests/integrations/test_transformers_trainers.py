@@ -1,7 +1,6 @@
 """Patched models under Trainer, SFTTrainer, Accelerate, DDP and FSDP2."""
 
 import copy
-import datetime
 
 import pytest
 import torch
@@ -28,6 +27,7 @@ from language_models import (
 )
 from onepass import optim
 from onepass.integrations.transformers import patch
+from ranks import run_ranks
 from support import assert_near
 
 
@@ -197,19 +197,10 @@ def check_fsdp(device):
     assert_near(output.logits, expected)
 
 
-def run_rank(rank, device, folder):
-    torch.set_num_threads(1)
-    if device == "cuda":
-        torch.cuda.set_device(0)
-    distributed.init_process_group(
-        "gloo", f"file://{folder}/store", datetime.timedelta(seconds=120), 2, rank
-    )
+def check_both(device, _folder):
     check_ddp(device)
     check_fsdp(device)
-    distributed.barrier()
-    distributed.destroy_process_group()
 
 
-def test_ddp_and_fsdp2_give_what_one_stock_process_does(device, tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    torch.multiprocessing.spawn(run_rank, (device, tmp_path), nprocs=2)
+def test_ddp_and_fsdp2_give_what_one_stock_process_does(device, tmp_path):
+    run_ranks(check_both, 2, device, tmp_path)

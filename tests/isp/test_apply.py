@@ -1,4 +1,4 @@
-"""What is particular to the camera model. test_contract.py has what all operators share."""
+"""What is particular to the camera model. tests/contract has what all operators share."""
 
 import math
 from pathlib import Path
@@ -7,13 +7,17 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks import plain_torch
 from onepass import isp
 from support import as_float64, assert_near, camera_tables, radiance
+from tests.isp import reference
+from tests.isp.camera_row import camera_row
 
 GOLDEN = np.load(Path(__file__).parents[1] / "golden" / "ppisp_ops.npz")
 INPUTS = ("rgb", "exposure", "vignetting", "color", "crf")
 BOTH = {"camera_idx": 1, "frame_idx": 2}
+
+
+ROWS = [camera_row("apply", isp.apply, reference.camera)]
 
 
 def run(function, tensors, upstream, **options):
@@ -28,7 +32,7 @@ def assert_matches_reference(rgb, tables, **options):
     if "pixel_coords" in options:
         options["pixel_coords"] = options["pixel_coords"].cpu().double()
     exact = [as_float64(tensor) for tensor in (rgb, *tables)]
-    expected = run(plain_torch.camera, exact, upstream, **options)
+    expected = run(reference.camera, exact, upstream, **options)
     for ours, theirs in zip(actual, expected, strict=True):
         assert_near(ours, theirs)
 
@@ -57,7 +61,7 @@ def test_matches_nvidia_ppisp(case, device):
         )
 
     out, *grads = results_of(isp.apply, torch.float32)
-    exact_grads = results_of(plain_torch.camera, torch.float64)[1:]
+    exact_grads = results_of(reference.camera, torch.float64)[1:]
     torch.testing.assert_close(out, field("out"), rtol=0, atol=4e-6)
     for name, grad, exact in zip(INPUTS, grads, exact_grads, strict=True):
         # The recorded gradients are float32 too: each side is within 2e-5 of float64.
@@ -135,7 +139,7 @@ def test_a_batch_may_share_its_coordinates(leading, device):
 
 def test_a_crop_with_its_coordinates_equals_that_part_of_the_whole(device):
     tables, rgb = camera_tables(device), radiance(40, 60, 3, device=device)
-    coords = plain_torch.pixel_centres(40, 60, rgb)[5:30, 7:50]
+    coords = reference.pixel_centres(40, 60, rgb)[5:30, 7:50]
     crop = isp.apply(rgb[5:30, 7:50], *tables, pixel_coords=coords, resolution=(60, 40), **BOTH)
     assert torch.equal(crop, isp.apply(rgb, *tables, **BOTH)[5:30, 7:50])
 

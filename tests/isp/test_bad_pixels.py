@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch.nn.functional import l1_loss, mse_loss
 
-from benchmarks import plain_torch
 from onepass.isp import PPISP, PPISPConfig, apply, invert, photometric_loss, ssim
 from support import LAYOUTS, assert_near, camera_tables, radiance, unsettled
+from tests.isp import reference
 
 BAD_VALUES = pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf, 3e38])
 PHASES = {
@@ -72,7 +72,7 @@ def test_the_other_pixels_still_count(function, where, bad, channels, device, dt
     place = [0, 1, 1, 1], [0, 3, 3, 90], [0, 40, 41, 100], slice(3)
     upstream, coords = torch.rand_like(rgb), None
     if bad == "pixel_coords":
-        coords = plain_torch.pixel_centres(91, 101, tables[0]).repeat(2, 1, 1, 1)
+        coords = reference.pixel_centres(91, 101, tables[0]).repeat(2, 1, 1, 1)
 
     def gradients(rgb, upstream, coords):
         out = function(rgb, *tables, pixel_coords=coords, **where)

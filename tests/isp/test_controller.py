@@ -4,10 +4,80 @@ import pytest
 import torch
 from torch import nn
 
-from benchmarks import plain_torch
-from contract_rows_isp import call_controller, reference_controller
+from contract_row import Row, replaced
 from onepass.isp import PPISP
-from support import as_float64, assert_near, controller_parameters, golden_module
+from support import (
+    as_float64,
+    assert_near,
+    controller_parameters,
+    golden_module,
+)
+from tests.isp import reference
+
+
+def make_controller(size, device, dtype):
+    prior = torch.randn(size).to(device, dtype).requires_grad_()
+    rgb = torch.rand(size, 20, 25, 3).to(device, dtype)
+    cameras = torch.arange(size, device=device) % 2
+    return [prior, rgb, cameras, *controller_parameters(device), *controller_parameters(device)]
+
+
+def call_controller(prior, rgb, cameras, *parameters):
+    exposure, color, _ = torch.ops.onepass.isp_controller(rgb, prior, parameters, cameras, -1)
+    return torch.cat([exposure[:, None], color], dim=1)
+
+
+def reference_controller(prior, rgb, cameras, *parameters):
+    predictions = [
+        reference.controller(image, own_prior, parameters[16 * camera :][:16])
+        for image, own_prior, camera in zip(rgb, prior, cameras.tolist(), strict=True)
+    ]
+    return torch.stack([torch.cat([exposure[None], color]) for exposure, color in predictions])
+
+
+def bad_controller(args):
+    prior, rgb, cameras, weight, *_ = args
+    return [
+        (replaced(args, 0, prior[:3]), ValueError, r"exposure_prior has shape \[3\], .*\[5\]"),
+        (replaced(args, 0, prior.long()), TypeError, "exposure_prior has dtype int64, expected"),
+        (replaced(args, 0, prior.to("meta")), ValueError, "exposure_prior is on meta, expected"),
+        (replaced(args, 1, rgb[:, :2]), ValueError, r"rgb has shape \[5, 2, 25, 3\], .*3 or more"),
+        (replaced(args, 1, rgb.double()), TypeError, "rgb has dtype float64, expected float32"),
+        (replaced(args, 2, cameras[:3]), ValueError, r"camera_idx has shape \[3\], .*\[5\]"),
+        (replaced(args, 2, torch.tensor(2)), IndexError, "camera_idx is 2, but there are 2"),
+        (replaced(args, 3, weight[:8]), ValueError, r"parameters\[0\] .* expected \[16, 3, 1, 1\]"),
+        (args[:-1], ValueError, "there are 31 parameters, expected 16 for each camera"),
+    ]
+
+
+def huge_controller(elements, device):
+    parameters = controller_parameters(device)
+    cameras = torch.zeros(1, dtype=torch.int32, device=device)
+
+    def run(rgb):
+        out = call_controller(torch.ones(1, device=device), rgb, cameras, *parameters)
+        return out, *torch.autograd.grad(out.sum(), parameters)
+
+    # Each fifth of the image repeats its own strip, so the bins have the strips' means.
+    strips = torch.rand(5, 1, 3, 1005, 3, device=device, dtype=torch.bfloat16)
+    strips *= torch.arange(1, 6, device=device).view(5, 1, 1, 1, 1)
+    rgb = strips.expand(-1, elements // strips.numel() * 11 // 10, -1, -1, -1).reshape(-1, 1005, 3)
+    for actual, expected in zip(run(rgb), run(strips.view(15, 1005, 3)), strict=True):
+        assert_near(actual, expected)
+
+
+ROWS = [
+    Row(
+        "controller",
+        ("isp_controller", "isp_controller_backward"),
+        make_controller,
+        call_controller,
+        reference_controller,
+        bad_controller,
+        huge_controller,
+        loss_like=True,
+    ),
+]
 
 
 @pytest.fixture
@@ -115,7 +185,7 @@ def test_weights_in_half_precision(controller, device):
     image, prior = torch.rand(12, 12, 3, device=device), torch.ones(1, device=device)
     color = controller.bfloat16()(image, prior)[1]
     exact = [as_float64(tensor) for tensor in controller.parameters()]
-    expected = plain_torch.controller(as_float64(image), as_float64(prior), exact)[1]
+    expected = reference.controller(as_float64(image), as_float64(prior), exact)[1]
     assert_near(color, expected)
     weight = controller.cnn_encoder[0].weight
     assert_near(

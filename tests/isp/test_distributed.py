@@ -1,6 +1,5 @@
 """Two ranks over gloo against one process, across the start of the controller phase."""
 
-import datetime
 import itertools
 
 import torch
@@ -8,6 +7,7 @@ from torch import distributed
 from torch.nn.parallel import DistributedDataParallel
 
 from onepass.isp import PPISP, PPISPConfig
+from ranks import run_ranks
 from support import assert_near, unsettled
 
 STEPS = 8
@@ -76,18 +76,14 @@ def fused_gradients(device, rank=None):
     return [parameter.grad.cpu() for parameter in scene.parameters()]
 
 
-def run_rank(rank, device, folder):
-    distributed.init_process_group(
-        "gloo", f"file://{folder}/store", datetime.timedelta(seconds=60), world_size=2, rank=rank
-    )
+def save_results(device, folder):
+    rank = distributed.get_rank()
     torch.save([train(device, *setting, rank) for setting in SETTINGS], folder / f"{rank}.pt")
     torch.save(fused_gradients(device, rank), folder / f"fused{rank}.pt")
-    distributed.destroy_process_group()
 
 
-def test_two_ranks_train_as_one_process_does(device, tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    torch.multiprocessing.spawn(run_rank, (device, tmp_path), nprocs=2)
+def test_two_ranks_train_as_one_process_does(device, tmp_path):
+    run_ranks(save_results, 2, device, tmp_path)
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
     torch.testing.assert_close(first, second, rtol=0, atol=0)
     fused = torch.load(tmp_path / "fused0.pt")

@@ -1,12 +1,16 @@
 import pytest
 import torch
 
-from benchmarks import plain_torch
 from onepass.isp import PPISP, apply, invert
 from support import as_float64, assert_near, camera_tables, golden_module, radiance
+from tests.isp import reference
+from tests.isp.camera_row import camera_row
 
 BOTH = {"camera_idx": 1, "frame_idx": 2}
 INDICES = [BOTH, {"camera_idx": 0}, {"frame_idx": 3}, {}]
+
+
+ROWS = [camera_row("invert", invert, reference.inverse_camera)]
 
 
 def assert_round_trip(rgb, tables, **options):
@@ -48,7 +52,7 @@ def test_gradients_on_both_arms_and_beside_clipped_channels(indices, device):
         photo[::3, :, 0], photo[:, ::4, 2] = 1, 0
     args = [photo.to(device).requires_grad_(), *camera_tables(device)]
     exact, upstream = [as_float64(arg) for arg in args], torch.rand(21, 34, 3)
-    out, expected = invert(*args, **indices), plain_torch.inverse_camera(*exact, **indices)
+    out, expected = invert(*args, **indices), reference.inverse_camera(*exact, **indices)
     assert_near(out, expected)
     grads = torch.autograd.grad(out, args, upstream.to(device))
     wanted = torch.autograd.grad(expected, exact, upstream.double(), materialize_grads=True)

@@ -8,7 +8,6 @@ import pytest
 import torch
 from torch import nn
 
-from benchmarks import plain_torch
 from onepass.isp import PPISP, PPISPConfig, apply, exif_exposures
 from support import (
     as_float64,
@@ -19,6 +18,7 @@ from support import (
     radiance,
     unsettled,
 )
+from tests.isp import reference
 
 STAGES = "exposure", "vignetting", "color", "crf"
 TABLES_ONLY = PPISPConfig(use_controller=False)
@@ -121,7 +121,7 @@ def test_each_weight_of_the_regulariser_has_its_own_term(term, scale, device):
     for table in tables(module):
         nn.init.normal_(table, std=scale)
     exact = [as_float64(table) for table in tables(module)]
-    expected = plain_torch.regularizer(exact, [0.7 * (index == term) for index in range(6)])
+    expected = reference.regularizer(exact, [0.7 * (index == term) for index in range(6)])
     loss = module.get_regularization_loss()
     assert_near(loss, expected)
     wanted = torch.autograd.grad(expected, exact)

@@ -1,11 +1,87 @@
 import pytest
 import torch
 
-from benchmarks import plain_torch
+from contract_row import Row, assert_all_blocks_equal
 from onepass.isp import photometric_loss, ssim
-from support import LAYOUTS, as_float64, assert_near, golden_module
+from support import (
+    LAYOUTS,
+    as_float64,
+    assert_near,
+    golden_module,
+    radiance,
+)
+from tests.isp import reference
 
 PADDINGS = pytest.mark.parametrize("padding", ["valid", "same"])
+
+
+def make_pair(size, device, dtype):
+    pred = radiance(size, 13, 19, 3, device=device, dtype=dtype)
+    return [pred, torch.rand(size, 13, 19, 3).to(device, dtype)]
+
+
+def masked(function):
+    return lambda pred, target: function(pred, target, mask=target[..., 0] > 0.125)
+
+
+def bad_pair(args):
+    pred, target = args
+    return [
+        ([pred[..., :2], target], ValueError, r"pred has shape \[5, 13, 19, 2\], .* channels last"),
+        ([pred.double(), target], TypeError, "pred has dtype float64, expected float32"),
+        ([pred[:, :10], target[:, :10]], ValueError, r"pred .* \[5, 10, 19, 3\], .* 11 or more"),
+        ([pred, target[:, :12]], ValueError, r"target .* \[5, 12, 19, 3\], expected \[5, 13, 19"),
+        ([pred, target[:2]], ValueError, r"target has shape \[2, 13, 19, 3\], expected \[5,"),
+        ([pred, target.int()], TypeError, "target has dtype int32, expected .* or uint8"),
+        ([pred, target.to("meta")], ValueError, "target is on meta, expected .* like pred"),
+        ([pred, target.clone().requires_grad_()], ValueError, "target requires a gradient"),
+    ]
+
+
+def with_far_rows(image, elements):
+    """The last rows start past `elements`."""
+    stride = elements // (len(image) - 20)
+    rows = image.new_empty(len(image), stride)[:, : image[0].numel()]
+    return rows.view(image.shape).copy_(image)
+
+
+def huge_pair(elements, device):
+    """The float32 gradient takes all the memory allowed, so reading and writing take turns."""
+    pred = radiance(509, 1031, 3, device=device, dtype=torch.bfloat16).detach()
+    target = torch.randint(256, pred.shape, device=device, dtype=torch.uint8)
+    mask = target[..., 0] > 30
+
+    def run(*images, with_gradient):
+        return torch.ops.onepass.isp_photometric(*images, 0.2, "same", with_gradient)
+
+    expected, expected_gradient = run(pred, target, mask, with_gradient=True)
+    spread = [with_far_rows(tensor, elements) for tensor in (pred, target, mask)]
+    assert run(*spread, with_gradient=False)[0] == expected
+    del spread
+
+    count = elements // pred.numel() + 2
+    views = [tensor.expand(count, *tensor.shape) for tensor in (pred, target, mask)]
+    gradient = run(*views, with_gradient=True)[1]
+    assert_near(gradient[0] * count, expected_gradient)
+    assert_all_blocks_equal(gradient, gradient[0])
+    if device == "cuda":
+        grad = torch.ops.onepass.isp_photometric_backward(expected, gradient, views[0])
+        assert_all_blocks_equal(grad, (gradient[0] * expected).bfloat16())
+
+
+ROWS = [
+    Row(
+        "photometric_loss",
+        ("isp_photometric", "isp_photometric_backward"),
+        make_pair,
+        masked(photometric_loss),
+        masked(reference.photometric_loss),
+        bad_pair,
+        huge_pair,
+        loss_like=True,
+        gpu_gib=26,
+    ),
+]
 
 
 def pair(*shape, device):
@@ -23,7 +99,7 @@ def assert_matches_float64(pred, target, mask=None, tolerance=None, **options):
     actual = with_gradient(photometric_loss, pred, target, mask=mask, **options)
     mask = None if mask is None else mask.cpu()
     expected = with_gradient(
-        plain_torch.photometric_loss, as_float64(pred), target.cpu(), mask=mask, **options
+        reference.photometric_loss, as_float64(pred), target.cpu(), mask=mask, **options
     )
     for result, wanted in zip(actual, expected, strict=True):
         assert_near(result, wanted, tolerance)

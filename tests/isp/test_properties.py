@@ -5,10 +5,10 @@ from functools import partial
 
 import torch
 
-from benchmarks import plain_torch
 from drawing import DTYPES, F32, seeded
 from onepass import isp
 from support import camera_tables, controller_parameters
+from tests.isp import reference as isp_reference
 
 TABLES = "exposure", "vignetting", "color", "crf"
 WEIGHTS = "exposure_mean", "vig_center", "vig_channel", "vig_non_pos", "color_mean", "crf_channel"
@@ -75,10 +75,10 @@ def draw_rgb(draw, shape, may_clip=False):
 def inverse_camera(photo, exposure, vignetting, color, crf, *, pixel_coords, resolution, **rows):
     """Adds coordinates to the reference. Vignetting is the last stage to be undone."""
     if pixel_coords is None or rows["camera_idx"] is None:
-        return plain_torch.inverse_camera(photo, exposure, vignetting, color, crf, **rows)
-    lit = plain_torch.inverse_camera(photo, exposure, 0 * vignetting, color, crf, **rows)
+        return isp_reference.inverse_camera(photo, exposure, vignetting, color, crf, **rows)
+    lit = isp_reference.inverse_camera(photo, exposure, 0 * vignetting, color, crf, **rows)
     resolution = resolution or photo.shape[1::-1]
-    return lit / plain_torch._falloff(vignetting[rows["camera_idx"]], pixel_coords, resolution)
+    return lit / isp_reference._falloff(vignetting[rows["camera_idx"]], pixel_coords, resolution)
 
 
 def image_by_image(function, rgb, coords, resolution, settings):
@@ -122,7 +122,7 @@ def check_stages(draw, function, formula):
 
 @seeded
 def test_apply(draw):
-    check_stages(draw, isp.apply, plain_torch.camera)
+    check_stages(draw, isp.apply, isp_reference.camera)
 
 
 @seeded
@@ -152,14 +152,14 @@ def draw_padding(draw):
 def reference_ssim(pred, target, mask, **options):
     if pred.numel() == 0:
         return pred.new_ones(())
-    return plain_torch.ssim(pred, target, mask=None if mask is None else mask != 0, **options)
+    return isp_reference.ssim(pred, target, mask=None if mask is None else mask != 0, **options)
 
 
 def reference_loss(pred, target, mask, **options):
     if pred.numel() == 0 or (mask is not None and not mask.any()):
         return pred.new_zeros(())
     mask = None if mask is None else mask != 0
-    return plain_torch.photometric_loss(pred, target, mask=mask, **options)
+    return isp_reference.photometric_loss(pred, target, mask=mask, **options)
 
 
 def check_comparison(draw, function, reference, **choices):
@@ -210,7 +210,7 @@ def draw_prior(draw, shape):
 
 def predict(image, number, prior, weights):
     own = image.new_zeros(()) if prior is None else prior.flatten()[number % prior.numel()]
-    return plain_torch.controller(image, own, weights)
+    return isp_reference.controller(image, own, weights)
 
 
 @seeded
@@ -239,7 +239,7 @@ def draw_weights(draw):
 
 
 def reference_regularizer(config, tables):
-    return plain_torch.regularizer(tables, [max(getattr(config, name), 0) for name in WEIGHTS])
+    return isp_reference.regularizer(tables, [max(getattr(config, name), 0) for name in WEIGHTS])
 
 
 @seeded
@@ -287,7 +287,7 @@ class ModuleCase:
             rgb, exposure, vignetting, color, crf = (
                 tensor.detach() for tensor in (rgb, exposure, vignetting, color, crf)
             )
-        seen = plain_torch.seen_by_controller(rgb, None if mask is None else mask != 0)
+        seen = isp_reference.seen_by_controller(rgb, None if mask is None else mask != 0)
 
         def settings(number, _):
             image = seen[number] if seen.dim() == 4 else seen
@@ -301,7 +301,7 @@ class ModuleCase:
             return (stops[None], vignetting, offsets[None], crf), camera, 0
 
         resolution = self.where.get("resolution")
-        return image_by_image(plain_torch.camera, rgb, coords, resolution, settings)
+        return image_by_image(isp_reference.camera, rgb, coords, resolution, settings)
 
 
 @seeded

@@ -3,9 +3,9 @@ import torch
 from matplotlib.figure import Figure
 from PIL import Image
 
-from benchmarks import plain_torch
 from onepass.isp import PPISP, PPISPConfig, export_report
 from support import run_python, unsettled
+from tests.isp import reference
 
 
 def module_with(cameras, frames, device="cpu"):
@@ -41,12 +41,12 @@ def test_the_curves_are_the_cameras_own(pages, tmp_path):
     page, (_, vignetting, color, crf) = list(pages)[1], module.parameters()
 
     light, response = curves(page, "Response")
-    expected = plain_torch._respond(light[:, None].expand(-1, 3), crf[1])
+    expected = reference._respond(light[:, None].expand(-1, 3), crf[1])
     torch.testing.assert_close(response, expected)
     radius, falloff = curves(page, "Vignetting")
     powers = radius[:, None] ** torch.tensor([2, 4, 6])
     torch.testing.assert_close(falloff, 1 + powers @ vignetting[1, :, 2:].T)
-    red, green, blue = plain_torch._recolour(torch.ones(3), color[0])
+    red, green, blue = reference._recolour(torch.ones(3), color[0])
     drift = curves(page, "Colour drift of grey")[1][0]
     torch.testing.assert_close(drift, torch.stack([red / green, blue / green]).log2())
 

@@ -11,11 +11,11 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from benchmarks import plain_torch
 from onepass import optim
 from onepass.isp import PPISP, PPISPConfig, photometric_loss, ssim
 from onepass.memory import leak_check
 from support import as_trained, assert_near, assert_same_state, golden_module, radiance, unsettled
+from tests.isp import reference as isp_reference
 
 PHASES = {
     "tables": PPISPConfig(use_controller=False),
@@ -82,11 +82,14 @@ def test_indices_may_be_tensors(module, device, cameras, frames):
 
 def test_a_masked_crop_with_depth(module, device):
     rgbd = radiance(1, 9, 130, 4, device=device)
-    where = {"pixel_coords": plain_torch.pixel_centres(9, 130, rgbd) + 20, "resolution": (200, 50)}
+    where = {
+        "pixel_coords": isp_reference.pixel_centres(9, 130, rgbd) + 20,
+        "resolution": (200, 50),
+    }
     mask = torch.rand(1, 9, 130, device=device) > 0.3
     # The module's forward knows no mask, so this shows its controller what the loss's sees. On
     # this grid, sums are exact in any order.
-    rgbd = plain_torch.seen_by_controller(
+    rgbd = isp_reference.seen_by_controller(
         (256 * rgbd.detach()).round() / 256, mask
     ).requires_grad_()
     assert_fused_matches_parts(module, rgbd, mask, "same", camera_idx=1, frame_idx=0, **where)

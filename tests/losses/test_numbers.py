@@ -6,9 +6,9 @@ from functools import partial
 import pytest
 import torch
 
-from benchmarks import plain_torch
 from onepass import losses
 from support import as_float64, assert_near
+from tests.losses import reference as loss_reference
 
 LOSS = {"logit_scale": 0.7, "softcap": 3.0, "label_smoothing": 0.2, "z_loss": 0.01}
 LOGPROBS = {"logit_scale": -0.7, "softcap": 3.0, "temperature": 0.8}
@@ -29,7 +29,7 @@ def total_of(results):
 
 def reference_loss(logits, target, label_smoothing=0.0, logit_scale=1.0, **options):
     """torch takes the smoothing as a number, and the loss is linear in it."""
-    loss = partial(plain_torch.cross_entropy, logits * logit_scale, target, **options)
+    loss = partial(loss_reference.cross_entropy, logits * logit_scale, target, **options)
     return torch.lerp(loss(), loss(label_smoothing=1.0), torch.as_tensor(label_smoothing).double())
 
 
@@ -75,7 +75,7 @@ def test_cross_entropy_gives_their_gradients(numbers, reduction, device, dtype):
 def test_logprobs_give_their_gradients(numbers, device, dtype):
     hidden, head, target = make(device, dtype)
     function = partial(losses.token_logprobs, return_entropy=True)
-    assert_learns(function, plain_torch.token_logprobs, [hidden @ head.T, target], numbers)
+    assert_learns(function, loss_reference.token_logprobs, [hidden @ head.T, target], numbers)
 
 
 @pytest.mark.parametrize("cap", [None, 2**17, 2**15])
@@ -87,7 +87,7 @@ def test_the_linear_losses_give_their_gradients(is_frozen, cap, device, dtype):
     logprobs = partial(losses.linear_token_logprobs, max_workspace_bytes=cap, return_entropy=True)
     product = torch.nn.functional.linear
     assert_learns(loss, reference_loss, tensors, without_cap(LOSS), product)
-    assert_learns(logprobs, plain_torch.token_logprobs, tensors, LOGPROBS, product)
+    assert_learns(logprobs, loss_reference.token_logprobs, tensors, LOGPROBS, product)
 
 
 @pytest.mark.parametrize("softcap", [None, 30.0])

@@ -6,9 +6,9 @@ from functools import partial
 import pytest
 import torch
 
-from benchmarks import plain_torch
 from onepass import losses
 from support import as_float64, assert_near, product_tolerance
+from tests.losses import reference as loss_reference
 
 LOGPROBS = {"return_entropy": True}
 
@@ -40,7 +40,9 @@ def test_equal_logits_at_any_level(level, scale, device):
     logits = torch.full((3, 40_003), level, device=device, requires_grad=True)
     target = torch.tensor([0, 5, 40_002])
     options = {"logit_scale": scale, "label_smoothing": 0.1}
-    expected = step(partial(plain_torch.cross_entropy, **options), [as_float64(0 * logits)], target)
+    expected = step(
+        partial(loss_reference.cross_entropy, **options), [as_float64(0 * logits)], target
+    )
     actual = step(partial(losses.cross_entropy, **options), [logits], target)
     for result, wanted in zip(actual, expected, strict=True):
         assert_near(result, wanted)
@@ -62,7 +64,7 @@ def test_every_loss_of_logits(offset, classes, device, dtype):
             ("token_logprobs", logprobs, LOGPROBS, {}),
         ]
         for name, options, ours, theirs in cases:
-            reference = partial(getattr(plain_torch, name), **options, **theirs)
+            reference = partial(getattr(loss_reference, name), **options, **theirs)
             expected = step(reference, [as_float64(exact - offset)], target)
             actual = step(partial(getattr(losses, name), **options, **ours), [logits], target)
             for result, wanted in zip(actual, expected, strict=True):
@@ -73,7 +75,7 @@ def test_only_the_z_loss_sees_the_offset(device):
     exact, spacing = steps_around(1.5 * 2**30, torch.float32, (4, 300))
     logits, target = exact.float().to(device).requires_grad_(), torch.randint(300, (4,))
     options = {"logit_scale": 0.7 / spacing, "label_smoothing": 0.1, "z_loss": 1e-14}
-    expected = step(partial(plain_torch.cross_entropy, **options), [as_float64(exact)], target)
+    expected = step(partial(loss_reference.cross_entropy, **options), [as_float64(exact)], target)
     actual = step(partial(losses.cross_entropy, **options), [logits], target)
     for result, wanted in zip(actual, expected, strict=True):
         assert_near(result, wanted)
@@ -101,7 +103,7 @@ def test_every_loss_of_a_head(cap, classes, device, dtype):
     for name, options, ours in cases:
         leaves = [head.requires_grad_(), bias.requires_grad_()]
         centred = [as_float64(head), as_float64(0 * bias)]
-        reference = partial(call, getattr(plain_torch, name), hidden.double(), **options)
+        reference = partial(call, getattr(loss_reference, name), hidden.double(), **options)
         function = partial(call, getattr(losses, name), hidden, **options, **ours)
         actual = step(partial(function, max_workspace_bytes=cap), leaves, target)
         for result, wanted in zip(actual, step(reference, centred, target), strict=True):
@@ -113,5 +115,5 @@ def test_a_masked_class_of_weight_zero_adds_no_smoothing(device):
     logits[:, :300], weight[:300] = -math.inf, 0
     target = torch.randint(300, 1000, (4,), device=device)
     options = {"weight": weight, "label_smoothing": 0.1}
-    expected = plain_torch.cross_entropy(logits.clamp(min=-1e3), target, **options)
+    expected = loss_reference.cross_entropy(logits.clamp(min=-1e3), target, **options)
     assert_near(losses.cross_entropy(logits, target, **options), expected)

@@ -4,16 +4,13 @@ import os
 import re
 import shutil
 import subprocess
-from functools import partial
 from pathlib import Path
 
 import pytest
-import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from benchmarks import plain_torch
-from onepass import losses
-from support import TOLERANCE, as_float64, assert_near, run_python
+from support import run_python
+from tests.losses.half_products import check_half_products
 
 ROOT = Path(__file__).parents[2]
 SOURCES = Path(__file__).with_name("other_gpus")
@@ -41,31 +38,6 @@ def test_that_kernel_has_every_instruction_that_could():
     risky = re.compile(r'"[^"\n]*(\.async\.bulk|\b(st|red)\.async|shared::cluster)')
     users = [path.name for path in (ROOT / "cuda").rglob("*.cu*") if risky.search(path.read_text())]
     assert users == ["cluster.cuh"]
-
-
-def check_half_products(device):
-    """Every kind of product: with a bias, scaled, added to, transposed and of an odd width."""
-    for dtype, cap, reduction in (
-        (torch.bfloat16, None, "mean"),
-        (torch.bfloat16, 2_600_000, "mean"),
-        (torch.bfloat16, 400_000, "mean"),
-        (torch.bfloat16, None, "none"),
-        (torch.float16, None, "mean"),
-    ):
-        leaves = torch.randn(5, 400, 48), torch.randn(1003, 48) / 7, torch.randn(1003)
-        leaves = [leaf.to(device, dtype).requires_grad_() for leaf in leaves]
-        target = torch.randint(1003, (5, 400))
-
-        def step(function, hidden, head, bias, target=target, reduction=reduction):
-            loss = function(
-                hidden, head, target.to(head.device), linear_bias=bias, reduction=reduction
-            )
-            return loss, *torch.autograd.grad(37 * loss.sum(), (hidden, head, bias))
-
-        actual = step(partial(losses.linear_cross_entropy, max_workspace_bytes=cap), *leaves)
-        expected = step(plain_torch.linear_cross_entropy, *map(as_float64, leaves))
-        for result, wanted in zip(actual, expected, strict=True):
-            assert_near(result, wanted, 1.5 * TOLERANCE[dtype])
 
 
 class HalfPrecision(TorchDispatchMode):
@@ -103,8 +75,8 @@ def test_they_do_when_cublas_offers_no_algorithm(tmp_path):
         f"""
 import ctypes, sys
 sys.path += {[str(ROOT), str(ROOT / "tests/helpers")]}
-from tests.losses import test_other_gpus
-test_other_gpus.check_half_products("cuda")
+from tests.losses.half_products import check_half_products
+check_half_products("cuda")
 assert ctypes.CDLL("{library}").count_refusals() > 0
 """,
         env=os.environ | {"LD_PRELOAD": preloaded},

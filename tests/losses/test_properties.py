@@ -6,10 +6,10 @@ from functools import partial
 import pytest
 import torch
 
-from benchmarks import plain_torch
 from drawing import DTYPES, F32, seeded
 from onepass import losses
 from support import product_tolerance
+from tests.losses import reference as loss_reference
 
 LOGIT_OPTIONS = {"softcap": [2.0, 30.0], "logit_scale": [0.3, 1.4, -0.8]}
 LOSS_OPTIONS = LOGIT_OPTIONS | {
@@ -67,7 +67,7 @@ def test_cross_entropy(draw):
     is_kept = tensors["target"] != options.get("ignore_index", -100)
     if not is_kept.any() and options.get("reduction") != "none":
         options["reduction"] = "sum"  # the mean of nothing is 0, where torch's is NaN
-    (loss,) = draw.check(ours, partial(plain_torch.cross_entropy, **options), tensors)
+    (loss,) = draw.check(ours, partial(loss_reference.cross_entropy, **options), tensors)
     assert loss.dtype == F32
 
 
@@ -78,7 +78,7 @@ def test_token_logprobs(draw):
     own = draw.options(return_entropy=[True], inplace_backward=[True])
     results = draw.check(
         partial(losses.token_logprobs, **options, **own),
-        partial(logprobs_of, plain_torch.token_logprobs, "return_entropy" in own, **options),
+        partial(logprobs_of, loss_reference.token_logprobs, "return_entropy" in own, **options),
         tensors,
     )
     assert all(result.dtype == F32 for result in results)
@@ -125,7 +125,7 @@ def draw_head(draw):
 
 def head_logprobs(input, target, **arguments):
     """The reference slices the last dimension of the targets, which a lone token lacks."""
-    results = plain_torch.linear_token_logprobs(input[None], target=target[None], **arguments)
+    results = loss_reference.linear_token_logprobs(input[None], target=target[None], **arguments)
     return [result[0] for result in results]
 
 
@@ -168,7 +168,7 @@ def test_linear_cross_entropy(draw):
         given = {"weight": weight, "token_weight": token_weight, "normalizer": normalizer} | options
         if not is_counted.any() and options.get("reduction") != "none":
             given["reduction"] = "sum"  # the mean of nothing is 0, where torch's is NaN
-        loss = plain_torch.linear_cross_entropy(target=target.long(), **head, **given)
+        loss = loss_reference.linear_cross_entropy(target=target.long(), **head, **given)
         if not has_stats:
             return loss
         names = options.keys() & {*LOGIT_OPTIONS, "ignore_index", "shift"}

@@ -6,14 +6,87 @@ from functools import partial
 import pytest
 import torch
 
-from benchmarks import plain_torch
+from contract_row import Row, repeated, replaced
+from onepass import losses
 from onepass.losses import linear_token_logprobs, token_logprobs
-from support import as_float64, assert_near, product_tolerance
+from support import (
+    as_float64,
+    assert_near,
+    product_tolerance,
+)
+from tests.losses import reference as loss_reference
 
 OPTIONS = [
     {},
     {"temperature": 0.6, "ignore_index": 7},
     {"temperature": 1.7, "softcap": 4.0, "logit_scale": 1.3},
+]
+
+
+def make_logits(size, device, dtype):
+    target = torch.randint(1001, (size, 3))
+    target[1::2, 1] = -100
+    return [(3 * torch.randn(size, 3, 1001)).to(device, dtype).requires_grad_(), target.to(device)]
+
+
+def with_entropy(module, logits, target, **options):
+    logprobs, entropy = module.token_logprobs(
+        logits, target, temperature=0.8, softcap=8.0, logit_scale=0.7, **options
+    )
+    return torch.stack([logprobs, entropy], dim=-1)
+
+
+def make_learnt(size, device, dtype):
+    return [*make_logits(size, device, dtype), torch.tensor(0.8, device=device).requires_grad_()]
+
+
+def learnt_logprobs(logits, target, temperature):
+    return losses.token_logprobs(logits, target, temperature=temperature)
+
+
+def reference_learnt(logits, target, temperature):
+    return loss_reference.token_logprobs(logits, target, temperature=temperature)[0]
+
+
+def huge_learnt(elements, device):
+    block = torch.randn(61, 50_264, device=device, dtype=torch.bfloat16)
+    labels = torch.randint(50_264, (61,), device=device)
+    temperature = torch.tensor(0.8, device=device, requires_grad=True)
+    (expected,) = torch.autograd.grad(
+        learnt_logprobs(block, labels, temperature).sum(), temperature
+    )
+    logits = repeated(block, elements)
+    target = labels.new_full(logits.shape[:2], -100)
+    target[[0, len(target) // 2 + 1, -1]] = labels
+    (actual,) = torch.autograd.grad(learnt_logprobs(logits, target, temperature).sum(), temperature)
+    assert_near(actual, 3 * expected)
+
+
+def bad_logits(args):
+    return [(replaced(args, 1, args[1][1:]), ValueError, "token_logprobs: target has shape")]
+
+
+ROWS = [
+    Row(
+        "token_logprobs",
+        ("cross_entropy", "cross_entropy_backward"),
+        make_logits,
+        partial(with_entropy, losses, return_entropy=True),
+        partial(with_entropy, loss_reference),
+        bad_logits,
+        None,
+        loss_like=True,
+    ),
+    Row(
+        "learnt temperature",
+        ("cross_entropy", "cross_entropy_backward", "cross_entropy_numbers_backward"),
+        make_learnt,
+        learnt_logprobs,
+        reference_learnt,
+        bad_logits,
+        huge_learnt,
+        loss_like=True,
+    ),
 ]
 
 
@@ -33,7 +106,7 @@ def test_any_upstream_gradient_of_either_result(classes, options, device, dtype)
     target[0, 1] = options.get("ignore_index", -100)
     first, second = 100 * torch.randn(2, 2, 5)
     ours = partial(token_logprobs, return_entropy=True, **options)
-    reference = partial(plain_torch.token_logprobs, **options)
+    reference = partial(loss_reference.token_logprobs, **options)
     for upstreams in ((first, second), (first, None), (None, second)):
         expected = step(reference, [as_float64(logits)], target, upstreams)
         for result, wanted in zip(step(ours, [logits], target, upstreams), expected, strict=True):
@@ -56,7 +129,7 @@ def test_from_a_head(cap, options, device, dtype):
         return function(hidden, head, target, linear_bias=bias, shift=1, **options, **extra)
 
     ours = partial(call, linear_token_logprobs, return_entropy=True, max_workspace_bytes=cap)
-    reference = partial(call, plain_torch.linear_token_logprobs)
+    reference = partial(call, loss_reference.linear_token_logprobs)
     for upstreams in ((first, second), (None, second)):
         expected = step(reference, [as_float64(leaf) for leaf in leaves], target, upstreams)
         for result, wanted in zip(step(ours, leaves, target, upstreams), expected, strict=True):
@@ -75,7 +148,7 @@ def test_a_head_that_keeps_only_some_of_its_logits(device):
         actual = step(ours, leaves, target, upstreams)
     assert 64 * 1024 * 4 < max(tensor.nbytes for tensor in kept) < 64 * 2048 * 4
     exact = [as_float64(leaf) for leaf in leaves]
-    expected = step(plain_torch.linear_token_logprobs, exact, target, upstreams)
+    expected = step(loss_reference.linear_token_logprobs, exact, target, upstreams)
     for result, wanted in zip(actual, expected, strict=True):
         assert_near(result, wanted)
 

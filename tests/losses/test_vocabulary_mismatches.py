@@ -1,6 +1,5 @@
 """Ranks that share a vocabulary but were given different things all raise, and can then go on."""
 
-import datetime
 from functools import partial
 
 import pytest
@@ -9,6 +8,7 @@ from torch import distributed
 
 from onepass import losses
 from onepass.integrations.megatron import parallel_cross_entropy
+from ranks import run_ranks
 from support import assert_near
 
 SIZES = [20, 7, 13]
@@ -117,11 +117,7 @@ def check_compiled(case):
     assert_near(compiled(case.hidden, case.head, case.target), case.expected)
 
 
-def run_rank(rank, device, folder):
-    torch.set_num_threads(1)
-    distributed.init_process_group(
-        "gloo", f"file://{folder}/store", datetime.timedelta(seconds=120), len(SIZES), rank
-    )
+def check_all(device, _folder):
     for check in (
         check_what_all_losses_take,
         check_the_linear_loss,
@@ -131,9 +127,7 @@ def run_rank(rank, device, folder):
         check_compiled,
     ):
         check(Rank(device))
-    distributed.destroy_process_group()
 
 
-def test_every_rank_raises(device, tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    torch.multiprocessing.spawn(run_rank, (device, tmp_path), nprocs=len(SIZES))
+def test_every_rank_raises(device, tmp_path):
+    run_ranks(check_all, len(SIZES), device, tmp_path)

@@ -1,6 +1,5 @@
 """Two and three ranks over gloo. Each checks its shard's results against one process's."""
 
-import datetime
 from functools import partial
 
 import pytest
@@ -11,6 +10,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from onepass import losses
 from onepass.integrations.megatron import parallel_cross_entropy
+from ranks import run_ranks
 from support import assert_near
 
 CLASSES = 1003
@@ -210,11 +210,7 @@ def check_mistakes(case):
             loss(case.target.clamp(min=CLASSES))
 
 
-def run_rank(rank, ranks, device, folder):
-    torch.set_num_threads(1)
-    distributed.init_process_group(
-        "gloo", f"file://{folder}/store", datetime.timedelta(seconds=120), ranks, rank
-    )
+def check_all(device, _folder):
     checks = check_every_loss, check_two_collectives, check_shards_that_change, check_megatron
     for check in (
         *checks,
@@ -222,16 +218,14 @@ def run_rank(rank, ranks, device, folder):
         check_learnt_numbers,
         check_dtensors,
         check_mistakes,
-        *([check_compiled] if ranks == 2 else []),
+        *([check_compiled] if distributed.get_world_size() == 2 else []),
     ):
         check(Rank(device))
-    distributed.destroy_process_group()
 
 
 @pytest.mark.parametrize("ranks", [2, 3])
-def test_ranks_give_what_one_process_does(ranks, device, tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    torch.multiprocessing.spawn(run_rank, (ranks, device, tmp_path), nprocs=ranks)
+def test_ranks_give_what_one_process_does(ranks, device, tmp_path):
+    run_ranks(check_all, ranks, device, tmp_path)
 
 
 @pytest.mark.parametrize("reduce_loss", [False, True])

@@ -1,7 +1,7 @@
 """Clipping and AdamW on DTensors and FSDP2, with ranks over gloo, against one process."""
 
 import copy
-import datetime
+import functools
 import math
 
 import pytest
@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from onepass import optim
 from onepass.integrations import megatron
+from ranks import run_ranks
 
 OPTIONS = {"lr": 0.05, "eps": 1e-3}
 
@@ -328,24 +329,15 @@ def check_wrappers(device, _):
     check_swapped_partitions(device)
 
 
-def run_rank(rank, ranks, check, device, folder):
-    torch.set_num_threads(1)
+def seeded_alike(check, device, folder):
     torch.manual_seed(0)
-    if device == "cuda":
-        torch.cuda.set_device(0)
-    distributed.init_process_group(
-        "gloo", f"file://{folder}/store", datetime.timedelta(seconds=120), ranks, rank
-    )
     check(device, folder)
-    distributed.barrier()
-    distributed.destroy_process_group()
 
 
 @pytest.fixture
-def spawn(tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    return lambda ranks, check, device: torch.multiprocessing.spawn(
-        run_rank, (ranks, check, device, tmp_path), nprocs=ranks
+def spawn(tmp_path):
+    return lambda ranks, check, device: run_ranks(
+        functools.partial(seeded_alike, check), ranks, device, tmp_path
     )
 
 

@@ -1,72 +1,15 @@
-"""The contract suite's rows for the photometric loss, alone and behind the camera model."""
+"""The contract rows of the operator behind PPISP.loss, which test_training_step.py uses."""
 
 import torch
 
-import onepass
-from benchmarks import plain_torch
 from contract_row import Row, assert_all_blocks_equal, replaced
-from contract_rows_isp import WEIGHTS
-from support import assert_near, camera_tables, controller_parameters, radiance
-
-ops = torch.ops.onepass
-
-
-def make_pair(size, device, dtype):
-    pred = radiance(size, 13, 19, 3, device=device, dtype=dtype)
-    return [pred, torch.rand(size, 13, 19, 3).to(device, dtype)]
-
-
-def masked(function):
-    return lambda pred, target: function(pred, target, mask=target[..., 0] > 0.125)
-
-
-def bad_pair(args):
-    pred, target = args
-    return [
-        ([pred[..., :2], target], ValueError, r"pred has shape \[5, 13, 19, 2\], .* channels last"),
-        ([pred.double(), target], TypeError, "pred has dtype float64, expected float32"),
-        ([pred[:, :10], target[:, :10]], ValueError, r"pred .* \[5, 10, 19, 3\], .* 11 or more"),
-        ([pred, target[:, :12]], ValueError, r"target .* \[5, 12, 19, 3\], expected \[5, 13, 19"),
-        ([pred, target[:2]], ValueError, r"target has shape \[2, 13, 19, 3\], expected \[5,"),
-        ([pred, target.int()], TypeError, "target has dtype int32, expected .* or uint8"),
-        ([pred, target.to("meta")], ValueError, "target is on meta, expected .* like pred"),
-        ([pred, target.clone().requires_grad_()], ValueError, "target requires a gradient"),
-    ]
-
-
-def with_far_rows(image, elements):
-    """The last rows start past `elements`."""
-    stride = elements // (len(image) - 20)
-    rows = image.new_empty(len(image), stride)[:, : image[0].numel()]
-    return rows.view(image.shape).copy_(image)
-
-
-def huge_pair(elements, device):
-    """The float32 gradient takes all the memory allowed, so reading and writing take turns."""
-    pred = radiance(509, 1031, 3, device=device, dtype=torch.bfloat16).detach()
-    target = torch.randint(256, pred.shape, device=device, dtype=torch.uint8)
-    mask = target[..., 0] > 30
-
-    def run(*images, with_gradient):
-        return ops.isp_photometric(*images, 0.2, "same", with_gradient)
-
-    expected, expected_gradient = run(pred, target, mask, with_gradient=True)
-    spread = [with_far_rows(tensor, elements) for tensor in (pred, target, mask)]
-    assert run(*spread, with_gradient=False)[0] == expected
-    del spread
-
-    count = elements // pred.numel() + 2
-    views = [tensor.expand(count, *tensor.shape) for tensor in (pred, target, mask)]
-    gradient = run(*views, with_gradient=True)[1]
-    assert_near(gradient[0] * count, expected_gradient)
-    assert_all_blocks_equal(gradient, gradient[0])
-    if device == "cuda":
-        grad = ops.isp_photometric_backward(expected, gradient, views[0])
-        assert_all_blocks_equal(grad, (gradient[0] * expected).bfloat16())
+from support import REGULARIZER_WEIGHTS, assert_near, camera_tables, controller_parameters, radiance
+from tests.isp import reference
 
 
 def make_step(size, device, dtype):
-    rgb, target = make_pair(size, device, dtype)
+    rgb = radiance(size, 13, 19, 3, device=device, dtype=dtype)
+    target = torch.rand(size, 13, 19, 3).to(device, dtype)
     # With no images there are no tables either, so that the regulariser is zero too.
     tables = camera_tables(device, frames=size, cameras=size)
     frames = torch.arange(size, device=device)
@@ -76,7 +19,9 @@ def make_step(size, device, dtype):
 def call_step(rgb, exposure, vignetting, color, crf, cameras, frames, target, *controller):
     prior, *parameters = controller or [None]
     camera = rgb, exposure, vignetting, color, crf, None, cameras, frames, -1, -1, []
-    return ops.isp_camera_loss(*camera, parameters, prior, target, None, 0.3, "same", WEIGHTS)[0]
+    return torch.ops.onepass.isp_camera_loss(
+        *camera, parameters, prior, target, None, 0.3, "same", REGULARIZER_WEIGHTS
+    )[0]
 
 
 def reference_step(rgb, exposure, vignetting, color, crf, cameras, frames, target, *controller):
@@ -85,14 +30,12 @@ def reference_step(rgb, exposure, vignetting, color, crf, cameras, frames, targe
         own = exposure[frame], color[frame]
         if controller and camera >= 0:
             prior, weights = controller[0][image], controller[1 + 16 * camera :][:16]
-            own = plain_torch.controller(rgb[image].detach(), prior, weights)
+            own = reference.controller(rgb[image].detach(), prior, weights)
         tables = own[0][None], vignetting, own[1][None], crf
         camera = camera if camera >= 0 else None
-        photos.append(plain_torch.camera(rgb[image], *tables, camera_idx=camera, frame_idx=0))
-    loss = plain_torch.photometric_loss(
-        torch.stack(photos), target, ssim_weight=0.3, padding="same"
-    )
-    return loss + plain_torch.regularizer((exposure, vignetting, color, crf), WEIGHTS)
+        photos.append(reference.camera(rgb[image], *tables, camera_idx=camera, frame_idx=0))
+    loss = reference.photometric_loss(torch.stack(photos), target, ssim_weight=0.3, padding="same")
+    return loss + reference.regularizer((exposure, vignetting, color, crf), REGULARIZER_WEIGHTS)
 
 
 def bad_step(args):
@@ -119,8 +62,8 @@ def huge_step(elements, device):
 
     def run(images):
         camera = images, *tables, None, None, None, 1, 2, []
-        loss, _, photo, *_ = ops.isp_camera_loss(
-            *camera, [], None, target, None, 0.2, "same", WEIGHTS
+        loss, _, photo, *_ = torch.ops.onepass.isp_camera_loss(
+            *camera, [], None, target, None, 0.2, "same", REGULARIZER_WEIGHTS
         )
         return loss, photo
 
@@ -149,18 +92,8 @@ def make_predicted_step(size, device, dtype):
 
 OPERATORS = "isp_camera_loss", "isp_camera_loss_backward"
 
-LOSS_ROWS = [
-    Row(
-        "photometric_loss",
-        ("isp_photometric", "isp_photometric_backward"),
-        make_pair,
-        masked(onepass.isp.photometric_loss),
-        masked(plain_torch.photometric_loss),
-        bad_pair,
-        huge_pair,
-        loss_like=True,
-        gpu_gib=26,
-    ),
+
+ROWS = [
     Row(
         "camera_loss",
         OPERATORS,

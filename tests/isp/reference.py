@@ -1,11 +1,10 @@
-"""The operators' formulas in plain torch.
+"""The camera's formulas in plain torch, for the modules that share them.
 
-In float32 they are what benchmarks compare against; in float64, the tests' reference. They share
+In float64 they are the tests' reference; in float32, what benchmarks compare against. They share
 no derivation with the kernels: the homography comes from a linear solve, gradients from autograd.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -226,108 +225,3 @@ def photometric_loss(
     l1 = errors.mean() if mask is None else errors[mask.expand(pred.shape[:-1])].mean()
     similarity = ssim(pred, target, mask=mask, padding=padding)
     return (1 - ssim_weight) * l1 + ssim_weight * (1 - similarity)
-
-
-def cross_entropy(
-    input: Tensor,
-    target: Tensor,
-    *,
-    weight: Tensor | None = None,
-    ignore_index: int = -100,
-    reduction: str = "mean",
-    label_smoothing: float = 0.0,
-    z_loss: float = 0.0,
-    softcap: float | None = None,
-    logit_scale: float = 1.0,
-) -> Tensor:
-    """`onepass.losses.cross_entropy`. Like it, this computes in float32 at least."""
-    logits = input.reshape(-1, input.shape[-1]).to(torch.promote_types(input.dtype, torch.float32))
-    labels = target.reshape(-1).long()
-    if logit_scale != 1:
-        logits = logits * logit_scale
-    if softcap is not None:
-        logits = softcap * torch.tanh(logits / softcap)
-    loss = functional.cross_entropy(
-        logits,
-        labels,
-        weight,
-        ignore_index=ignore_index,
-        reduction=reduction,
-        label_smoothing=label_smoothing,
-    )
-    if z_loss:
-        is_kept = labels != ignore_index
-        penalty = z_loss * logits.logsumexp(-1).square() * is_kept
-        if reduction == "mean":
-            penalty = penalty / is_kept.sum()
-        loss = loss + (penalty if reduction == "none" else penalty.sum())
-    return loss.view(target.shape) if reduction == "none" else loss
-
-
-def _shifted_logits(
-    input: Tensor, linear_weight: Tensor, linear_bias: Tensor | None, shift: int
-) -> Tensor:
-    return functional.linear(input[..., :-shift, :] if shift else input, linear_weight, linear_bias)
-
-
-def linear_cross_entropy(
-    input: Tensor,
-    linear_weight: Tensor,
-    target: Tensor,
-    *,
-    linear_bias: Tensor | None = None,
-    token_weight: Tensor | None = None,
-    normalizer: float | Tensor | None = None,
-    shift: int = 0,
-    **options: Any,  # noqa: ANN401
-) -> Tensor:
-    """`onepass.losses.linear_cross_entropy`, with all of the logits at once."""
-    logits = _shifted_logits(input, linear_weight, linear_bias, shift)
-    target = target[..., shift:] if shift else target
-    if token_weight is None and normalizer is None:
-        return cross_entropy(logits, target, **options)
-
-    reduction, weight = options.pop("reduction", "mean"), options.get("weight")
-    is_kept = target != options.get("ignore_index", -100)
-    counted = is_kept * (1 if token_weight is None else token_weight[..., shift:])
-    total: Tensor = cross_entropy(logits, target, reduction="none", **options) * counted
-    options["z_loss"] = 0
-    plain: Tensor = cross_entropy(logits, target, reduction="none", **options) * counted
-    penalty = total - plain
-    if normalizer is not None:
-        plain, penalty = plain / normalizer, penalty / normalizer
-    elif reduction == "mean":
-        weighted = counted if weight is None else counted * weight[target * is_kept]
-        plain, penalty = plain / weighted.sum(), penalty / counted.sum()
-    return plain + penalty if reduction == "none" else (plain + penalty).sum()
-
-
-def token_logprobs(
-    input: Tensor,
-    target: Tensor,
-    *,
-    temperature: float = 1.0,
-    ignore_index: int = -100,
-    softcap: float | None = None,
-    logit_scale: float = 1.0,
-) -> tuple[Tensor, Tensor]:
-    """`onepass.losses.token_logprobs`, with the entropy."""
-    logits = input.to(torch.promote_types(input.dtype, torch.float32)) * logit_scale
-    if softcap is not None:
-        logits = softcap * torch.tanh(logits / softcap)
-    logprobs, is_kept = (logits / temperature).log_softmax(-1), target != ignore_index
-    chosen = logprobs.gather(-1, (target * is_kept)[..., None])[..., 0]
-    return chosen * is_kept, -(logprobs.exp() * logprobs).sum(-1) * is_kept
-
-
-def linear_token_logprobs(
-    input: Tensor,
-    linear_weight: Tensor,
-    target: Tensor,
-    *,
-    linear_bias: Tensor | None = None,
-    shift: int = 0,
-    **options: Any,  # noqa: ANN401
-) -> tuple[Tensor, Tensor]:
-    logits = _shifted_logits(input, linear_weight, linear_bias, shift)
-    return token_logprobs(logits, target[..., shift:], **options)
