@@ -11,6 +11,8 @@ option(ONEPASS_TOOL "Build onepass-isp" ${is_plain_cmake})
 option(ONEPASS_TORCH "Build onepass::torch, for the torch that Python has" ${is_pip})
 cmake_dependent_option(ONEPASS_KERNELS "Build onepass::kernels" OFF "NOT ONEPASS_TORCH" ON)
 set(ONEPASS_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO where that is possible")
+set(ONEPASS_CAMERA_KERNELS "" CACHE FILEPATH
+  "The camera_kernels.cmake of a finished build of the package, whose kernels the tool then links")
 option(ONEPASS_TESTS "Build the C++ tests" OFF)
 option(ONEPASS_WERROR "Treat warnings as errors" OFF)
 
@@ -42,14 +44,19 @@ if(ONEPASS_TESTS)
 endif()
 
 # The kernels that the tool needs, apart so that it does not wait for the others to compile.
-add_library(onepass_camera_kernels STATIC
-  src/onepass/core/cpu_isa.cpp
-  src/onepass/isp/apply_cpu.cpp
-  src/onepass/isp/recast_cpu.cpp)
-target_include_directories(onepass_camera_kernels PUBLIC src)
-onepass_add_simd_sources(onepass_camera_kernels
-  src/onepass/isp/apply_simd.cpp
-  src/onepass/isp/recast_simd.cpp)
+file(GLOB camera_sources CONFIGURE_DEPENDS RELATIVE "${PROJECT_SOURCE_DIR}"
+  src/onepass/core/cpu_isa.cpp src/onepass/isp/apply_*.cpp src/onepass/isp/recast*.cpp)
+if(ONEPASS_CAMERA_KERNELS)
+  include("${ONEPASS_CAMERA_KERNELS}")
+else()
+  add_library(onepass_camera_kernels STATIC)
+  target_include_directories(onepass_camera_kernels PUBLIC src)
+  onepass_add_kernel_sources(onepass_camera_kernels ${camera_sources})
+  # The tool links the system's libraries, so it cannot use a build for torch's older ABI.
+  if(TORCH_CXX11_ABI)
+    export(TARGETS onepass_camera_kernels FILE camera_kernels.cmake)
+  endif()
+endif()
 # Packing the results of table look-ups into registers is slower than storing them one by one.
 set_source_files_properties(src/onepass/isp/recast_simd.cpp PROPERTIES
   COMPILE_OPTIONS -fno-tree-vectorize)
@@ -70,41 +77,19 @@ if(NOT ONEPASS_KERNELS)
 endif()
 
 # All the kernels, free of torch.
-add_library(onepass_kernels SHARED
-  src/onepass/core/host_memory.cpp
-  src/onepass/isp/controller_cpu.cpp
-  src/onepass/isp/photometric_cpu.cpp
-  src/onepass/isp/regularizer_cpu.cpp
-  src/onepass/losses/copy_rows_cpu.cpp
-  src/onepass/losses/cross_entropy_cpu.cpp
-  src/onepass/losses/tokens_cpu.cpp
-  src/onepass/multi_tensor/kernels_cpu.cpp
-  src/onepass/multi_tensor/update_cpu.cpp)
+file(GLOB sources CONFIGURE_DEPENDS RELATIVE "${PROJECT_SOURCE_DIR}" src/onepass/*/*.cpp)
+list(FILTER sources EXCLUDE REGEX "^src/onepass/(calibration|torch)/")
+list(REMOVE_ITEM sources ${camera_sources})
+add_library(onepass_kernels SHARED)
+onepass_add_kernel_sources(onepass_kernels ${sources})
 target_include_directories(onepass_kernels PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/src>")
 target_compile_features(onepass_kernels PUBLIC cxx_std_20)
 target_compile_definitions(onepass_kernels INTERFACE ${TORCH_ABI_DEFINITION})
 target_link_libraries(onepass_kernels PRIVATE "$<LINK_LIBRARY:WHOLE_ARCHIVE,onepass_camera_kernels>")
-onepass_add_simd_sources(onepass_kernels
-  src/onepass/isp/cell_simd.cpp
-  src/onepass/isp/photometric_simd.cpp
-  src/onepass/losses/copy_rows_simd.cpp
-  src/onepass/losses/cross_entropy_simd.cpp
-  src/onepass/multi_tensor/chunk_simd.cpp
-  src/onepass/multi_tensor/update_simd.cpp)
 
 if(ONEPASS_WITH_CUDA)
-  target_sources(onepass_kernels PRIVATE
-    cuda/isp/apply.cu
-    cuda/isp/controller.cu
-    cuda/isp/photometric.cu
-    cuda/isp/regularizer.cu
-    cuda/losses/copy_rows.cu
-    cuda/losses/cross_entropy.cu
-    cuda/losses/multiply.cu
-    cuda/losses/resident_rows.cu
-    cuda/losses/tokens.cu
-    cuda/multi_tensor/kernels.cu
-    cuda/multi_tensor/update.cu)
+  file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS cuda/*.cu)
+  target_sources(onepass_kernels PRIVATE ${cuda_sources})
   target_include_directories(onepass_kernels PRIVATE cuda)
   # Debian 12's CMake does not know nvcc's flag for C++20, and would silently leave it out.
   target_compile_options(onepass_kernels PRIVATE

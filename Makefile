@@ -9,6 +9,9 @@
 PYTHON ?= python3
 TORCH ?= 2.11.0
 
+# An idle thread that spins would take a core from the other test worker.
+QUIET_THREADS := OMP_WAIT_POLICY=PASSIVE OPENBLAS_NUM_THREADS=1
+
 # Exported rather than pasted into the recipe, so any characters in the path survive the shell.
 override PHOTO := $(value PHOTO)
 override SCENE := $(value SCENE)
@@ -34,7 +37,7 @@ finetune: build finetune-environment
 test: build optional-tool $(if $(filter system,$(TORCH)),,readers-environment)
 	.venv/bin/python -m cmake --build build --target onepass_cpp_tests
 	if [ -x build/tool/onepass-isp ]; then cmake --build build/tool --target onepass_fit_tests; fi
-	.venv/bin/python -m pytest $(ARGS)
+	$(QUIET_THREADS) .venv/bin/python -m pytest -n 2 --dist loadfile $(ARGS)
 
 bench: build
 	.venv/bin/python -m benchmarks $(ARGS)
@@ -55,19 +58,22 @@ tool-environment:
 	@scripts/set_up_tool.sh
 
 # TORCH=system has to work offline, so it installs nothing for the tool.
-optional-tool: environment
+optional-tool: build
 	@scripts/build_optional_tool.sh $(if $(filter system,$(TORCH)),--offline)
 
-readers-environment: environment
-	@.venv/bin/python -m pip install --quiet --disable-pip-version-check -r requirements-readers.txt
+# Only the photo tool's tests use these, and like the tool they are optional.
+readers-environment: optional-tool
+	@scripts/add_requirements.sh readers
+	@[ ! -x build/tool/onepass-isp ] || scripts/set_up_readers.sh || \
+	  echo "The tests that need those packages will be skipped."
 
 # Without these packages, make test skips the splatting example.
 splatting-environment: environment
-	@.venv/bin/python -m pip install --quiet --disable-pip-version-check -r requirements-splatting.txt
+	@scripts/add_requirements.sh splatting
 
 # Without these, it skips the fine-tuning example and the patch for transformers.
 finetune-environment: environment
-	@.venv/bin/python -m pip install --quiet --disable-pip-version-check -r requirements-finetune.txt
+	@scripts/add_requirements.sh finetune
 
 clean:
 	rm -rf .venv build

@@ -3,16 +3,29 @@ include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)
 
 set(libraries kernels)
-set(headers
-  core/array_view.h core/context.h core/cpu_isa.h core/dtype.h core/error.h core/index.h
-  core/macros.h core/scalar_math.h
-  isp/apply.h isp/controller.h isp/photometric.h isp/regularizer.h
-  losses/cross_entropy.h losses/labels.h
-  multi_tensor/kernels.h multi_tensor/update.h multi_tensor/update_rules.h)
+# An operator's header is the NAME.h beside its NAME_cpu.cpp.
+set(root "${PROJECT_SOURCE_DIR}/src/onepass")
+file(GLOB pending CONFIGURE_DEPENDS RELATIVE "${root}" "${root}/*/*_cpu.cpp")
+list(TRANSFORM pending REPLACE "_cpu\\.cpp$" ".h")
+# These serve only the photo tool and the linear loss.
+list(REMOVE_ITEM pending isp/recast.h losses/copy_rows.h losses/tokens.h)
 if(ONEPASS_TORCH)
   list(APPEND libraries torch)
-  list(APPEND headers torch/ops.h)
+  list(APPEND pending torch/ops.h)
 endif()
+
+# With each header go the ones that it includes.
+set(headers "")
+while(pending)
+  list(POP_FRONT pending header)
+  if(NOT header IN_LIST headers)
+    list(APPEND headers ${header})
+    file(STRINGS "${root}/${header}" included REGEX "^#include \"onepass/")
+    list(TRANSFORM included REPLACE "^#include \"onepass/([^\"]+)\".*" "\\1")
+    list(APPEND pending ${included})
+    set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${root}/${header}")
+  endif()
+endwhile()
 
 # The toolkit's libraries serve only a program that has not loaded torch's copies first.
 set(search_path "$ORIGIN" ${CUDAToolkit_LIBRARY_DIR})

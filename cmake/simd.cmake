@@ -1,6 +1,12 @@
-# Compiles sources once for each instruction set in core/cpu_isa.h, and adds them all to a target.
+# Adds sources to a target. A *_simd.cpp is compiled once for each instruction set in core/cpu_isa.h.
 # There is no -ffast-math: it would drop NaNs, and turn on flush-to-zero for the whole process.
-function(onepass_add_simd_sources target)
+function(onepass_add_kernel_sources target)
+  set(plain_sources ${ARGN})
+  set(simd_sources ${ARGN})
+  list(FILTER plain_sources EXCLUDE REGEX "_simd\\.cpp$")
+  list(FILTER simd_sources INCLUDE REGEX "_simd\\.cpp$")
+  target_sources(${target} PRIVATE ${plain_sources})
+
   set(instruction_sets kBaseline)
   if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     list(APPEND instruction_sets kAvx2 kAvx512)
@@ -14,7 +20,7 @@ function(onepass_add_simd_sources target)
 
   foreach(isa IN LISTS instruction_sets)
     set(objects ${target}_${isa})
-    add_library(${objects} OBJECT ${ARGN})
+    add_library(${objects} OBJECT ${simd_sources})
     target_include_directories(${objects} PRIVATE src)
     target_compile_definitions(${objects} PRIVATE ONEPASS_ISA=${isa})
     # Optimised even in a debug build, so that no library function is left as a shared AVX copy.

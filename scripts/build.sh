@@ -6,7 +6,7 @@ export PIP_DISABLE_PIP_VERSION_CHECK=1
 export PATH="$PWD/.venv/bin:$PATH"
 
 state=$({
-  find CMakeLists.txt pyproject.toml cmake src cuda bindings tests/CMakeLists.txt -type f -printf '%p %T@\n'
+  find CMakeLists.txt pyproject.toml cmake src/onepass cuda bindings tests/CMakeLists.txt -type f -printf '%p %T@\n'
   find python -name '*.py'
   find .venv/filled-with -printf '%T@\n'
   echo "${TORCH_CUDA_ARCH_LIST-} ${ONEPASS_CUDA-} ${ONEPASS_WERROR-} $(command -v nvcc)"

@@ -17,5 +17,7 @@ if [[ ${1-} == --offline ]]; then
 else
   scripts/set_up_tool.sh || leave_out "its system packages could not be installed."
 fi
+# make has just brought the package up to date, so its camera kernels need no second compile.
+[[ ! -e build/camera_kernels.cmake ]] || export ONEPASS_CAMERA_KERNELS=$PWD/build/camera_kernels.cmake
 errors=$(scripts/build_tool.sh --configure 2>&1) || leave_out "CMake reports:"$'\n'"$errors"
 scripts/build_tool.sh

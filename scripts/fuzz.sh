@@ -11,13 +11,8 @@ if [[ ! $seconds =~ ^[1-9][0-9]*$ ]]; then
   exit 2
 fi
 
-missing=()
-for package in clang cmake libclang-rt-dev libopencv-core-dev llvm ninja-build nlohmann-json3-dev \
-  python3; do
-  [[ $(dpkg-query -Wf '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] ||
-    missing+=("$package")
-done
-install_packages "${missing[@]}"
+install_missing_packages clang cmake libclang-rt-dev libopencv-core-dev llvm ninja-build \
+  nlohmann-json3-dev python3
 
 folder=build/fuzz
 mkdir -p $folder/findings

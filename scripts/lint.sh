@@ -2,9 +2,9 @@
 # Runs clang-format, ruff, mypy and clang-tidy. With --fix, only rewrites what the first two can.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-export PIP_DISABLE_PIP_VERSION_CHECK=1
 export PATH="$PWD/.venv/bin:$PATH"
-python -m pip install --quiet -r requirements-lint.txt
+scripts/add_requirements.sh lint
+cache=${ONEPASS_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/onepass}
 
 files() { git ls-files --cached --others --exclude-standard "$@"; }
 
@@ -18,16 +18,16 @@ fi
 files '*.h' '*.cpp' '*.cuh' '*.cu' | xargs clang-format --dry-run --Werror
 ruff format --check
 ruff check
-mypy
+mypy --cache-dir "$cache/mypy"
 
 # clang cannot read nvcc's command lines, nor some of GCC's, so it gets its own.
 read -ra includes < <(python -c '
-import pathlib, sysconfig, pybind11, torch
-torch_include = pathlib.Path(torch.__file__).parent / "include"
+import importlib.util, pathlib, sysconfig, pybind11
+torch_include = pathlib.Path(importlib.util.find_spec("torch").origin).parent / "include"
 folders = torch_include, torch_include / "torch/csrc/api/include", pybind11.get_include()
 print(*(f"-isystem{folder}" for folder in (*folders, sysconfig.get_path("include"))))')
 flags=(-std=c++20 -Isrc -Icuda -mavx2 -mfma -mf16c -DONEPASS_ISA=kAvx2 "${includes[@]}")
-tidy() { xargs -P "$(nproc)" -I{} clang-tidy --quiet {} -- "${flags[@]}" "$@"; }
+tidy() { python scripts/tidy.py "$cache/clang-tidy" "${flags[@]}" "$@"; }
 
 if nvcc=$(command -v nvcc); then
   toolkit=${CUDA_HOME:-$(dirname "$(dirname "$(realpath "$nvcc")")")}

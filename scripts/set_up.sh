@@ -1,20 +1,14 @@
 #!/usr/bin/env bash
 # Installs the system packages and fills .venv. It uses the network only for what is missing.
 # Usage: set_up.sh PYTHON TORCH, where TORCH is a version or "system".
+# With "system" or ONEPASS_BORROW_PACKAGES=ON, .venv also sees the packages that PYTHON has.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 export PIP_DISABLE_PIP_VERSION_CHECK=1
 source scripts/apt.sh
 python=$1 torch=$2
 
-missing=()
-command -v g++ >/dev/null || missing+=(g++)
-g++ -E -x c++ - <<<'#include <gtest/gtest.h>' >/dev/null 2>&1 || missing+=(libgtest-dev)
-"$python" - 2>/dev/null <<'PYTHON' || missing+=(python3-dev python3-venv)
-import ensurepip, pathlib, sysconfig
-assert pathlib.Path(sysconfig.get_path("include"), "Python.h").exists()
-PYTHON
-install_packages "${missing[@]}"
+install_compiler_packages "$python"
 
 interpreter=$("$python" -c 'import sys; print(sys.prefix, sys.version)')
 wanted="$torch $(cksum <requirements-dev.txt)"
@@ -31,7 +25,7 @@ if [[ $interpreter != "$PWD/.venv "* && $(cat .venv/made-from 2>/dev/null) != "$
   echo "Creating .venv"
   [[ ! -d build ]] || find build -mindepth 1 -maxdepth 1 ! -name tool -exec rm -r {} +
   "$python" -m venv --clear .venv
-  if [[ $torch == system ]]; then
+  if [[ $torch == system || ${ONEPASS_BORROW_PACKAGES-} == ON ]]; then
     # --system-site-packages would miss a torch that itself lives in a virtual environment.
     "$python" - >"$(.venv/bin/python -c 'import site; print(site.getsitepackages()[0])')/outer.pth" <<'PYTHON'
 import site
@@ -48,3 +42,8 @@ if [[ $(cat .venv/filled-with 2>/dev/null) != "$wanted" ]]; then
   .venv/bin/python -m pip install --quiet "$torch_requirement" -r requirements-dev.txt
   echo "$wanted" >.venv/filled-with
 fi
+
+# The JSON headers come from the system or from pip. Either will do, so that no network is needed.
+has_header nlohmann/json.hpp ||
+  .venv/bin/python -c 'import importlib.util as u; assert u.find_spec("nlohmann_json")' 2>/dev/null ||
+  .venv/bin/python -m pip install --quiet --no-deps nlohmann-json==3.12.0

@@ -1,5 +1,7 @@
 """Fixtures for every folder. torch is imported late, since the photo tool's tests need none."""
 
+import fcntl
+import os
 import sys
 from pathlib import Path
 
@@ -7,6 +9,12 @@ import pytest
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 GIB = 2**30
+
+# These caches of torch.compile know an operator by its name alone, and so would hide a change in
+# its backward. The cache of compiled C++ goes by the generated source, and stays on.
+os.environ["TORCHINDUCTOR_FX_GRAPH_CACHE"] = os.environ["TORCHINDUCTOR_AUTOGRAD_CACHE"] = "0"
+
+pytest.register_assert_rewrite("tests.isp.camera_row", "tests.losses.heads")
 
 
 def pytest_runtest_setup(item):
@@ -20,6 +28,23 @@ def cuda():
     import torch
 
     return torch.cuda
+
+
+@pytest.fixture(autouse=True)
+def huge_tests_run_alone(request, tmp_path_factory):
+    """Other workers wait meanwhile, so that a huge test has the memory and the cores."""
+    if "PYTEST_XDIST_WORKER" not in os.environ:
+        yield
+        return
+    shared = tmp_path_factory.getbasetemp().parent
+    is_huge = request.node.get_closest_marker("huge")
+    with (shared / "running").open("w") as running:
+        # A huge test keeps the gate shut while it waits, or it might never get its turn.
+        with (shared / "gate").open("w") as gate:
+            fcntl.flock(gate, fcntl.LOCK_EX)
+            fcntl.flock(running, fcntl.LOCK_EX if is_huge else fcntl.LOCK_SH)
+        yield
+        fcntl.flock(running, fcntl.LOCK_UN)  # a forked child may still have the file open
 
 
 @pytest.fixture(params=DEVICES)

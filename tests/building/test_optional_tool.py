@@ -30,7 +30,7 @@ class Machine:
         (self.system / name).chmod(0o755)
 
     def make(self, *arguments):
-        """The exit code and the output. The Python environment counts as made."""
+        """The exit code and the output. The Python package counts as built."""
         settings = {
             "PATH": f"{self.system}:{os.environ['PATH']}",
             "PKG_CONFIG_PATH": str(self.system),
@@ -38,7 +38,7 @@ class Machine:
             "MAKEFLAGS": "",
         }
         result = subprocess.run(
-            ["make", "--assume-old=environment", *arguments],
+            ["make", "--assume-old=build", *arguments],
             cwd=self.root,
             env=os.environ | settings,
             stdout=subprocess.PIPE,
