@@ -7,7 +7,7 @@ from pathlib import Path
 import ppisp as package
 from onepass import isp
 from onepass._files import PathLike
-from onepass.isp._calibration import to_calibration, write_document
+from onepass.isp._calibration import save_as_ppisp, to_calibration
 from onepass.isp._layout import file_labels
 
 __all__ = ["export_ppisp_report"]
@@ -42,6 +42,5 @@ def export_ppisp_report(
     paths = isp.export_report(ppisp, output_dir, camera_names=names, frame_cameras=frame_cameras)
     unnamed = [""] * ppisp.num_frames
     calibration = to_calibration(ppisp._tables(), unnamed, file_labels(names), frame_cameras)
-    document = calibration.to_ppisp_document(package.__version__)
-    write_document(Path(output_dir, "ppisp_params.json"), document)
+    save_as_ppisp(calibration, Path(output_dir, "ppisp_params.json"), package.__version__)
     return paths

@@ -14,14 +14,15 @@ using calibration::Image;
 
 bool is_same(const Calibration& first, const Calibration& second) {
   const auto is_same_camera = [](const Camera& a, const Camera& b) {
-    return a.name == b.name && a.vignetting == b.vignetting && a.crf == b.crf;
+    return a.name == b.name && a.vignetting == b.vignetting && a.crf == b.crf && a.size == b.size;
   };
   const auto is_same_image = [](const Image& a, const Image& b) {
     return a.name == b.name && a.camera == b.camera && a.exposure == b.exposure &&
            a.color == b.color && a.group == b.group;
   };
   return std::ranges::equal(first.cameras, second.cameras, is_same_camera) &&
-         std::ranges::equal(first.images, second.images, is_same_image);
+         std::ranges::equal(first.images, second.images, is_same_image) &&
+         first.look_stops == second.look_stops && first.is_color_managed == second.is_color_managed;
 }
 
 void check_matches(const Calibration& read) {

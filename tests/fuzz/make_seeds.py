@@ -52,3 +52,5 @@ if __name__ == "__main__":
         folder = Path(sys.argv[1], name)
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "seed").write_bytes(seed)
+        if name == "calibration":
+            (folder / "seed_utf16").write_bytes(seed.decode().encode("utf-16"))

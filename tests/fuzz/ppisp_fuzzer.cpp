@@ -1,20 +1,16 @@
 // PPISP's ppisp_params.json, through the library: the tool refuses even a good one.
 #include <algorithm>
 #include <cmath>
-#include <sstream>
 
 #include "harness.h"
 #include "onepass/calibration/file_format.h"
-#include "tool/calibration_file.h"
 #include "tool/files/bytes.h"
 
 namespace onepass::fuzz {
 namespace {
 
 void check(std::string_view input) {
-  std::istringstream json{std::string(input)};
-  const auto read =
-      unless_refused([&] { return calibration::read_document(tool::parse_document(json)); });
+  const auto read = unless_refused([&] { return calibration::from_text(input); });
   if (!read || read->names_images) {
     return;
   }

@@ -1,6 +1,5 @@
 """Moves values between a module's tables and a calibration file. The format is in C++."""
 
-import json
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -39,11 +38,10 @@ def _explained(action: str, path: PathLike) -> Iterator[None]:
         raise ValueError(f"Cannot {action} the calibration {path}: {error}") from None
 
 
-def write_document(path: PathLike, document: object) -> None:
-    content = (json.dumps(document, indent=2, ensure_ascii=False) + "\n").encode()
+def save_as_ppisp(calibration: _C.Calibration, path: PathLike, ppisp_version: str) -> None:
     with _explained("save", path):
-        _C.check_calibration_bytes(len(content))
-    write_atomically(path, content)
+        text = calibration.to_ppisp_text(ppisp_version)
+    write_atomically(path, text)
 
 
 def save(
@@ -65,20 +63,15 @@ def save(
         checked_frame_cameras(frame_cameras, frames, cameras),
     )
     with _explained("save", path):
-        document = calibration.to_document()
-    write_document(path, document)
+        text = calibration.to_text()
+    write_atomically(path, text)
 
 
 def _read(path: PathLike) -> _C.Calibration:
     with Path(path).open("rb") as file:
         _C.check_calibration_bytes(os.fstat(file.fileno()).st_size)
-        content = file.read(_C.MAX_CALIBRATION_BYTES + 1)  # a pipe has no size
-    _C.check_calibration_bytes(len(content))
-    try:
-        document = json.loads(content, object_pairs_hook=tuple, parse_int=float)
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"it is not valid JSON: {error}") from None
-    return _C.Calibration.from_document(document)
+        text = file.read(_C.MAX_CALIBRATION_BYTES + 1)  # a pipe has no size
+    return _C.Calibration.from_text(text)
 
 
 def _fill(table: Tensor, places: Sequence[int], stored: Sequence[object]) -> None:

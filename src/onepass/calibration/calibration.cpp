@@ -5,7 +5,7 @@
 #include <string_view>
 #include <unordered_map>
 
-#include "onepass/calibration/document.h"
+#include "onepass/calibration/error.h"
 
 namespace onepass::calibration {
 namespace {

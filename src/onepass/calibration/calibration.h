@@ -15,6 +15,8 @@ struct Camera {
   std::string name;
   std::array<std::array<float, isp::kVignettingValues>, 3> vignetting{};
   std::array<std::array<float, isp::kCrfValues>, 3> crf{};
+  // Its photos' width and height in pixels, or zeros if unknown.
+  std::array<int64_t, 2> size{};
 };
 
 struct Image {
@@ -32,6 +34,12 @@ struct Calibration {
   std::vector<Image> images;
   // PPISP's export names no images, so only their order can identify them.
   bool names_images = true;
+  // For each group, what correcting adds to its mean exposure so that it keeps its brightness.
+  // Empty if unknown.
+  std::vector<float> look_stops{};  // NOLINT(readability-redundant-member-init): optional in braces
+  // Whether the tables describe the photos after conversion from their ICC profiles to sRGB, rather
+  // than their stored values.
+  bool is_color_managed = false;
 };
 
 using Names = std::vector<std::string>;

@@ -1,20 +1,22 @@
 #include "onepass/calibration/file_format.h"
 
-#include <cmath>
 #include <unordered_map>
+#include <utility>
 
+#include "onepass/calibration/field.h"
+#include "onepass/calibration/json.h"
 #include "onepass/calibration/ppisp_format.h"
 
 namespace onepass::calibration {
 namespace {
 
 constexpr const char* kFormat = "onepass-calibration";
+constexpr const char* kColorSpace = "sRGB";
+constexpr int64_t kMaxSide = int64_t{1} << 28;
 
 // Before anything else, since a newer file may differ in any way.
 void check_version(const Field& file) {
-  if (file["format"].text() != kFormat) {
-    refuse("format is \"", file["format"].text(), "\", expected \"", kFormat, "\"");
-  }
+  file["format"].has_text(kFormat);
   const double version = file["version"].number();
   if (version != kFileVersion) {
     refuse(
@@ -23,12 +25,96 @@ void check_version(const Field& file) {
   }
 }
 
-int64_t read_group(const Field& field) {
-  const double number = field.number();
-  if (number < 0 || number >= kMaxImages || number != std::floor(number)) {
-    refuse(field.label(), " is ", number, ", expected a whole number from 0 to ", kMaxImages - 1);
+Camera read_camera(const std::string& name, const Field& field) {
+  field.has_only({"vignetting", "crf", "size"});
+  Camera camera{name};
+  field["vignetting"].read(camera.vignetting);
+  field["crf"].read(camera.crf);
+  if (field.has("size")) {
+    const std::vector<Field> sides = field["size"].items(2);
+    camera.size = {sides[0].whole_number(1, kMaxSide), sides[1].whole_number(1, kMaxSide)};
   }
-  return static_cast<int64_t>(number);
+  return camera;
+}
+
+void read_look(const Field& file, Calibration& calibration) {
+  if (file.has("color_space")) {
+    file["color_space"].has_text(kColorSpace);
+    calibration.is_color_managed = true;
+  }
+  if (file.has("look_stops")) {
+    for (const Field& stops : file["look_stops"].items()) {
+      stops.read(calibration.look_stops.emplace_back());
+    }
+  }
+}
+
+Calibration read_document(const Json& document) {
+  const Field file(document);
+  if (file.has("ppisp_version") && !file.has("format")) {
+    return read_ppisp_document(file);
+  }
+  check_version(file);
+  file.has_only({"format", "version", "color_space", "look_stops", "cameras", "images"});
+
+  Calibration calibration;
+  read_look(file, calibration);
+  std::unordered_map<std::string, int64_t> camera_places;
+  for (const auto& [name, field] : file["cameras"].entries()) {
+    camera_places.emplace(name, std::ssize(calibration.cameras));
+    calibration.cameras.push_back(read_camera(name, field));
+  }
+  for (const auto& [name, field] : file["images"].entries()) {
+    field.has_only({"camera", "group", "exposure", "color"});
+    const Field camera = field["camera"];
+    if (!camera_places.contains(camera.text())) {
+      refuse(camera.label(), " is \"", camera.text(), "\", which is not among the cameras");
+    }
+    Image& image = calibration.images.emplace_back(Image{name, camera_places[camera.text()]});
+    field["exposure"].read(image.exposure);
+    field["color"].read(image.color);
+    image.group = field.has("group") ? field["group"].whole_number(0, kMaxImages - 1) : 0;
+  }
+  return calibration;
+}
+
+Json write_document(const Calibration& calibration) {
+  Json cameras = empty_object(calibration.cameras.size());
+  for (const Camera& camera : calibration.cameras) {
+    Json fields{{"vignetting", json_of(camera.vignetting)}, {"crf", json_of(camera.crf)}};
+    if (camera.size != Camera().size) {
+      fields["size"] = camera.size;
+    }
+    append(cameras, camera.name, std::move(fields));
+  }
+  Json images = empty_object(calibration.images.size());
+  for (const Image& image : calibration.images) {
+    Json fields = empty_object(4);
+    fields["camera"] = calibration.cameras.at(image.camera).name;
+    fields["exposure"] = json_of(image.exposure);
+    fields["color"] = json_of(image.color);
+    if (image.group != 0) {
+      fields["group"] = image.group;
+    }
+    append(images, image.name, std::move(fields));
+  }
+  Json document = empty_object(6);
+  document["format"] = kFormat;
+  document["version"] = kFileVersion;
+  if (calibration.is_color_managed) {
+    document["color_space"] = kColorSpace;
+  }
+  for (const float stops : calibration.look_stops) {
+    document["look_stops"].push_back(json_of(stops));
+  }
+  document["cameras"] = std::move(cameras);
+  document["images"] = std::move(images);
+  return document;
+}
+
+std::string within_limit(std::string text) {
+  check_file_size(std::ssize(text));
+  return text;
 }
 
 }  // namespace
@@ -45,62 +131,20 @@ void check_file_size(int64_t bytes) {
   }
 }
 
-Calibration read_document(const Value& document) {
-  const Field file(document);
-  if (file.has("ppisp_version") && !file.has("format")) {
-    return read_ppisp_document(file);
-  }
-  check_version(file);
-  file.has_only({"format", "version", "cameras", "images"});
-
-  Calibration calibration;
-  std::unordered_map<std::string, int64_t> camera_places;
-  for (const auto& [name, field] : file["cameras"].entries()) {
-    field.has_only({"vignetting", "crf"});
-    camera_places.emplace(name, std::ssize(calibration.cameras));
-    Camera& camera = calibration.cameras.emplace_back(Camera{name});
-    field["vignetting"].read(camera.vignetting);
-    field["crf"].read(camera.crf);
-  }
-  for (const auto& [name, field] : file["images"].entries()) {
-    field.has_only({"camera", "group", "exposure", "color"});
-    const Field camera = field["camera"];
-    if (!camera_places.contains(camera.text())) {
-      refuse(camera.label(), " is \"", camera.text(), "\", which is not among the cameras");
-    }
-    Image& image = calibration.images.emplace_back(Image{name, camera_places[camera.text()]});
-    field["exposure"].read(image.exposure);
-    field["color"].read(image.color);
-    image.group = field.has("group") ? read_group(field["group"]) : 0;
-  }
-  return calibration;
+Calibration from_text(std::string_view bytes) {
+  check_file_size(std::ssize(bytes));
+  return read_document(parse_json(bytes));
 }
 
-Value write_document(const Calibration& calibration) {
-  using Object = Value::Object;
+std::string to_text(const Calibration& calibration) {
   check_image_count(std::ssize(calibration.images));
-  Object cameras;
-  for (const Camera& camera : calibration.cameras) {
-    cameras.push_back(
-        {camera.name,
-         {Object{{"vignetting", to_value(camera.vignetting)}, {"crf", to_value(camera.crf)}}}});
-  }
-  Object images;
-  for (const Image& image : calibration.images) {
-    Object fields{{"camera", {calibration.cameras.at(image.camera).name}},
-                  {"exposure", to_value(image.exposure)},
-                  {"color", to_value(image.color)}};
-    if (image.group != 0) {
-      fields.push_back({"group", {image.group}});
-    }
-    images.push_back({image.name, {std::move(fields)}});
-  }
-  Value document{Object{{"format", {std::string(kFormat)}},
-                        {"version", {int64_t{kFileVersion}}},
-                        {"cameras", {std::move(cameras)}},
-                        {"images", {std::move(images)}}}};
+  const Json document = write_document(calibration);
   read_document(document);
-  return document;
+  return within_limit(json_text(document, 1));
+}
+
+std::string to_ppisp_text(const Calibration& calibration, const std::string& ppisp_version) {
+  return within_limit(json_text(write_ppisp_document(calibration, ppisp_version), 2));
 }
 
 }  // namespace onepass::calibration

@@ -2,27 +2,32 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
+#include <string_view>
 
 #include "onepass/calibration/calibration.h"
-#include "onepass/calibration/document.h"
+#include "onepass/calibration/error.h"
 
 namespace onepass::calibration {
 
 inline constexpr int kFileVersion = 1;
-// A million images take about 330 MiB, which leaves room for long names.
+// A million images take about 260 MiB, which leaves room for long names.
 inline constexpr int64_t kMaxImages = 1'000'000;
 inline constexpr int64_t kMaxFileBytes = int64_t{512} << 20;
 
 // For a writer, before it starts on the work.
 void check_image_count(int64_t images);
 
-// For whoever handles the text, before parsing it and before storing it.
+// For whoever opens a file, before reading it.
 void check_file_size(int64_t bytes);
 
-// Takes PPISP's ppisp_params.json too.
-Calibration read_document(const Value& document);
+// Takes a file's bytes, in UTF-8 or UTF-16. It may be PPISP's ppisp_params.json too.
+Calibration from_text(std::string_view bytes);
 
-// Refuses whatever read_document would.
-Value write_document(const Calibration& calibration);
+// Refuses whatever from_text would.
+std::string to_text(const Calibration& calibration);
+
+// As PPISP's ppisp_params.json.
+std::string to_ppisp_text(const Calibration& calibration, const std::string& ppisp_version);
 
 }  // namespace onepass::calibration

@@ -9,8 +9,6 @@
 namespace onepass::calibration {
 namespace {
 
-using Object = Value::Object;
-
 constexpr std::array kChannels{"red", "green", "blue"};
 constexpr std::array kPoints{"blue", "red", "green", "neutral"};
 constexpr std::array kRawNames{"toe_raw", "shoulder_raw", "gamma_raw", "center_raw"};
@@ -44,42 +42,39 @@ Image read_frame(const Field& exposure, const Field& offsets) {
   return image;
 }
 
-Value write_vignetting(const Camera& camera) {
-  Object channels;
+Json write_vignetting(const Camera& camera) {
+  Json channels;
   for (size_t c = 0; c < 3; ++c) {
     const auto [x, y, alpha1, alpha2, alpha3] = camera.vignetting[c];
-    channels.push_back({kChannels[c],
-                        {Object{{"optical_center", to_value(std::array{x, y})},
-                                {"alphas", to_value(std::array{alpha1, alpha2, alpha3})}}}});
+    channels[kChannels[c]] = {{"optical_center", json_of(std::array{x, y})},
+                              {"alphas", json_of(std::array{alpha1, alpha2, alpha3})}};
   }
-  return {std::move(channels)};
+  return channels;
 }
 
-Value write_crf(const Camera& camera) {
-  Object channels;
+Json write_crf(const Camera& camera) {
+  Json channels;
   for (size_t c = 0; c < 3; ++c) {
     const auto& crf = camera.crf[c];
-    Object raw;
+    Json& channel = channels[kChannels[c]];
     for (size_t value = 0; value < kRawNames.size(); ++value) {
-      raw.push_back({kRawNames[value], to_value(crf[value])});
+      channel["raw"][kRawNames[value]] = json_of(crf[value]);
     }
-    const Object effective{{"toe", to_value(isp::arm_exponent(crf[0]))},
-                           {"shoulder", to_value(isp::arm_exponent(crf[1]))},
-                           {"gamma", to_value(isp::gamma_exponent(crf[2]))},
-                           {"center", to_value(isp::sigmoid(crf[3]))}};
-    channels.push_back({kChannels[c], {Object{{"raw", {raw}}, {"effective", {effective}}}}});
+    channel["effective"] = {{"toe", json_of(isp::arm_exponent(crf[0]))},
+                            {"shoulder", json_of(isp::arm_exponent(crf[1]))},
+                            {"gamma", json_of(isp::gamma_exponent(crf[2]))},
+                            {"center", json_of(isp::sigmoid(crf[3]))}};
   }
-  return {std::move(channels)};
+  return channels;
 }
 
-Value write_offsets(const Image& image) {
-  Object points;
+Json write_offsets(const Image& image) {
+  Json points = empty_object(kPoints.size());
   for (size_t point = 0; point < kPoints.size(); ++point) {
     const isp::OffsetMatrix to_offset = isp::offset_matrix(static_cast<int>(point));
-    points.push_back(
-        {kPoints[point], to_value(to_offset(image.color[2 * point], image.color[2 * point + 1]))});
+    points[kPoints[point]] = json_of(to_offset(image.color[2 * point], image.color[2 * point + 1]));
   }
-  return {std::move(points)};
+  return points;
 }
 
 }  // namespace
@@ -101,27 +96,29 @@ Calibration read_ppisp_document(const Field& file) {
   return calibration;
 }
 
-Value write_ppisp_document(const Calibration& calibration, const std::string& ppisp_version) {
-  Value::List counts(calibration.cameras.size(), {int64_t{0}});
-  Value::List exposures;
-  Value::List colors;
+Json write_ppisp_document(const Calibration& calibration, const std::string& ppisp_version) {
+  std::vector<int64_t> counts(calibration.cameras.size());
+  Json::array_t exposures;
+  Json::array_t colors;
   for (const Image& image : calibration.images) {
-    ++std::get<int64_t>(counts.at(image.camera).content);
-    exposures.push_back(to_value(image.exposure));
+    ++counts.at(image.camera);
+    exposures.push_back(json_of(image.exposure));
     colors.push_back(write_offsets(image));
   }
-  Object vignetting;
-  Object crf;
+  Json vignetting = empty_object(calibration.cameras.size());
+  Json crf = empty_object(calibration.cameras.size());
   for (const Camera& camera : calibration.cameras) {
-    vignetting.push_back({camera.name, write_vignetting(camera)});
-    crf.push_back({camera.name, write_crf(camera)});
+    append(vignetting, camera.name, write_vignetting(camera));
+    append(crf, camera.name, write_crf(camera));
   }
-  return {Object{{"ppisp_version", {ppisp_version}},
-                 {"frames_per_camera", {counts}},
-                 {"exposure", {Object{{"per_frame", {exposures}}}}},
-                 {"vignetting", {Object{{"by_camera", {vignetting}}}}},
-                 {"color", {Object{{"per_frame", {colors}}}}},
-                 {"crf", {Object{{"by_camera", {crf}}}}}}};
+  Json document = empty_object(6);
+  document["ppisp_version"] = ppisp_version;
+  document["frames_per_camera"] = counts;
+  document["exposure"]["per_frame"] = std::move(exposures);
+  document["vignetting"]["by_camera"] = std::move(vignetting);
+  document["color"]["per_frame"] = std::move(colors);
+  document["crf"]["by_camera"] = std::move(crf);
+  return document;
 }
 
 }  // namespace onepass::calibration

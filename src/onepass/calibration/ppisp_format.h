@@ -5,13 +5,14 @@
 #include <string>
 
 #include "onepass/calibration/calibration.h"
-#include "onepass/calibration/document.h"
+#include "onepass/calibration/field.h"
+#include "onepass/calibration/json.h"
 
 namespace onepass::calibration {
 
 // Every image's camera is left at 0: the file counts each camera's frames, but does not say which.
 Calibration read_ppisp_document(const Field& file);
 
-Value write_ppisp_document(const Calibration& calibration, const std::string& ppisp_version);
+Json write_ppisp_document(const Calibration& calibration, const std::string& ppisp_version);
 
 }  // namespace onepass::calibration
