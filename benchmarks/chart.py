@@ -1,11 +1,12 @@
-"""Draws onepass's speed-up over the fastest peer, from the JSON of `python -m benchmarks`."""
+"""Draws onepass's speed-up over the fastest peer measured, from `python -m benchmarks`' JSON."""
 
 import argparse
 import json
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import matplotlib
 from matplotlib.figure import Figure
@@ -14,6 +15,9 @@ from matplotlib.transforms import blended_transform_factory
 # The harness's names are repeated here, so that drawing needs neither torch nor a build.
 OURS = "onepass"
 FLOOR = "bare products"
+QUACK = "quack"
+
+_Parsed = TypeVar("_Parsed")
 
 
 @dataclass(frozen=True)
@@ -47,8 +51,8 @@ WORKS = (
 _TIMES = "\N{MULTIPLICATION SIGN}"
 _INK, _FAINT_INK, _FASTER, _SLOWER = "#1f2328", "#59636e", "#2f6fb3", "#9aa4af"
 # In inches: the picture's width, a row's height, the margins, and where each column starts.
-_WIDTH, _ROW, _TOP, _BOTTOM = 9.6, 0.46, 0.5, 0.5
-_WORK_X, _BARS_X, _BARS_END_X, _OURS_X, _PEER_X = 0.2, 2.9, 6.7, 6.9, 7.8
+_WIDTH, _ROW, _TOP, _BOTTOM = 9.6, 0.46, 0.5, 0.7
+_WORK_X, _BARS_X, _BARS_END_X, _OURS_X, _PEER_X = 0.2, 2.9, 6.5, 6.6, 7.8
 _STYLE: dict[Any, Any] = {
     "font.sans-serif": ["DejaVu Sans", "Helvetica", "Arial"],
     "svg.fonttype": "none",
@@ -61,14 +65,15 @@ _STYLE: dict[Any, Any] = {
 @dataclass(frozen=True)
 class Bar:
     work: Work
-    seconds: float
+    time: float
+    """In seconds, but against quack as a multiple of the bare matrix products' time."""
     peer: str
-    peer_seconds: float
+    peer_time: float
     is_wall_time: bool
 
     @property
     def speed_up(self) -> float:
-        return self.peer_seconds / self.seconds
+        return self.peer_time / self.time
 
 
 def bars_of(record: dict[str, Any]) -> list[Bar]:
@@ -94,10 +99,26 @@ def bars_of(record: dict[str, Any]) -> list[Bar]:
     return bars
 
 
+def with_quack(bars: list[Bar], record: dict[str, Any]) -> list[Bar]:
+    """The harness does not run quack, the head's fastest peer, so its own bars for that go."""
+    rows = record["times_over_floor"]
+    works = [Work("", row["title"], row["size"]) for row in rows]
+    titles = {work.title for work in works}
+    return [bar for bar in bars if bar.work.title not in titles] + [
+        Bar(work, float(row[OURS]), QUACK, float(row[QUACK]), is_wall_time=True)
+        for work, row in zip(works, rows, strict=True)
+    ]
+
+
 def _duration(seconds: float) -> str:
     if seconds < 1e-3:
         return f"{seconds * 1e6:.0f} µs"
     return f"{seconds * 1e3:,.{2 if seconds < 1e-2 else 1}f} ms"
+
+
+def _times(bar: Bar) -> list[str]:
+    times = bar.time, bar.peer_time
+    return [f"{time:.2f}{_TIMES} floor" if bar.peer == QUACK else _duration(time) for time in times]
 
 
 def _clock(bars: list[Bar]) -> str:
@@ -107,7 +128,7 @@ def _clock(bars: list[Bar]) -> str:
     return f"GPU time, but wall time for the {', '.join(walls)}" if walls else "GPU time"
 
 
-def _figure(bars: list[Bar], machine: str) -> Figure:
+def _figure(bars: list[Bar], machine: str, footnote: str) -> Figure:
     height = _TOP + _ROW * len(bars) + _BOTTOM
     figure = Figure(figsize=(_WIDTH, height), facecolor="white")
     extent = (_BARS_END_X - _BARS_X) / _WIDTH, _ROW * len(bars) / height
@@ -123,55 +144,75 @@ def _figure(bars: list[Bar], machine: str) -> Figure:
         size, color = (8.5, _FAINT_INK) if is_faint else (10, _INK)
         axes.text(x, row, text, size=size, color=color, va="baseline", transform=inches_and_rows)
 
-    write(_BARS_X, -0.8, "Speed-up over the fastest peer")
+    write(_BARS_X, -0.8, "Speed-up over the fastest peer measured")
     write(_OURS_X, -0.8, OURS)
-    write(_PEER_X, -0.8, "Fastest peer")
+    write(_PEER_X, -0.8, "That peer")
     for row, bar in enumerate(bars):
         axes.barh(row, bar.speed_up, 0.6, color=_FASTER if bar.speed_up >= 1 else _SLOWER)
         label = f"{bar.speed_up:.{2 if bar.speed_up < 2 else 1}f}{_TIMES}"
         axes.text(max(bar.speed_up, 1) + 0.015 * longest, row + 0.1, label, size=10, weight="bold")
         write(_WORK_X, row - 0.04, bar.work.title)
         write(_WORK_X, row + 0.3, bar.work.size.replace(" x ", f" {_TIMES} "), is_faint=True)
-        write(_OURS_X, row - 0.04, _duration(bar.seconds))
-        write(_PEER_X, row - 0.04, _duration(bar.peer_seconds))
+        for x, time in zip((_OURS_X, _PEER_X), _times(bar), strict=True):
+            write(x, row - 0.04, time)
         write(_PEER_X, row + 0.3, bar.peer, is_faint=True)
     caption = f"{machine}. {_clock(bars)}. The dashes mark equal speed."
     write(_WORK_X, len(bars) + 0.2, caption, is_faint=True)
+    write(_WORK_X, len(bars) + 0.6, footnote, is_faint=True)
     return figure
 
 
-def draw(bars: list[Bar], machine: str, path: Path) -> None:
+def draw(bars: list[Bar], machine: str, footnote: str, path: Path) -> None:
     """The same bars give the same bytes, whatever the date or the user's matplotlibrc."""
     with matplotlib.rc_context():
         matplotlib.rcdefaults()
         matplotlib.rcParams.update(_STYLE)
         metadata = {"Date": None, "Creator": None} if path.suffix == ".svg" else None
-        _figure(bars, machine).savefig(path, dpi=150, metadata=metadata)
+        _figure(bars, machine, footnote).savefig(path, dpi=150, metadata=metadata)
+
+
+def _read(path: Path, expected: str, parse: Callable[[dict[str, Any]], _Parsed]) -> _Parsed:
+    try:
+        return parse(json.loads(path.read_bytes()))
+    except OSError as error:
+        sys.exit(f"Cannot read {path}: {error.strerror}")
+    except (KeyError, TypeError, ValueError) as error:
+        sys.exit(f"{path} is not {expected}: {error!r}")
 
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.chart", description=__doc__)
     parser.add_argument("record", type=Path, help="such as output/benchmarks-cuda.json")
     parser.add_argument("chart", type=Path, help="an .svg or .png file to write")
+    parser.add_argument("--quack", type=Path, help="times against quack, such as docs/quack.json")
     args = parser.parse_args(arguments)
     if args.chart.suffix not in (".svg", ".png"):
         parser.error(f"{args.chart} must end in .svg or .png")
 
-    try:
-        record = json.loads(args.record.read_bytes())
-        bars, machine = bars_of(record), f"{record['hardware']}, torch {record['torch']}"
-    except OSError as error:
-        sys.exit(f"Cannot read {args.record}: {error.strerror}")
-    except (KeyError, TypeError, ValueError) as error:
-        sys.exit(f"{args.record} is not the JSON of python -m benchmarks: {error!r}")
+    bars, machine = _read(
+        args.record,
+        "the JSON of python -m benchmarks",
+        lambda record: (bars_of(record), f"{record['hardware']}, torch {record['torch']}"),
+    )
     drawn = {bar.work for bar in bars}
     missing = "".join(f"\n  {work.case}" for work in WORKS if work not in drawn)
     if not bars:
         sys.exit(f"{args.record} times none of these for both onepass and a peer:{missing}")
     if missing:
         print(f"Left out, with no time for onepass or for a peer:{missing}", file=sys.stderr)
+    footnote = "quack, which can be faster at the head and loss, was not measured."
+    if args.quack:
+        bars, footnote = _read(
+            args.quack,
+            "a record of times against quack",
+            lambda record: (
+                with_quack(bars, record),
+                f"The rows with quack are from a separate run: {record['machine']}. "
+                "Their floor is the bare matrix products.",
+            ),
+        )
     try:
-        draw(bars, machine, args.chart)
+        draw(bars, machine, footnote, args.chart)
     except OSError as error:
         sys.exit(f"Cannot write {args.chart}: {error.strerror}")
 

@@ -1,3 +1,4 @@
+import importlib
 import re
 import textwrap
 from collections import Counter
@@ -5,6 +6,8 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import pytest
+
+import onepass
 
 ROOT = Path(__file__).parents[2]
 README = ROOT / "README.md"
@@ -96,3 +99,11 @@ def test_the_readmes_table_names_every_page():
     table = "\n".join(line for line in prose(README).splitlines() if line.startswith("|"))
     named = {ROOT / urlsplit(link).path for link in links(table)}
     assert [page.name for page in MANUAL if page not in named] == []
+
+
+def test_the_reference_lists_exactly_the_public_names():
+    integrations = [f"integrations.{name}" for name in onepass.integrations.__all__]
+    modules = {f"onepass.{name}" for name in {*onepass.__all__, *integrations} - {"integrations"}}
+    public = {(own, name) for own in modules for name in importlib.import_module(own).__all__}
+    rows = re.findall(r"^\| `(onepass[\w.]*)` \|([^|]*)\|", prose(ROOT / "docs/reference.md"), re.M)
+    assert {(own, name) for own, names in rows for name in re.findall(r"`(\w+)`", names)} == public
