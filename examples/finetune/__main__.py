@@ -19,6 +19,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m examples.finetune", description=__doc__)
     add = parser.add_argument
     add("data", type=Path, nargs="?", help="a .txt or .jsonl file (default: Python's reference)")
+    add("--format", choices=["text", "records"], help="of the data (default: by its ending)")
     add("--model", default=Settings.model, help="a name or a folder (default: %(default)s)")
     add("--output", type=Path, default=Path("output/finetune"), help="default: %(default)s")
     add("--steps", type=int, default=Settings.steps, help="default: %(default)s")
@@ -40,6 +41,8 @@ def _parser() -> argparse.ArgumentParser:
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = _parser()
     args = parser.parse_args(arguments)
+    if args.format and args.data is None:
+        parser.error("--format needs a data file")
     least = {"steps": 1, "batch": 1, "accumulate": 1, "length": 2, "lora": 0, "seed": 0}
     for name, low in (least | {"save_every": 1}).items():
         if not low <= (value := getattr(args, name)) < 2**31:
@@ -67,7 +70,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     )
     try:
         device = args.device or ("cpu" if no_gpu else "cuda")
-        run.start(args.data and args.data.expanduser(), device, args.compare)
+        run.start(args.data and args.data.expanduser(), args.format, device, args.compare)
     except (InputError, OSError) as error:
         sys.exit(str(error))
     except KeyboardInterrupt:

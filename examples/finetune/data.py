@@ -5,6 +5,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,11 +20,14 @@ from examples.finetune.settings import InputError
 
 IGNORED = -100
 _RECORDS = '{"text": ...}, {"prompt": ..., "completion": ...} or {"messages": [...]}'
+_FORMATS = {"text": (".txt", ".text", ".md"), "records": (".jsonl", ".ndjson", ".json")}
+_NOT_BLANK = re.compile(r"\S")
 
 
 @dataclass
 class Examples:
     length: int
+    format: str = "text"
     tokens: list[Tensor] = field(default_factory=list)
     labels: list[Tensor] = field(default_factory=list)
     cut: int = 0
@@ -46,6 +50,7 @@ class Examples:
     def summary(self) -> str:
         trained = sum(int((row[1:] != IGNORED).sum()) for row in self.labels)
         text = f"{len(self.tokens):,} examples, with {trained:,} tokens to learn"
+        text += ", read as plain text" if self.format == "text" else ", read as records"
         if self.cut:
             text += f"; {self.cut:,} were cut to --length {self.length}"
         if self.dropped:
@@ -53,11 +58,12 @@ class Examples:
         return text
 
 
-def read_examples(path: Path | None, tokenizer: Any, length: int) -> Examples:
-    examples = Examples(length)
+def read_examples(
+    path: Path | None, tokenizer: Any, length: int, format: str | None = None
+) -> Examples:
+    examples = Examples(length, format or _format_of(path))
     text = "\n\n".join(topics.values()) if path is None else _read(path)
-    is_json = path is not None and path.suffix.lower() in (".jsonl", ".ndjson", ".json")
-    if is_json or _starts_with_a_record(text):
+    if examples.format == "records":
         stream = []
         for place, record in _records(text, path):
             try:
@@ -75,6 +81,17 @@ def read_examples(path: Path | None, tokenizer: Any, length: int) -> Examples:
     return examples
 
 
+def _format_of(path: Path | None) -> str:
+    for format, endings in _FORMATS.items():
+        if path is None or path.suffix.lower() in endings:
+            return format
+    choices = (f"--format {format} (or end it in {own[0]})" for format, own in _FORMATS.items())
+    raise InputError(
+        f"The name of {path} does not say whether it is plain text or JSON records, and nothing "
+        f"else can be read. Pass {' or '.join(choices)}."
+    )
+
+
 def _read(path: Path) -> str:
     try:
         text = path.read_text(encoding="utf-8-sig")
@@ -85,31 +102,23 @@ def _read(path: Path) -> str:
     return text
 
 
-def _starts_with_a_record(text: str) -> bool:
-    """JSON Lines in a .txt file would otherwise be learnt braces and all."""
-    try:
-        return isinstance(json.loads(text.lstrip().partition("\n")[0]), dict)
-    except ValueError:
-        return False
-
-
 def _records(text: str, path: Path | None) -> Iterator[tuple[str, Any]]:
-    is_array = text.lstrip().startswith("[")
-    # Not splitlines, which also splits at characters that a JSON string may hold.
-    for number, part in enumerate([text] if is_array else text.split("\n"), start=1):
-        if not part.strip():
-            continue
+    """Each JSON value in turn is a record, or an array of them."""
+    decoder, line, start, end = json.JSONDecoder(), 1, 0, 0
+    while found := _NOT_BLANK.search(text, end):
+        line, start = line + text.count("\n", start, found.start()), found.start()
         try:
-            parsed = json.loads(part)
+            value, end = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
-            where = f"line {number + error.lineno - 1}, column {error.colno}"
             raise InputError(
-                f"{path}, {where}: {error.msg}. Expected one JSON object a line, or one array."
+                f"{path}, line {error.lineno}, column {error.colno}: {error.msg}. "
+                "Expected one JSON object a line, or one array."
             ) from error
-        if is_array:
-            yield from ((f"record {index}", own) for index, own in enumerate(parsed, start=1))
+        if isinstance(value, list):
+            for index, record in enumerate(value, start=1):
+                yield f"the array at line {line}, record {index}", record
         else:
-            yield f"line {number}", parsed
+            yield f"line {line}", value
 
 
 def _add_record(examples: Examples, record: Any, tokenizer: Any) -> list[int]:

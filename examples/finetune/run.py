@@ -29,7 +29,9 @@ class Run:
     restarts: bool
     checkpoints_gradients: bool
 
-    def start(self, data: Path | None, device_type: str, compares: bool) -> None:
+    def start(
+        self, data: Path | None, format: str | None, device_type: str, compares: bool
+    ) -> None:
         folders = {"onepass": self.output} | ({"stock": self.output / "stock"} if compares else {})
         base, models = Path(self.settings.model), [own / "model" for own in folders.values()]
         if base.exists() and any(own.exists() and own.samefile(base) for own in models):
@@ -37,7 +39,7 @@ class Run:
         outputs = {name: outputs_in(folder, self.settings) for name, folder in folders.items()}
         with joined(device_type) as ranks, ExitStack() as claims:
             tokenizer = load_tokenizer(self.settings)
-            examples = read_examples(data, tokenizer, self.settings.length)
+            examples = read_examples(data, tokenizer, self.settings.length, format)
             ranks.say(examples.summary())
             for own in outputs.values():
                 ranks.on_first(

@@ -26,10 +26,10 @@ def read(tmp_path):
     """Gives each example's text, with a dot for each token that is not learnt."""
     tokenizer = make_tokenizer()
 
-    def read(content, name="data.jsonl", length=100):
+    def read(content, name="data.jsonl", length=100, format=None):
         path = tmp_path / name
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        examples = read_examples(path, tokenizer, length)
+        examples = read_examples(path, tokenizer, length, format)
         read.summary = examples.summary()
         return [
             "".join("." if own == IGNORED else tokenizer.convert_ids_to_tokens(own) for own in row)
@@ -63,13 +63,25 @@ def test_long_examples_are_counted(read):
     ("name", "write"),
     [
         ("DATA.JSONL", lambda records: "\ufeff" + as_lines(records).replace("\n", "\r\n\r\n")),
-        ("data.txt", lambda records: as_lines(records).rstrip()),
+        ("data.json", lambda records: as_lines(records).rstrip()),
         ("data.json", lambda records: json.dumps(records, indent=2)),
+        ("data.ndjson", lambda records: "\r".join(json.dumps(own, indent=2) for own in records)),
     ],
 )
 def test_files_as_people_save_them(name, write, read):
     records = [*SUMS, {"text": "caf\xe9\x85next"}]
     assert read(write(records), name) == read(as_lines(records))
+
+
+def test_the_ending_or_the_flag_says_how_a_file_is_read(read):
+    content = '{"text": "a"}'
+    assert read(content, "data.txt") == read(content, "data.jsonl", format="text") != ["a</s>"]
+    assert "read as plain text" in read.summary
+    assert read(content, "data.txt", format="records") == ["a</s>"]
+    assert "read as records" in read.summary
+    for name in "data.csv", "data":
+        with pytest.raises(InputError, match=rf"{name} does not say .* --format text .* \.jsonl"):
+            read(content, name)
 
 
 @pytest.mark.parametrize(
