@@ -1,5 +1,6 @@
 #include "onepass/calibration/file_format.h"
 
+#include <algorithm>
 #include <unordered_map>
 #include <utility>
 
@@ -112,6 +113,20 @@ Json write_document(const Calibration& calibration) {
   return document;
 }
 
+// No more than the text will take, so that enormous names are refused before any is made.
+int64_t least_bytes(const Calibration& calibration) {
+  constexpr int64_t kBesideTheNames = 100;
+  const auto has_long_escape = [](unsigned char own) {
+    return own < '\b' || (own > '\r' && own < ' ');
+  };
+  int64_t bytes = 0;
+  for (const Image& image : calibration.images) {
+    bytes += kBesideTheNames + std::ssize(calibration.cameras.at(image.camera).name) +
+             std::ssize(image.name) + 5 * std::ranges::count_if(image.name, has_long_escape);
+  }
+  return bytes;
+}
+
 std::string within_limit(std::string text) {
   check_file_size(std::ssize(text));
   return text;
@@ -138,6 +153,7 @@ Calibration from_text(std::string_view bytes) {
 
 std::string to_text(const Calibration& calibration) {
   check_image_count(std::ssize(calibration.images));
+  check_file_size(least_bytes(calibration));
   const Json document = write_document(calibration);
   read_document(document);
   return within_limit(json_text(document, 1));

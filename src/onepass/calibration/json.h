@@ -29,7 +29,7 @@ inline void append(Json& object, const std::string& name, Json value) {
 // With room for that many, since growing would copy every value.
 Json empty_object(size_t members);
 
-// With no more digits than it takes to read back as the same float.
+// The shortest decimal that reads back as the same float.
 Json json_of(float number);
 
 template <typename Item, size_t kCount>
