@@ -5,6 +5,7 @@
 
 #include <string>
 #include <string_view>
+#include <tuple>
 #include <utility>
 
 #include "onepass/calibration/file_format.h"
@@ -53,7 +54,8 @@ void bind_calibration(py::module_& module) {
         const calibration::Layout layout{cameras, frames, std::move(camera_names),
                                          std::move(image_names), std::move(frame_cameras)};
         calibration::Matches matches = match(self, layout, allows_absent);
-        return std::pair(std::move(matches.cameras), std::move(matches.frames));
+        return std::tuple(std::move(matches.cameras), std::move(matches.frames),
+                          std::move(matches.warnings));
       });
 }
 

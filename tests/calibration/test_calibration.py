@@ -54,6 +54,16 @@ def test_a_subset_finds_its_camera_through_its_images(source, path):
     assert_rows(module, source, [3, 0], [1])
 
 
+def test_one_body_at_several_settings_gives_the_most_used(source, tmp_path):
+    source.crf_params.data[1] = source.crf_params.data[0]
+    path, module = tmp_path / "file", fresh(1, 4)
+    source.save_calibration(path, IMAGES, camera_names=["f/2", "f/8"], frame_cameras=[0, 1, 1, 1])
+    with pytest.warns(UserWarning, match='that of "f/8", which took 3 of the 4') as caught:
+        module.load_calibration(path, IMAGES)
+    assert caught[0].filename == __file__
+    assert_rows(module, source, [0, 1, 2, 3], [1])
+
+
 def test_every_float32_survives(tmp_path):
     source, module = fresh(1, 5000), fresh(1, 5000)
     bits = torch.randint(-(2**31), 2**31, (5000, 8), dtype=torch.int32)

@@ -1,6 +1,7 @@
 """Moves values between a module's tables and a calibration file. The format is in C++."""
 
 import os
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -100,9 +101,11 @@ def load(
     with _explained("load", path):
         calibration = _read(path)
         keys = names if names is None or calibration.names_images else file_labels(names)
-        camera_places, frame_places = calibration.match(
+        camera_places, frame_places, doubts = calibration.match(
             cameras, frames, keys, images, taken_by, not strict
         )
+    for doubt in doubts:
+        warnings.warn(f"In the calibration {path}, {doubt}", stacklevel=3)
 
     exposure, vignetting, color, crf = tables
     _fill(exposure, frame_places, [image.exposure for image in calibration.images])

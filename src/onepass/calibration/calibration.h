@@ -57,9 +57,12 @@ struct Layout {
 struct Matches {
   static constexpr int64_t kAbsent = -1;
   std::vector<int64_t> cameras, frames;
+  std::vector<std::string> warnings;
 };
 
-// Images match by name. Cameras do too, or else through the images that they took.
+// Images match by name. Cameras do too, or else through the images that they took. Those may be of
+// several cameras with one response curve, as a fit makes for each setting of a lens, and then the
+// most used one is taken with a warning.
 Matches match(const Calibration& calibration, const Layout& layout, bool allows_absent);
 
 }  // namespace onepass::calibration
