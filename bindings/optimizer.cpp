@@ -11,7 +11,9 @@
 
 #include <algorithm>
 #include <array>
+#include <bitset>
 #include <optional>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -20,6 +22,7 @@
 #include "onepass/torch/multi_tensor/optimizer_ops.h"
 #include "onepass/torch/multi_tensor/tensor_list.h"
 #include "onepass/torch/ownership.h"
+#include "optimizer_state.h"
 
 namespace onepass {
 namespace {
@@ -28,14 +31,23 @@ namespace py = pybind11;
 using at::Tensor;
 using multi_tensor::Storage;
 
-bool is_dtensor(const Tensor& tensor) {
-  return tensor.key_set().has(c10::DispatchKey::Python) &&
-         py::hasattr(py::cast(tensor), "_local_tensor");
+py::str interned(const char* text) {
+  return py::reinterpret_steal<py::str>(PyUnicode_InternFromString(text));
 }
 
-Tensor local_part(const Tensor& tensor) {
-  return is_dtensor(tensor) ? py::cast(tensor).attr("_local_tensor").cast<Tensor>() : tensor;
-}
+// The attribute that holds a DTensor's shard is private to torch, so Python supplies its name.
+struct Shards {
+  py::str attribute;
+
+  [[nodiscard]] bool is_dtensor(const Tensor& tensor) const {
+    return tensor.key_set().has(c10::DispatchKey::Python) &&
+           py::hasattr(py::cast(tensor), attribute);
+  }
+
+  [[nodiscard]] Tensor local_part(const Tensor& tensor) const {
+    return is_dtensor(tensor) ? py::cast(tensor).attr(attribute).cast<Tensor>() : tensor;
+  }
+};
 
 // A parameter that has a gradient.
 struct Member {
@@ -44,28 +56,13 @@ struct Member {
   int64_t position;
 };
 
-// Which weights get more than rounding to nearest. A master weight comes first.
-struct Precision {
-  bool bfloat16_has_masters, float16_has_masters, rounds_at_random;
-
-  [[nodiscard]] Storage storage_of(const Tensor& parameter) const {
-    if (parameter.scalar_type() == at::kHalf) {
-      return float16_has_masters ? Storage::kMaster : Storage::kNearest;
-    }
-    if (parameter.scalar_type() == at::kBFloat16 && bfloat16_has_masters) {
-      return Storage::kMaster;
-    }
-    // It leaves float32 as it is, so a model's float32 weights share a launch with the others.
-    return rounds_at_random ? Storage::kStochastic : Storage::kNearest;
-  }
-};
-
 // What one call of the operator takes.
 struct Batch {
   py::object group;
   at::Device device;
   Storage storage;
-  bool is_sharded, is_amsgrad;
+  bool is_sharded;
+  std::bitset<kStateKeys.size()> keys;
   ops::AdamTensors tensors;
   std::vector<Tensor> dtensors;
 };
@@ -73,12 +70,14 @@ struct Batch {
 // Finds each parameter's state, and has Python complete one that is new or not in step.
 class States {
  public:
-  States(const py::dict& states, py::function complete) : complete_(std::move(complete)) {
+  States(const py::dict& states, py::function complete, Shards shards)
+      : complete_(std::move(complete)), shards_(std::move(shards)) {
     // Indexing the dict would call Tensor.__hash__, which is Python.
     by_parameter_.reserve(states.size());
     for (const auto& [parameter, state] : states) {
       by_parameter_.emplace(parameter.ptr(), state.ptr());
     }
+    std::ranges::transform(kStateKeys, names_.begin(), interned, &StateKey::name);
   }
 
   void add_to(Batch& batch, const Member& member) const {
@@ -90,45 +89,46 @@ class States {
   }
 
  private:
-  static constexpr size_t kKeys = 5;
-
   bool try_to_add(Batch& batch, const Member& member, PyObject* state) const {
-    ops::AdamTensors& to = batch.tensors;
-    const std::array<std::vector<Tensor>*, kKeys> lists{
-        &to.steps, &to.exp_avgs, &to.exp_avg_sqs, batch.is_amsgrad ? &to.max_exp_avg_sqs : nullptr,
-        batch.storage == Storage::kMaster ? &to.master_weights : nullptr};
-    std::array<PyObject*, kKeys> values{};
-    for (size_t key = 0; key < kKeys; ++key) {
-      if (lists[key] != nullptr) {
-        values[key] = PyDict_GetItem(state, keys_[key].ptr());
-        if (values[key] == nullptr || !THPVariable_Check(values[key])) {
+    std::array<const Tensor*, kStateKeys.size()> found{};
+    for (size_t key = 0; key < kStateKeys.size(); ++key) {
+      if (batch.keys[key]) {
+        PyObject* value = PyDict_GetItem(state, names_[key].ptr());
+        if (value == nullptr || !THPVariable_Check(value)) {
+          return false;
+        }
+        found[key] = &THPVariable_Unpack(value);
+        if (!is_ready(kStateKeys[key], *found[key], member, batch.device)) {
           return false;
         }
       }
     }
-    if (THPVariable_Unpack(values[0]).device() != batch.device) {
-      return false;
-    }
-    // torch loads another model's state without a word.
-    const Tensor& mean = THPVariable_Unpack(values[1]);
-    ops::Argument("optim", "the exp_avg of params", mean, member.position)
-        .has_shape(mean.sizes() == member.parameter.sizes(), member.parameter.sizes());
-    for (size_t key = 0; key < kKeys; ++key) {
-      if (lists[key] != nullptr) {
-        lists[key]->push_back(local_part(THPVariable_Unpack(values[key])));
+    for (size_t key = 0; key < kStateKeys.size(); ++key) {
+      if (found[key] != nullptr) {
+        (batch.tensors.*kStateKeys[key].list).push_back(shards_.local_part(*found[key]));
       }
     }
     return true;
   }
 
-  static py::object interned(const char* text) {
-    return py::reinterpret_steal<py::object>(PyUnicode_InternFromString(text));
+  static bool is_ready(const StateKey& key, const Tensor& tensor, const Member& member,
+                       at::Device device) {
+    if (key.role == StateKey::Role::kCount) {
+      return tensor.device() == device;
+    }
+    // torch loads another model's state without a word.
+    if (tensor.sizes() != member.parameter.sizes()) {
+      const std::string name = c10::str("the ", key.name, " of params");
+      ops::Argument("optim", name.c_str(), tensor, member.position)
+          .has_shape(false, member.parameter.sizes());
+    }
+    return true;
   }
 
   py::function complete_;
+  Shards shards_;
   ska::flat_hash_map<PyObject*, PyObject*> by_parameter_;
-  std::array<py::object, kKeys> keys_{interned("step"), interned("exp_avg"), interned("exp_avg_sq"),
-                                      interned("max_exp_avg_sq"), interned("master_weight")};
+  std::array<py::object, kStateKeys.size()> names_;
 };
 
 // Parameters are numbered as in the state dict.
@@ -156,18 +156,19 @@ class Batches {
   // Raises for a gradient that cannot be used before it changes anything. `complete_state` takes a
   // parameter and its group, and `placed_gradient` a DTensor.
   Batches(const py::list& groups, const py::dict& state, py::function complete_state,
-          const py::function& placed_gradient, Precision precision, bool leaves_frozen) {
+          const py::function& placed_gradient, const Shards& shards, Precision precision,
+          bool leaves_frozen) {
     std::vector<Member> members = checked_members(groups, leaves_frozen);
-    const States states(state, std::move(complete_state));
+    const States states(state, std::move(complete_state), shards);
     for (Member& member : members) {
-      const bool is_sharded = is_dtensor(member.parameter);
-      Batch& batch = batch_for(member.group, local_part(member.parameter).device(),
-                               precision.storage_of(member.parameter), is_sharded);
+      const bool is_sharded = shards.is_dtensor(member.parameter);
+      Batch& batch = batch_for(member, shards.local_part(member.parameter).device(),
+                               precision.storage_of(member.parameter.scalar_type()), is_sharded);
       states.add_to(batch, member);
       if (is_sharded) {
         sharded_gradients_.push_back(placed_gradient(member.object).cast<Tensor>());
-        batch.tensors.grads.push_back(local_part(sharded_gradients_.back()));
-        batch.tensors.params.push_back(local_part(member.parameter));
+        batch.tensors.grads.push_back(shards.local_part(sharded_gradients_.back()));
+        batch.tensors.params.push_back(shards.local_part(member.parameter));
         batch.dtensors.push_back(std::move(member.parameter));
       } else {
         batch.tensors.grads.push_back(member.parameter.grad());
@@ -237,38 +238,67 @@ class Batches {
     ops::check_no_overlap("optim", "params", parameters);
   }
 
-  Batch& batch_for(py::handle group, at::Device device, Storage storage, bool is_sharded) {
+  Batch& batch_for(const Member& member, at::Device device, Storage storage, bool is_sharded) {
+    const py::handle group = member.group;
     for (auto batch = batches_.rbegin(); batch != batches_.rend() && batch->group.is(group);
          ++batch) {
       if (batch->device == device && batch->storage == storage && batch->is_sharded == is_sharded) {
         return *batch;
       }
     }
-    return batches_.emplace_back(Batch{py::reinterpret_borrow<py::object>(group),
-                                       device,
-                                       storage,
-                                       is_sharded,
-                                       py::bool_(group["amsgrad"]),
-                                       {},
-                                       {}});
+    const StateFormat format{member.parameter.scalar_type(), storage, py::bool_(group["amsgrad"])};
+    Batch& batch = batches_.emplace_back(
+        Batch{py::reinterpret_borrow<py::object>(group), device, storage, is_sharded, {}, {}, {}});
+    for (size_t key = 0; key < kStateKeys.size(); ++key) {
+      batch.keys[key] = kStateKeys[key].dtype_in(format).has_value();
+    }
+    return batch;
   }
 
   std::vector<Batch> batches_;
   std::vector<Tensor> sharded_gradients_;
 };
 
+// The keys that a parameter's state has, and their dtypes.
+py::dict state_dtypes(at::ScalarType weight, bool is_amsgrad, bool bfloat16_has_masters,
+                      bool float16_has_masters, bool rounds_at_random) {
+  const Precision precision{bfloat16_has_masters, float16_has_masters, rounds_at_random};
+  py::dict dtypes;
+  for (const StateKey& key : kStateKeys) {
+    if (const auto dtype = key.dtype_in({weight, precision.storage_of(weight), is_amsgrad})) {
+      dtypes[interned(key.name)] = *dtype;
+    }
+  }
+  return dtypes;
+}
+
+void bind_state_keys(py::module_& module) {
+  py::enum_<StateKey::Role>(module, "StateRole")
+      .value("COUNT", StateKey::Role::kCount)
+      .value("MOMENT", StateKey::Role::kMoment)
+      .value("WEIGHT", StateKey::Role::kWeight);
+  py::dict roles;
+  for (const StateKey& key : kStateKeys) {
+    roles[interned(key.name)] = key.role;
+  }
+  module.attr("STATE_ROLES") = roles;
+  module.def("state_dtypes", &state_dtypes);
+}
+
 }  // namespace
 
 void bind_optimizer(py::module_& module) {
+  bind_state_keys(module);
   using Optional = std::optional<Tensor>;
   py::class_<Batches>(module, "Batches")
       .def(py::init([](const py::list& groups, const py::dict& state, py::function complete_state,
-                       const py::function& placed_gradient, bool bfloat16_has_masters,
-                       bool float16_has_masters, bool rounds_at_random, bool leaves_frozen) {
+                       const py::function& placed_gradient, py::str shard_attribute,
+                       bool bfloat16_has_masters, bool float16_has_masters, bool rounds_at_random,
+                       bool leaves_frozen) {
         HANDLE_TH_ERRORS
-        return Batches(groups, state, std::move(complete_state), placed_gradient,
-                       {bfloat16_has_masters, float16_has_masters, rounds_at_random},
-                       leaves_frozen);
+        return Batches(
+            groups, state, std::move(complete_state), placed_gradient, {std::move(shard_attribute)},
+            {bfloat16_has_masters, float16_has_masters, rounds_at_random}, leaves_frozen);
         END_HANDLE_TH_ERRORS_PYBIND
       }))
       .def("places", &Batches::places)

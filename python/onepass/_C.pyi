@@ -11,6 +11,22 @@ def release_free_host_pages() -> int: ...
 def rank_comparisons() -> int: ...
 def refuse_comparison(group: str, gpu: int, reason: str, /) -> bool: ...
 
+class StateRole:
+    COUNT: StateRole
+    MOMENT: StateRole
+    WEIGHT: StateRole
+
+STATE_ROLES: dict[str, StateRole]
+
+def state_dtypes(
+    weight: torch.dtype,
+    is_amsgrad: bool,
+    bfloat16_has_masters: bool,
+    float16_has_masters: bool,
+    rounds_at_random: bool,
+    /,
+) -> dict[str, torch.dtype]: ...
+
 class Batches:
     def __init__(
         self,
@@ -18,6 +34,7 @@ class Batches:
         state: dict[Tensor, Any],
         complete_state: Callable[[Tensor, dict[str, Any]], dict[str, Any]],
         placed_gradient: Callable[[Tensor], Tensor],
+        shard_attribute: str,
         bfloat16_has_masters: bool,
         float16_has_masters: bool,
         rounds_at_random: bool,
@@ -63,4 +80,4 @@ class Calibration:
         image_names: list[str] | None,
         frame_cameras: list[int] | None,
         allows_absent: bool,
-    ) -> tuple[list[int], list[int]]: ...
+    ) -> tuple[list[int], list[int], list[str]]: ...

@@ -4,6 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
+from onepass._torch_private import SHARD_ATTRIBUTE
+
 
 def is_dtensor(tensor: object) -> bool:
     return hasattr(tensor, "device_mesh")
@@ -11,5 +13,5 @@ def is_dtensor(tensor: object) -> bool:
 
 def local_part(tensor: Any) -> Tensor:  # noqa: ANN401
     """This rank's shard of a DTensor, outside of autograd, or the tensor itself."""
-    part: Tensor = getattr(tensor, "_local_tensor", tensor)
+    part: Tensor = getattr(tensor, SHARD_ATTRIBUTE, tensor)
     return part

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+
+from onepass._torch_private import TorchDispatchMode, tree_leaves
 
 
 @dataclass(frozen=True)

@@ -242,6 +242,17 @@ def test_a_step_in_a_compiled_function(device):
     assert_identical(snapshot(pair[0]), snapshot(run(pair[1], range(3))))
 
 
+def test_a_compiler_stays_out_of_the_step():
+    optimizer, was_traced = optim.AdamW(make_weights("cpu")), []
+
+    def closure():
+        was_traced.append(torch.compiler.is_compiling())
+
+    torch.compiler.reset()
+    torch.compile(lambda: optimizer.step(closure), backend="eager")()
+    assert was_traced == [False]
+
+
 @pytest.mark.parametrize("fault", ["shared memory", "state of another dtype"])
 def test_a_fault_in_a_later_group_changes_no_earlier_one(fault, device):
     first, second = torch.ones(2, 8, device=device).unbind()

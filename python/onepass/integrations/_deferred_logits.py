@@ -11,6 +11,12 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from onepass._native import _C
+from onepass._torch_private import (
+    DisableTorchFunctionSubclass,
+    has_forward_hooks,
+    is_fsdp_backward_hook,
+    is_fsdp_managed,
+)
 from onepass.integrations._formula import Formula, Term
 from onepass.integrations._head_product import HeadProduct, Postponed
 from onepass.integrations._lazy import LazyTensor
@@ -30,9 +36,9 @@ class Deferral(TorchFunctionMode):
         self._classes = getattr(head, "out_features", None)
         # Sharding and offloading take a weight away through hooks, as soon as its module returns.
         self._weight_may_go = any(
-            module._forward_hooks or "forward" in vars(module) for module in head.modules()
+            has_forward_hooks(module) or "forward" in vars(module) for module in head.modules()
         )
-        self._is_sharded = hasattr(head, "_is_fsdp_managed_module")
+        self._is_sharded = is_fsdp_managed(head)
         self._borrowers: list[HeadProduct] = []
         self._formulas: dict[Any, Formula] = {}
 
@@ -96,7 +102,7 @@ class DeferredLogits(LazyTensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        with torch._C.DisableTorchFunctionSubclass():
+        with DisableTorchFunctionSubclass():
             deferral = next((own.deferral for own in args if isinstance(own, cls)), None)
             if deferral is None:
                 return super().__torch_function__(func, types, args, kwargs)
@@ -108,7 +114,7 @@ class DeferredLogits(LazyTensor):
                     max_workspace_bytes=deferral.max_workspace_bytes,
                     **{name: kwargs[name] for name in options},
                 ).to(_loss_dtype(args[0]))
-            if func is Tensor.register_hook and formula and _is_fsdps(*args[1:]):
+            if func is Tensor.register_hook and formula and is_fsdp_backward_hook(*args[1:]):
                 _also_hook(formula, args[1])
             elif func in (Tensor.register_hook, Tensor.retain_grad):
                 deferral.may_fuse = False  # a fused loss has no gradient of the logits to show
@@ -170,10 +176,6 @@ def _is_plain_loss(logits: Tensor, target: Tensor, **options: Any) -> bool:
 
 def _loss_dtype(logits: Tensor) -> torch.dtype:
     return torch.float32 if torch.is_autocast_enabled(logits.device.type) else logits.dtype
-
-
-def _is_fsdps(hook: Any = None) -> bool:
-    return getattr(hook, "__qualname__", None) == "FSDPState._pre_backward"
 
 
 def _also_hook(formula: Formula, hook: Callable[[Tensor], Tensor]) -> None:

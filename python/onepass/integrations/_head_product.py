@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from onepass._torch_private import version_of
 from onepass.integrations._formula import Term
 from onepass.integrations._lazy import LazyTensor, Value
 
@@ -14,11 +15,11 @@ class HeadProduct:
     def __init__(self, term: Term) -> None:
         self._hidden, self._weight = term.hidden.detach(), term.weight.detach()
         self._bias = None if term.bias is None else term.bias.detach()
-        self._version = self._weight._version
+        self._known_version = version_of(self._weight)
 
     def copy_weight(self) -> None:
         self._weight = self._weight.clone()
-        self._version = self._weight._version
+        self._known_version = version_of(self._weight)
 
     def logits(self) -> Tensor:
         with torch.autocast(self._hidden.device.type, enabled=False):
@@ -34,7 +35,10 @@ class HeadProduct:
             )
 
     def _checked_weight(self) -> Tensor:
-        if self._weight._version != self._version or not self._weight.untyped_storage().nbytes():
+        if (
+            version_of(self._weight) != self._known_version
+            or not self._weight.untyped_storage().nbytes()
+        ):
             raise RuntimeError(
                 "onepass.integrations.transformers: the head's weight has changed since these "
                 "logits were put off; read them before changing it"

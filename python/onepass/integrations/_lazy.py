@@ -13,13 +13,20 @@ from weakref import WeakSet
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import return_and_correct_aliasing
-from torch.utils._pytree import tree_map_only
+
+from onepass._torch_private import (
+    TO_COPY,
+    UNSAFE_VIEW,
+    DisableTorchFunctionSubclass,
+    return_and_correct_aliasing,
+    tensor_without_memory,
+    tree_map_only,
+)
 
 _aten = torch.ops.aten
 _POSTPONED = {
-    _aten._to_copy.default,
-    _aten._unsafe_view.default,
+    TO_COPY,
+    UNSAFE_VIEW,
     _aten.add.Tensor,
     _aten.alias.default,
     _aten.clone.default,
@@ -78,11 +85,7 @@ class LazyTensor(Tensor):
     value: Value
 
     def __new__(cls, value: Value, like: Tensor, device: torch.device) -> "LazyTensor":
-        tensor: LazyTensor = Tensor._make_wrapper_subclass(
-            cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
-        )
-        # An extension that takes the address in C++ gets an error in place of a null pointer.
-        torch._C._set_throw_on_mutable_data_ptr(tensor)
+        tensor: LazyTensor = tensor_without_memory(cls, like, device)
         tensor.value = value
         return tensor
 
@@ -90,7 +93,7 @@ class LazyTensor(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _READERS:
             args = args[0].value.get(), *args[1:]
-        with torch._C.DisableTorchFunctionSubclass():
+        with DisableTorchFunctionSubclass():
             return func(*args, **(kwargs or {}))
 
     @classmethod

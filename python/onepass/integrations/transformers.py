@@ -15,6 +15,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import nn
 
+from onepass._torch_private import REPLICATE_METHOD
 from onepass.integrations._deferred_logits import Deferral
 
 __all__ = ["patch", "unpatch"]
@@ -50,7 +51,7 @@ def patch(model: _Model, *, max_workspace_bytes: float | None = None) -> _Model:
     current = vars(inner).get("forward")
     setattr(inner, _STATE, _Patch((*earlier, current), max_workspace_bytes))
     inner.forward = MethodType(_wrapper(type(inner).forward, current, len(earlier)), inner)
-    inner._replicate_for_data_parallel = MethodType(_replicate_for_data_parallel, inner)
+    setattr(inner, REPLICATE_METHOD, MethodType(_replicate, inner))
     return model
 
 
@@ -83,14 +84,17 @@ def _remove(model: Any) -> None:
         replaced = replaced[: _depths[function]]
     own[_STATE] = _Patch(replaced, is_on=False)
     if not replaced:
-        del own[_STATE], own["_replicate_for_data_parallel"]
+        del own[_STATE], own[REPLICATE_METHOD]
 
 
-def _replicate_for_data_parallel(model: Any) -> Any:
+def _replicate(model: Any) -> Any:
     """A replica would share the wrapper, which is bound to the original."""
-    replica = type(model)._replicate_for_data_parallel(model)
+    replica = getattr(type(model), REPLICATE_METHOD)(model)
     _remove(replica)
     return replica
+
+
+_replicate.__name__ = REPLICATE_METHOD  # a pickle finds a bound method again by this name
 
 
 def _set_forward(module: nn.Module, forward: _Forward | None) -> None:

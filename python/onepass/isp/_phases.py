@@ -5,13 +5,12 @@ module, so rendering has no effect on training.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.forward_ad import _is_fwd_grad_enabled
 from torch.compiler import is_compiling
 
+from onepass._torch_private import is_forward_grad_enabled, own_parameters
 from onepass.isp._apply import Index
 from onepass.isp._config import PPISPConfig
 from onepass.isp._distributed import attach, is_distributed
@@ -104,7 +103,7 @@ class PhasedModule(nn.Module):
 
     def _tables(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         # Through Module.__getattr__, these four would slow a small step noticeably.
-        own: dict[str, Any] = self._parameters
+        own = own_parameters(self)
         try:
             return (
                 own["exposure_params"],
@@ -122,4 +121,4 @@ def _may_be_differentiated() -> bool:
         return torch.is_grad_enabled()
     # Reentrant checkpointing first runs its function with gradients off, and must get the result
     # that it differentiates later. Unlike no_grad, it turns forward-mode gradients off too.
-    return not _is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+    return not is_forward_grad_enabled() and not torch.is_inference_mode_enabled()

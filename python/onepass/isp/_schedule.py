@@ -11,8 +11,9 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ExponentialLR, LinearLR, LRScheduler, SequentialLR
 
+from onepass._torch_private import LAST_RATES_KEY, SCHEDULERS_KEY
 from onepass.isp._config import PPISPConfig
-from onepass.optim._adam import is_captured
+from onepass.optim._step import is_captured
 
 
 class HostSchedule(SequentialLR):
@@ -103,17 +104,17 @@ class DeviceSchedule(LRScheduler):
         return list(torch.minimum(self._line, self._curve).tolist())
 
     def state_dict(self) -> dict[str, Any]:
-        steps, now = self.last_epoch, {"_last_lr": self.get_last_lr()}
-        warm_up, decay = self._saved["_schedulers"]
+        steps, now = self.last_epoch, {LAST_RATES_KEY: self.get_last_lr()}
+        warm_up, decay = self._saved[SCHEDULERS_KEY]
         length = warm_up["total_iters"]
         parts = [
             warm_up | now | {"last_epoch": min(steps, length - 1)},
             decay | now | {"last_epoch": max(steps - length, -1)},
         ]
-        return self._saved | now | {"last_epoch": steps, "_schedulers": parts}
+        return self._saved | now | {"last_epoch": steps, SCHEDULERS_KEY: parts}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        warm_up, decay = state_dict["_schedulers"]
+        warm_up, decay = state_dict[SCHEDULERS_KEY]
         steps, length = state_dict["last_epoch"], warm_up["total_iters"]
         start, gamma = warm_up["start_factor"], decay["gamma"]
         self.base_lrs = list(warm_up["base_lrs"])

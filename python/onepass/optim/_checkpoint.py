@@ -12,10 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from onepass.optim._groups import Group
 from onepass.optim._options import NAMES, Options
-from onepass.optim._state import MASTER
-
-Group = dict[str, Any]
+from onepass.optim._state import has_half_moments, has_master
 
 
 def record_options(saved: Mapping[str, Any], groups: Sequence[Group], options: Options) -> None:
@@ -51,14 +50,12 @@ def options_after_loading(
 
     states = list(saved_states(saved, groups))
     # onepass 0.1 saved no options, but its master weights speak for themselves.
-    has_masters = any(own.dtype == torch.bfloat16 and MASTER in state for own, state in states)
+    has_masters = any(own.dtype == torch.bfloat16 and has_master(state) for own, state in states)
     if has_masters and options.master_weights is None:
         options = options.overridden_by({"master_weights": True})
     resumed = options.overridden_by(chosen)
 
-    lacks_masters = any(
-        MASTER not in state and state["exp_avg"].element_size() == 2 for _, state in states
-    )
+    lacks_masters = any(has_half_moments(state) and not has_master(state) for _, state in states)
     if lacks_masters and resumed.master_weights and not chosen.get("master_weights"):
         raise ValueError(
             "onepass.optim: the checkpoint was saved with master weights, but they were not read. "

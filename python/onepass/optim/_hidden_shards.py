@@ -4,10 +4,12 @@ from collections.abc import Iterable
 
 from torch import Tensor, nn
 
+from onepass._torch_private import FSDP1_MARK
+
 # The attributes that each wrapper sets on a model's parameters, and its own way to clip.
 _FSDP1 = "FSDP1", "call the wrapped model's clip_grad_norm_"
 _DEEPSPEED = "DeepSpeed", "set gradient_clipping in its configuration"
-_MARKS = {"_fsdp_flattened": _FSDP1, "ds_id": _DEEPSPEED, "_hp_mapping": _DEEPSPEED}
+_MARKS = {FSDP1_MARK: _FSDP1, "ds_id": _DEEPSPEED, "_hp_mapping": _DEEPSPEED}
 _REPLACED = (
     "a wrapper, such as DeepSpeed's ZeRO, that put its own tensors into the optimiser",
     "use the wrapper's clipping, such as DeepSpeed's gradient_clipping",

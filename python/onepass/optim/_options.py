@@ -6,8 +6,6 @@ from dataclasses import asdict, dataclass, fields, replace
 from functools import cached_property
 from typing import Any
 
-import torch
-
 from onepass._arguments import as_flag, as_integer, as_number
 
 _RECORD_PREFIX = "onepass "
@@ -44,8 +42,8 @@ class Options:
     def precision(self) -> tuple[bool, bool, bool]:
         """Whether bfloat16 has masters, float16 has masters, and the rest rounds at random."""
         return (
-            self.has_master(torch.bfloat16),
-            self.has_master(torch.float16),
+            self.master_weights is True,
+            self.master_weights is not False,
             self.stochastic_rounding is not False,
         )
 
@@ -53,11 +51,6 @@ class Options:
     def signed_seed(self) -> int:
         # As torch.manual_seed does, this takes signed and unsigned seeds.
         return ((self.seed or 0) + 2**63) % 2**64 - 2**63
-
-    def has_master(self, dtype: torch.dtype) -> bool:
-        if self.master_weights is None:
-            return dtype == torch.float16
-        return self.master_weights and dtype in (torch.bfloat16, torch.float16)
 
     def overridden_by(self, chosen: Mapping[str, Any]) -> "Options":
         """Choosing one way to keep small updates drops a checkpoint's choice of the other."""

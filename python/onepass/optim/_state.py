@@ -1,4 +1,4 @@
-"""Adam's state for one parameter: torch's keys, and `master_weight` where one is kept."""
+"""Creates, converts and loads one parameter's state, by the table in bindings/optimizer_state.h."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,29 +7,62 @@ import torch
 from torch import Tensor
 
 from onepass._dtensor import local_part
+from onepass._native import _C
+from onepass.optim._options import Options
 
-_MOMENTS = "exp_avg", "exp_avg_sq"
-_AMSGRAD_MOMENTS = *_MOMENTS, "max_exp_avg_sq"
-MASTER = "master_weight"
+_Role = _C.StateRole
 
 
-def complete(state: dict[str, Any], parameter: Tensor, amsgrad: bool, has_master: bool) -> None:
+def _count(known: Tensor | float | None, parameter: Tensor, dtype: torch.dtype) -> Tensor:
+    count = torch.as_tensor(0 if known is None else known)
+    return count.to(local_part(parameter).device, dtype, copy=True)
+
+
+def _moment(known: Tensor | None, parameter: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.zeros_like(parameter, dtype=dtype) if known is None else known.to(dtype)
+
+
+def _weight(known: Tensor | None, parameter: Tensor, dtype: torch.dtype) -> Tensor:
+    return (parameter.detach() if known is None else known).to(dtype)
+
+
+_MAKERS = {_Role.COUNT: _count, _Role.MOMENT: _moment, _Role.WEIGHT: _weight}
+
+
+def _dtypes(parameter: Tensor, options: Options, amsgrad: bool = True) -> dict[str, torch.dtype]:
+    """With `amsgrad`, every key that the parameter may have under these options."""
+    return _C.state_dtypes(parameter.dtype, bool(amsgrad), *options.precision)
+
+
+def complete(state: dict[str, Any], parameter: Tensor, options: Options, amsgrad: bool) -> None:
     """Adds what is missing, converts the rest, and brings the step count to the right device."""
-    dtype = torch.float32 if has_master else parameter.dtype
-    device = local_part(parameter).device
     # Stored only once all of it exists, in case memory runs out.
-    new = {"step": torch.as_tensor(state.get("step", 0)).to(device, torch.float32, copy=True)}
-    for key in _AMSGRAD_MOMENTS if amsgrad else _MOMENTS:
-        known = state.get(key)
-        new[key] = torch.zeros_like(parameter, dtype=dtype) if known is None else known.to(dtype)
-    if has_master:
-        new[MASTER] = state.get(MASTER, parameter.detach()).to(dtype)
-    else:
-        state.pop(MASTER, None)
+    new = {
+        key: _MAKERS[_C.STATE_ROLES[key]](state.get(key), parameter, dtype)
+        for key, dtype in _dtypes(parameter, options, amsgrad).items()
+    }
+    # As in torch, a group that turns AMSGrad off keeps its maximum.
+    for key in _C.STATE_ROLES.keys() - _dtypes(parameter, options).keys():
+        state.pop(key, None)
     state.update(new)
 
 
-def restore_float32(state: dict[str, Any], saved: Mapping[str, Any], parameter: Tensor) -> None:
-    """Mends what torch's loading did: it rounds every state to the parameter's dtype."""
-    for key in saved.keys() & {*_AMSGRAD_MOMENTS, MASTER}:
-        state[key] = saved[key].to(parameter.device, torch.float32)
+def restore_dtypes(
+    state: dict[str, Any], saved: Mapping[str, Any], parameter: Tensor, options: Options
+) -> None:
+    """Mends what torch's loading did: it rounds all but the count to the parameter's dtype."""
+    for key, dtype in _dtypes(parameter, options).items():
+        if key in saved and dtype != parameter.dtype and _C.STATE_ROLES[key] != _Role.COUNT:
+            state[key] = saved[key].to(parameter.device, dtype)
+
+
+def _with_role(state: Mapping[str, Any], role: _C.StateRole) -> list[Tensor]:
+    return [state[key] for key, own in _C.STATE_ROLES.items() if own == role and key in state]
+
+
+def has_master(state: Mapping[str, Any]) -> bool:
+    return bool(_with_role(state, _Role.WEIGHT))
+
+
+def has_half_moments(state: Mapping[str, Any]) -> bool:
+    return any(moment.element_size() == 2 for moment in _with_role(state, _Role.MOMENT))

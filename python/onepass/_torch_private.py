@@ -1,0 +1,105 @@
+"""Every private name of torch's that onepass uses. A new torch may drop or change any of them.
+
+tests/package/test_torch_private.py tries each one, and keeps them out of the other modules.
+`import torch` has already loaded all that is imported here; import anything heavier inside the
+function that needs it.
+"""
+
+# torch's own signatures take and give anything.
+# ruff: noqa: ANN401
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._C import DisableTorchFunctionSubclass
+from torch._compile import _disable_dynamo as disable_dynamo
+from torch.autograd import profiler
+from torch.autograd.forward_ad import _is_fwd_grad_enabled as is_forward_grad_enabled
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+__all__ = [
+    "DisableTorchFunctionSubclass",
+    "TorchDispatchMode",
+    "disable_dynamo",
+    "is_forward_grad_enabled",
+    "return_and_correct_aliasing",
+    "tree_leaves",
+    "tree_map_only",
+]
+
+# Tensors
+
+TO_COPY = torch.ops.aten._to_copy.default
+UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
+
+
+def version_of(tensor: Tensor) -> int:
+    """It grows with every change in place."""
+    return tensor._version
+
+
+def tensor_without_memory(kind: type[Tensor], like: Tensor, device: torch.device) -> Any:
+    tensor = Tensor._make_wrapper_subclass(
+        kind, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
+    )
+    # An extension that takes the address in C++ gets an error in place of a null pointer.
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
+    return tensor
+
+
+# Modules
+
+REPLICATE_METHOD = "_replicate_for_data_parallel"
+"""What DataParallel calls on a module to copy it for another GPU."""
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks)
+
+
+# Optimisers and schedulers
+
+LAST_RATES_KEY = "_last_lr"
+SCHEDULERS_KEY = "_schedulers"
+"""With the one above, keys in the state dict of a SequentialLR."""
+
+
+class TakesGradScale:
+    """A GradScaler sets grad_scale and found_inf on it, and never waits for the GPU."""
+
+    _step_supports_amp_scaling = True
+
+
+def is_step_watched(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether a hook or the profiler needs torch's wrapper around `step`."""
+    return bool(
+        optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or _global_optimizer_pre_hooks
+        or _global_optimizer_post_hooks
+        or profiler._is_profiler_enabled
+    )
+
+
+# Sharding
+
+SHARD_ATTRIBUTE = "_local_tensor"
+"""A DTensor's part on this rank, outside of autograd."""
+
+FSDP1_MARK = "_fsdp_flattened"
+"""An attribute of the parameters that FSDP1 has sharded."""
+
+
+def is_fsdp_managed(module: nn.Module) -> bool:
+    return hasattr(module, "_is_fsdp_managed_module")
+
+
+def is_fsdp_backward_hook(hook: object = None) -> bool:
+    return getattr(hook, "__qualname__", None) == "FSDPState._pre_backward"
