@@ -12,7 +12,8 @@ namespace onepass::tool {
 
 class Batch {
  public:
-  // Takes an input's index and its photo. Returns false if the file should be copied as it is.
+  // Takes an input's index and its photo. Returns false if it left the photo alone. The file is
+  // then copied, unless its format has to change.
   using Change = std::function<bool(int32_t, Photo&)>;
 
   // Finds the photos, and checks that their outputs may be written.
@@ -20,19 +21,15 @@ class Batch {
 
   void write(const Change& change);
 
-  // Another file in the output folder. Claim it before the work starts, and write it after the
-  // photos.
-  Destination claim(const std::filesystem::path& name, OutputKind kind);
-  void write(const Destination& output, std::string_view content);
-
   std::vector<Input> inputs;
 
  private:
-  [[nodiscard]] Destination output_of(const Input& input) const;
+  [[nodiscard]] Destination output_of(int32_t index) const;
   void write_one(int32_t index, const Change& change, const std::function<void()>& wait_for_turn);
 
   std::filesystem::path folder_;
   Encoding encoding_;
+  std::vector<std::filesystem::path> names_;  // of the outputs, within the folder
   Outputs outputs_;
   Report* report_;
 };

@@ -5,6 +5,7 @@
 #include <set>
 
 #include "tool/files/mapped_file.h"
+#include "tool/frames.h"
 #include "tool/lut.h"
 #include "tool/names.h"
 
@@ -21,7 +22,7 @@ int64_t depth_of(const Input& input) {
 
 bool may_come_from(const Input& output, const Input& namesake) {
   return namesake.description.passes < output.description.passes &&
-         namesake.description.size == output.description.size;
+         (namesake.video || namesake.description.size == output.description.size);
 }
 
 class Lineage {
@@ -29,7 +30,10 @@ class Lineage {
   explicit Lineage(const std::vector<Input>& inputs) {
     for (const Input& input : inputs) {
       if (!input.is_skipped) {
-        namesakes_[input.relative.stem()].push_back(&input);
+        // The output of a.dng is a.tif or a.dng.tif, and a video lends its name in the same ways.
+        for (const fs::path& name : {input.relative.stem(), input.relative.filename()}) {
+          (input.video ? videos_ : stills_).emplace(name, &input);
+        }
       }
     }
     // Cameras reuse names, and photos get deleted, so a folder is judged by most of its outputs.
@@ -48,39 +52,51 @@ class Lineage {
 
   [[nodiscard]] bool is_earlier_output(const Input& input) const {
     const bool is_marked = input.description.passes > 0;
-    return !input.is_skipped &&
+    return !input.is_skipped && !input.video &&
            ((is_marked && (is_in_output_folder(input) || is_beside_forerunner(input) ||
                            input.name.ends_with(kVignettingSuffix))) ||
             is_copy(input));
   }
 
  private:
+  [[nodiscard]] std::vector<const Input*> namesakes_of(const Input& input) const {
+    const std::string stem = input.relative.stem();
+    std::vector<const Input*> namesakes;
+    for (auto [one, end] :
+         {stills_.equal_range(stem), videos_.equal_range(prefix_of_frame(stem))}) {
+      for (; one != end; ++one) {
+        namesakes.push_back(one->second);
+      }
+    }
+    return namesakes;
+  }
+
   [[nodiscard]] bool is_in_output_folder(const Input& input) const {
     return output_folders_.contains(folder_of(input));
   }
 
   [[nodiscard]] bool has_forerunner(const Input& input) const {
-    return std::ranges::any_of(namesakes_.at(input.relative.stem()),
+    return std::ranges::any_of(namesakes_of(input),
                                [&](const Input* other) { return may_come_from(input, *other); });
   }
 
   // An output in another format can share its photo's folder.
   [[nodiscard]] bool is_beside_forerunner(const Input& input) const {
-    return std::ranges::any_of(namesakes_.at(input.relative.stem()), [&](const Input* other) {
+    return std::ranges::any_of(namesakes_of(input), [&](const Input* other) {
       return may_come_from(input, *other) && folder_of(*other) == folder_of(input);
     });
   }
 
   // A photo that was left alone has no mark.
   [[nodiscard]] bool is_copy(const Input& input) const {
-    return std::ranges::any_of(namesakes_.at(input.relative.stem()), [&](const Input* other) {
-      return !is_in_output_folder(*other) &&
+    return std::ranges::any_of(namesakes_of(input), [&](const Input* other) {
+      return !other->video && !is_in_output_folder(*other) &&
              (is_in_output_folder(input) || depth_of(*other) < depth_of(input)) &&
              have_same_bytes(input.path, other->path);
     });
   }
 
-  std::map<fs::path, std::vector<const Input*>> namesakes_;
+  std::multimap<std::string, const Input*> stills_, videos_;
   std::set<fs::path> output_folders_;
 };
 

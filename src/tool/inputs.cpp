@@ -1,16 +1,18 @@
 #include "tool/inputs.h"
 
 #include <algorithm>
-#include <atomic>
-#include <opencv2/core/utility.hpp>
 #include <set>
-#include <thread>
 
 #include "tool/earlier_outputs.h"
 #include "tool/error.h"
 #include "tool/exposures.h"
+#include "tool/file_kinds.h"
+#include "tool/frames.h"
+#include "tool/machine.h"
 #include "tool/names.h"
 #include "tool/paths.h"
+#include "tool/scene_folder.h"
+#include "tool/video/video.h"
 
 namespace onepass::tool {
 namespace {
@@ -35,7 +37,7 @@ class Search {
         if (!name.starts_with('.')) {
           visit(entry.path(), relative / name);
         }
-      } else if (format_of_name(name) && !name.starts_with("._")) {
+      } else if (is_picture_name(name) && !name.starts_with("._")) {
         add(entry.path(), relative / name);
       }
     }
@@ -57,22 +59,23 @@ class Search {
   std::set<std::optional<FileIdentity>> ancestors_;
 };
 
-// As many as there are cores, but with at most kMaxPixels in hand. Finding features takes about as
-// much memory as a photo of kLeastCost pixels, however small the photo.
-int64_t photos_at_once(const std::vector<Input>& inputs) {
-  constexpr int64_t kLeastCost = int64_t{1} << 24;
-  int64_t largest = kLeastCost;
-  for (const Input& input : inputs) {
-    largest = std::max<int64_t>(largest, input.description.size.area());
+void read_header(Input& input, double fps) {
+  if (is_video_name(input.path)) {
+    input.video = open_video(input.path, fps);
+  } else {
+    input.description = describe(input.path);
   }
-  return std::min<int64_t>({cv::getNumThreads(), kMaxPixels / largest, std::ssize(inputs)});
 }
 
 }  // namespace
 
-Photo read_photo(const Input& input) { return read_photo(input.path); }
+Photo read_photo(const Input& input) {
+  return input.video ? input.video->read(input.frame)
+                     : read_photo(input.path, input.description.white);
+}
 
 std::vector<Input> find_photos(const Options& options, Report& report) {
+  fit_to_machine();
   const fs::path photos = options.photos;
   Search search(options.output, report);
   if (fs::is_directory(photos)) {
@@ -84,54 +87,19 @@ std::vector<Input> find_photos(const Options& options, Report& report) {
   }
   std::vector<Input> inputs = std::move(search.inputs);
   if (inputs.empty()) {
-    stop(photos.string(), " has no JPEG, PNG, TIFF, WebP or EXR files");
+    stop(photos.string(), " has no ", format_names(), " files, and no videos");
   }
   std::ranges::sort(inputs, {}, &Input::name);
+  pass_over_scene_data(inputs, photos, report);
   for_each_photo(inputs, "Reading headers", report,
-                 [&](int32_t index) { inputs[index].description = describe(inputs[index].path); });
+                 [&](int32_t index) { read_header(inputs[index], options.fps); });
   pass_over_earlier_outputs(inputs, report);
-  find_comparable_stops(inputs);
-  return inputs;
-}
-
-void for_each_photo(std::vector<Input>& inputs, const std::string& stage, Report& report,
-                    const std::function<void(int32_t)>& task) {
-  report.begin(stage, std::ranges::count(inputs, false, &Input::is_skipped));
-  std::atomic<int32_t> next = 0;
-  std::atomic_flag has_conflict;
-  std::exception_ptr conflict;
-  const auto work = [&] {
-    for (int32_t index = next++; index < std::ssize(inputs) && !has_conflict.test();
-         index = next++) {
-      Input& input = inputs[index];
-      if (input.is_skipped) {
-        continue;
-      }
-      try {
-        task(index);
-      } catch (const Conflict&) {
-        if (!has_conflict.test_and_set()) {
-          conflict = std::current_exception();
-        }
-        return;
-      } catch (const std::exception& error) {
-        input.is_skipped = true;
-        report.skip(input.name, error.what());
-      }
-      report.advance();
-    }
-  };
-  std::vector<std::jthread> workers(photos_at_once(inputs));
-  for (std::jthread& worker : workers) {
-    worker = std::jthread(work);
-  }
-  std::ranges::for_each(workers, &std::jthread::join);
-  if (conflict) {
-    std::rethrow_exception(conflict);
-  }
+  take_frames(inputs, report);
   if (std::ranges::all_of(inputs, &Input::is_skipped)) {
     stop("every photo was skipped");
   }
+  find_comparable_stops(inputs);
+  return inputs;
 }
 
 }  // namespace onepass::tool

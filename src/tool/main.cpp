@@ -3,6 +3,7 @@
 #include <opencv2/core/utility.hpp>
 
 #include "tool/commands.h"
+#include "tool/machine.h"
 #include "tool/pending_file.h"
 
 namespace onepass::tool {
@@ -72,7 +73,7 @@ class CommandLine {
     try {
       command_(options_, report);
     } catch (const std::exception& error) {
-      report.fail(error.what());
+      report.fail(message_of(error));
     }
     return report.finish(as_json_);
   }

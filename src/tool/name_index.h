@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <filesystem>
 #include <map>
 #include <optional>
 #include <string>
@@ -19,15 +20,24 @@ class NameIndex {
     }
   }
 
-  // The same name, or else the only one that differs just in its extension or its kind of slash:
-  // a render or a converted copy stands for its photo.
+  // The same name, or else the only one that differs just in its kind of slash, in its extension
+  // (a.exr and a.jpg.exr stand for a.jpg), or in a scene's images/ or images_4/ before it.
   [[nodiscard]] std::optional<int64_t> find(const std::string& name) const;
 
  private:
+  class Paths {
+   public:
+    void add(const std::filesystem::path& path, int64_t place);
+    [[nodiscard]] std::optional<int64_t> find(const std::filesystem::path& path) const;
+
+   private:
+    std::multimap<std::string, int64_t> whole_, stems_;
+  };
+
   void add(const std::string& name, int64_t place);
 
   std::map<std::string, int64_t> by_name_;
-  std::multimap<std::string, int64_t> by_stem_;
+  Paths by_path_, by_path_in_scene_;
 };
 
 }  // namespace onepass::tool

@@ -1,7 +1,8 @@
 #include "tool/names.h"
 
 #include <algorithm>
-#include <nlohmann/json.hpp>
+#include <cctype>
+#include <regex>
 
 namespace onepass::tool {
 namespace {
@@ -21,12 +22,27 @@ std::string escaped(const std::string& text, const Predicate& needs_escape) {
 }  // namespace
 
 std::string as_text(const std::string& name) {
-  try {
-    nlohmann::json(name).dump();
-    return name;
-  } catch (const nlohmann::json::type_error&) {
-    return escaped(name, [](uint8_t byte) { return byte > 0x7f; });
+  // RFC 3629's characters of two, three and four bytes; or else one stray byte.
+  static const std::regex kPastAscii(
+      "(?:[\xc2-\xdf]|\xe0[\xa0-\xbf]|\xed[\x80-\x9f]|[\xe1-\xec\xee\xef][\x80-\xbf]|"
+      "(?:\xf0[\x90-\xbf]|\xf4[\x80-\x8f]|[\xf1-\xf3][\x80-\xbf])[\x80-\xbf])[\x80-\xbf]|"
+      "([\x80-\xff])");
+  std::string text;
+  auto rest = name.begin();
+  for (std::sregex_iterator part(name.begin(), name.end(), kPastAscii), end; part != end; ++part) {
+    text += part->prefix().str() + ((*part)[1].matched ? as_ascii(part->str()) : part->str());
+    rest = part->suffix().first;
   }
+  return text.append(rest, name.end());
+}
+
+std::string as_ascii(const std::string& name) {
+  return escaped(name, [](uint8_t byte) { return byte > 0x7f; });
+}
+
+std::string lower_case(std::string text) {
+  std::ranges::transform(text, text.begin(), [](uint8_t letter) { return std::tolower(letter); });
+  return text;
 }
 
 std::string without_controls(const std::string& text) {

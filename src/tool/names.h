@@ -7,8 +7,14 @@
 
 namespace onepass::tool {
 
-// A file's name as JSON can hold it: where it is not UTF-8, bytes past ASCII become %XX.
+// A file's name as JSON can hold it: a byte that is no part of a UTF-8 character becomes %XX.
 std::string as_text(const std::string& name);
+
+// Every byte past ASCII becomes %XX, so that two spellings of one name compare equal.
+std::string as_ascii(const std::string& name);
+
+// Of ASCII letters only.
+std::string lower_case(std::string text);
 
 // Control characters become %XX, so that text stays on its line and cannot drive a terminal.
 std::string without_controls(const std::string& text);

@@ -4,6 +4,7 @@
 
 #include "tool/calibration_file.h"
 #include "tool/error.h"
+#include "tool/file_kinds.h"
 #include "tool/files/mapped_file.h"
 #include "tool/lut.h"
 #include "tool/pending_file.h"
@@ -87,7 +88,7 @@ Outputs::Occupant Outputs::replaceable(const Destination& output, const fs::path
   const bool is_own = fs::is_empty(place) || is_own_output(place, output.kind);
   if (!is_own && !is_copy_of(place, output.source)) {
     // The search passes over an output folder among the photos, but it may hold originals.
-    stop<Conflict>(name, format_of_name(place) && is_among_photos(place)
+    stop<Conflict>(name, is_picture_name(place) && is_among_photos(place)
                              ? kIsInput
                              : " exists, and onepass-isp replaces only its own outputs, even with "
                                "--force; move it, or choose another output");

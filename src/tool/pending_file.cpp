@@ -116,13 +116,18 @@ void protect_writes() {
     }
   }
   pthread_sigmask(SIG_BLOCK, &signals, nullptr);
-  std::thread([signals] {
-    int signal = 0;
-    sigwait(&signals, &signal);
-    const std::unique_lock lock(writing());
+  try {
+    std::thread([signals] {
+      int signal = 0;
+      sigwait(&signals, &signal);
+      const std::unique_lock lock(writing());
+      pthread_sigmask(SIG_UNBLOCK, &signals, nullptr);
+      std::raise(signal);
+    }).detach();
+  } catch (const std::system_error&) {
+    // With no thread to spare, Ctrl-C acts at once, and may leave a hidden temporary file.
     pthread_sigmask(SIG_UNBLOCK, &signals, nullptr);
-    std::raise(signal);
-  }).detach();
+  }
 }
 
 }  // namespace onepass::tool

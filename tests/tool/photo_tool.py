@@ -84,11 +84,11 @@ def write_calibration(path, images, falloff=0.0, exponent=1 / 2.2):
     return path
 
 
-def correct(photos, folder, names, falloff=0.0, code=0, **frame):
+def correct(photos, folder, names, falloff=0.0, code=0, options=(), **frame):
     """Writes them to `folder`/out, with `frame`'s exposure and colour taken away."""
     images = dict.fromkeys(names, frame) | {"neutral": {}}
     calibration = write_calibration(folder / "c.json", images, falloff)
-    options = "--calibration", calibration, "--reference", "neutral"
+    options = "--calibration", calibration, "--reference", "neutral", *options
     return run("correct", photos, "-o", folder / "out", *options, code=code)
 
 

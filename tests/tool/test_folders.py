@@ -35,7 +35,7 @@ def beach(tmp_path):
 def test_any_name_is_kept_and_other_files_are_passed_over(tmp_path):
     names = ["-a $(b) 'c'.JPG", '写真/"d"\n\x1b[2J.Jpeg', os.fsdecode(b"caf\xe9.PnG"), "e%.WebP"]
     beach = Beach(tmp_path, places_on_grid(2, 2), names=names)
-    for other in "notes.txt", "._a.jpg", ".thumbnails/a.jpg", "clip.mov":
+    for other in "notes.txt", "._a.jpg", ".thumbnails/a.jpg", "sound.wav":
         (beach.photos / other).parent.mkdir(exist_ok=True)
         (beach.photos / other).write_text("no photo")
     (beach.photos / "loop").symlink_to(beach.photos)

@@ -73,12 +73,6 @@ def test_outputs_are_replaced_only_with_force_and_never_become_inputs(beach):
     assert contents(output) == first
 
 
-def test_two_photos_never_share_an_output(beach, tmp_path):
-    Image.open(beach.photos / "00.png").save(beach.photos / "00.jpg")
-    options = "--calibration", write_calibration(tmp_path / "c.json", {"a": {}}), "--frame", "a"
-    assert "both be written" in error_of("undo", beach.photos, "-o", tmp_path / "out", *options)
-
-
 def test_a_failed_write_leaves_no_part_of_a_file(beach, tmp_path):
     def limit_files():
         resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
@@ -286,6 +280,23 @@ def test_a_new_folder_is_as_private_as_its_photos_folder(tmp_path):
     run("correct", photos, "-o", output, umask=0o022)
     assert [mode_of(output / name) for name in modes] == [0o750, 0o700, 0o755, 0o755]
     assert mode_of(output.parent) == 0o755
+
+
+@pytest.mark.parametrize(
+    ("private", "mode", "expected"),
+    [
+        ("02.png", 0o444, 0o644),
+        ("02.png", 0o640, 0o640),
+        ("02.png", 0o400, 0o600),
+        (".", 0o700, 0o600),
+    ],
+)
+def test_a_calibration_is_as_private_as_any_of_its_photos(beach, tmp_path, private, mode, expected):
+    (beach.photos / private).chmod(mode)
+    summary = run(
+        "fit", beach.photos, "-o", tmp_path / "fit.json", "--colmap", beach.model, umask=0o022
+    )
+    assert {mode_of(Path(file)) for file in summary["written"]} == {expected}
 
 
 def test_a_replaced_output_stays_private(beach, tmp_path):

@@ -1,0 +1,15 @@
+option(ONEPASS_VIDEO "Read videos, if FFmpeg's libraries are installed" ON)
+unset(FFMPEG_FOUND CACHE)  # or a library that has been removed would be remembered
+if(ONEPASS_VIDEO)
+  find_package(PkgConfig REQUIRED)
+  pkg_check_modules(FFMPEG IMPORTED_TARGET libavformat>=59 libavcodec libavutil libswscale)
+endif()
+
+if(ONEPASS_VIDEO AND FFMPEG_FOUND)
+  file(GLOB sources CONFIGURE_DEPENDS ffmpeg/*.cpp)
+  add_library(onepass_video STATIC ${sources} light.cpp tags.cpp)
+  target_link_libraries(onepass_video PRIVATE PkgConfig::FFMPEG)
+else()
+  add_library(onepass_video STATIC without_ffmpeg.cpp)
+endif()
+target_link_libraries(onepass_video PUBLIC onepass_photo_files)
