@@ -41,7 +41,7 @@ check_operators() {
     -k "not (compile or test_8_ or leak)" \
     tests/{calibration/test_calibration,contract/test_{concurrency,contract,drawing}}.py \
     tests/isp/test_{apply,controller,invert,module,photometric_loss,properties,training_step}.py \
-    tests/losses/test_{{,linear_}cross_entropy,properties,token_logprobs}.py \
+    tests/losses/test_{{,linear_}cross_entropy,linear_training,properties,token_logprobs}.py \
     tests/multi_tensor tests/optim/test_{adam*,clip_grad_norm}.py "$@"
 }
 

@@ -3,7 +3,7 @@
 
 CCACHE_BASEDIR=$(realpath "$(dirname "${BASH_SOURCE[0]}")/..")
 export CCACHE_BASEDIR CCACHE_NOHASHDIR=1
-# The first two allow precompiled headers, and the others the files that CMake has just written.
+# The first two allow precompiled headers, and the others files that CMake has just written.
 export CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime
 export CMAKE_CXX_COMPILER_LAUNCHER=ccache
 # nvcc preprocesses for one architecture alone, so its output would hide a change in the code for

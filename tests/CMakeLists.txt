@@ -11,7 +11,7 @@ target_link_libraries(kernel_tests
   PRIVATE onepass_calibration onepass_kernels GTest::gtest_main Threads::Threads)
 
 add_custom_target(onepass_cpp_tests
-  COMMAND "${CMAKE_CTEST_COMMAND}" --output-on-failure
+  COMMAND "${CMAKE_CTEST_COMMAND}" --output-on-failure --parallel 2
   DEPENDS kernel_tests
   USES_TERMINAL)
 

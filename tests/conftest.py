@@ -1,6 +1,7 @@
 """Fixtures for every folder. torch is imported late, since the photo tool's tests need none."""
 
 import fcntl
+import gc
 import os
 import sys
 from pathlib import Path
@@ -15,6 +16,21 @@ GIB = 2**30
 os.environ["TORCHINDUCTOR_FX_GRAPH_CACHE"] = os.environ["TORCHINDUCTOR_AUTOGRAD_CACHE"] = "0"
 
 pytest.register_assert_rewrite("tests.isp.camera_row", "tests.losses.heads")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keeps the imported modules and the list of tests out of Python's search for garbage.
+
+    A leak check makes several such searches, which would otherwise be most of its time.
+    """
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.enable()
+        gc.collect()
+        gc.freeze()
 
 
 def pytest_runtest_setup(item):

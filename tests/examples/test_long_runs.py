@@ -84,10 +84,7 @@ def usual_growth(readings):
 @contextmanager
 def watching(*ends):
     watch = Watch(*ends)
-    try:
-        yield watch.after_step
-    finally:
-        gc.unfreeze()
+    yield watch.after_step
     watch.assert_no_growth()
 
 

@@ -1,5 +1,6 @@
 """The installed package as others meet it: its command, its metadata and its CMake targets."""
 
+import os
 import re
 import runpy
 import shutil
@@ -22,8 +23,21 @@ def run(*command, **options):
     return subprocess.run(command, capture_output=True, text=True, check=False, **options)
 
 
-def cmake(*arguments):
-    return run(sys.executable, "-m", "cmake", *arguments)
+def cmake(*arguments, **options):
+    return run(sys.executable, "-m", "cmake", *arguments, **options)
+
+
+def linked_into(folder, package):
+    """With this and `build_in`, a compiler cache sees the same paths in each run."""
+    (folder / "onepass").symlink_to(package)
+    return folder / "onepass"
+
+
+def build_in(folder):
+    settings = os.environ | {"CCACHE_BASEDIR": str(folder)}
+    result = cmake("--build", folder / "build", "--parallel", "2", env=settings)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return folder / "build"
 
 
 def test_the_command_prints_the_build_and_checks_each_device(tmp_path):
@@ -76,15 +90,12 @@ def prefix_path():
 
 @pytest.fixture(scope="module")
 def example(tmp_path_factory, prefix_path):
-    source = shutil.copytree(ROOT / "examples/libtorch", tmp_path_factory.mktemp("own") / "source")
-    build = source.with_name("build")
-    for step in (
-        ["-S", source, "-B", build, f"-DCMAKE_PREFIX_PATH={prefix_path}"],
-        ["--build", build, "--parallel"],
-    ):
-        result = cmake(*step)
-        assert result.returncode == 0, result.stdout + result.stderr
-    return build
+    folder = shutil.copytree(ROOT / "examples/libtorch", tmp_path_factory.mktemp("own") / "source")
+    package, _, others = prefix_path.partition(";")
+    prefixes = f"{linked_into(folder, package)};{others}"
+    result = cmake("-S", folder, "-B", folder / "build", f"-DCMAKE_PREFIX_PATH={prefixes}")
+    assert result.returncode == 0, result.stdout + result.stderr
+    return build_in(folder)
 
 
 def test_a_project_of_its_own_trains_a_camera_with_libtorch(example, device):
@@ -109,23 +120,23 @@ def configure(folder, prefixes, *lines):
 
 
 def test_each_installed_header_of_the_kernels_compiles_alone(prefix_path, tmp_path):
-    package = Path(prefix_path.partition(";")[0])
+    package = linked_into(tmp_path, prefix_path.partition(";")[0])
     headers = [
         path for path in package.glob("include/onepass/*/*.h") if path.parent.name != "torch"
     ]
     assert headers
     for header in headers:
-        (tmp_path / f"{header.stem}.cpp").write_text(f'#include "{header}"\n')
+        source = tmp_path / f"{header.parent.name}_{header.stem}.cpp"
+        source.write_text(f'#include "{header.relative_to(tmp_path)}"\n')
     result = configure(
         tmp_path,
         package,
         "find_package(onepass REQUIRED COMPONENTS kernels)",
-        f"add_library(own OBJECT {' '.join(f'{header.stem}.cpp' for header in headers)})",
+        f"add_library(own OBJECT {' '.join(source.name for source in tmp_path.glob('*.cpp'))})",
         "target_link_libraries(own PRIVATE onepass::kernels)",
     )
     assert result.returncode == 0, result.stderr
-    result = cmake("--build", tmp_path / "build")
-    assert result.returncode == 0, result.stderr
+    build_in(tmp_path)
 
 
 def test_cmake_refuses_another_torch(prefix_path, tmp_path):
