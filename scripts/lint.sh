@@ -26,7 +26,7 @@ import importlib.util, pathlib, sysconfig, pybind11
 torch_include = pathlib.Path(importlib.util.find_spec("torch").origin).parent / "include"
 folders = torch_include, torch_include / "torch/csrc/api/include", pybind11.get_include()
 print(*(f"-isystem{folder}" for folder in (*folders, sysconfig.get_path("include"))))')
-flags=(-std=c++20 -Isrc -Icuda -mavx2 -mfma -mf16c -DONEPASS_ISA=kAvx2 "${includes[@]}")
+flags=(-std=c++20 -Isrc -Icuda -Itests/helpers -mavx2 -mfma -mf16c -DONEPASS_ISA=kAvx2 "${includes[@]}")
 tidy() { python scripts/tidy.py "$cache/clang-tidy" "${flags[@]}" "$@"; }
 
 if nvcc=$(command -v nvcc); then
