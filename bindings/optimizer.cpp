@@ -52,7 +52,7 @@ struct Shards {
 // A parameter that has a gradient.
 struct Member {
   py::handle group, object;
-  Tensor parameter;
+  Tensor parameter, gradient;
   int64_t position;
 };
 
@@ -132,20 +132,22 @@ class States {
 };
 
 // Parameters are numbered as in the state dict.
-std::vector<Member> checked_members(const py::list& groups, bool leaves_frozen) {
+std::vector<Member> checked_members(const py::list& groups, size_t expected, bool leaves_frozen) {
   std::vector<Member> members;
+  members.reserve(expected);
   int64_t position = -1;
   for (const py::handle group : groups) {
     for (const py::handle object : group["params"]) {
       auto parameter = object.cast<Tensor>();
       ++position;
-      if (!parameter.grad().defined() || (leaves_frozen && !parameter.requires_grad())) {
+      Tensor gradient = parameter.grad();
+      if (!gradient.defined() || (leaves_frozen && !parameter.requires_grad())) {
         continue;
       }
-      ops::Argument("optim", "the gradient of params", parameter.grad(), position)
+      ops::Argument("optim", "the gradient of params", gradient, position)
           .is_float()
           .has_dtype({parameter.scalar_type()}, "that of its parameter");
-      members.push_back({group, object, std::move(parameter), position});
+      members.push_back({group, object, std::move(parameter), std::move(gradient), position});
     }
   }
   return members;
@@ -158,12 +160,14 @@ class Batches {
   Batches(const py::list& groups, const py::dict& state, py::function complete_state,
           const py::function& placed_gradient, const Shards& shards, Precision precision,
           bool leaves_frozen) {
-    std::vector<Member> members = checked_members(groups, leaves_frozen);
+    std::vector<Member> members = checked_members(groups, state.size(), leaves_frozen);
     const States states(state, std::move(complete_state), shards);
     for (Member& member : members) {
       const bool is_sharded = shards.is_dtensor(member.parameter);
-      Batch& batch = batch_for(member, shards.local_part(member.parameter).device(),
-                               precision.storage_of(member.parameter.scalar_type()), is_sharded);
+      const at::Device device =
+          is_sharded ? shards.local_part(member.parameter).device() : member.parameter.device();
+      Batch& batch = batch_for(member, device, precision.storage_of(member.parameter.scalar_type()),
+                               is_sharded);
       states.add_to(batch, member);
       if (is_sharded) {
         sharded_gradients_.push_back(placed_gradient(member.object).cast<Tensor>());
@@ -171,7 +175,7 @@ class Batches {
         batch.tensors.params.push_back(shards.local_part(member.parameter));
         batch.dtensors.push_back(std::move(member.parameter));
       } else {
-        batch.tensors.grads.push_back(member.parameter.grad());
+        batch.tensors.grads.push_back(std::move(member.gradient));
         batch.tensors.params.push_back(std::move(member.parameter));
       }
     }
@@ -249,8 +253,12 @@ class Batches {
     const StateFormat format{member.parameter.scalar_type(), storage, py::bool_(group["amsgrad"])};
     Batch& batch = batches_.emplace_back(
         Batch{py::reinterpret_borrow<py::object>(group), device, storage, is_sharded, {}, {}, {}});
+    const size_t most = py::len(group["params"]);
+    batch.tensors.params.reserve(most);
+    batch.tensors.grads.reserve(most);
     for (size_t key = 0; key < kStateKeys.size(); ++key) {
       batch.keys[key] = kStateKeys[key].dtype_in(format).has_value();
+      (batch.tensors.*kStateKeys[key].list).reserve(batch.keys[key] ? most : 0);
     }
     return batch;
   }
