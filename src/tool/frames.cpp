@@ -125,7 +125,9 @@ std::string prefix_of_frame(const std::string& stem) {
 
 void warn_of_other_frames(const std::vector<Input>& inputs, const std::vector<fs::path>& outputs,
                           const fs::path& folder, Report& report) {
-  std::set<fs::path> own, prefixes, folders;
+  std::set<fs::path> own;
+  std::set<fs::path> prefixes;
+  std::set<fs::path> folders;
   for (size_t index = 0; index < inputs.size(); ++index) {
     if (inputs[index].video) {
       own.insert(fs::path(outputs[index]).replace_extension());

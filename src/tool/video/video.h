@@ -25,7 +25,6 @@ class Video {
   // What the file tells without being decoded.
   struct Extent {
     int64_t frames = 0;
-    int64_t intervals = 0;  // about as many as `choose` will take
     double seconds = 0;
   };
 

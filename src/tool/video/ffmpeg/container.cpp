@@ -92,7 +92,9 @@ void Container::open() {
   };
   check(av_opt_set(format.get(), "protocol_whitelist", "none", 0), "cannot be read");
   AVFormatContext* opened = format.release();  // which a failure frees
-  check(avformat_open_input(&opened, "", kind, nullptr), "damaged or unfinished video");
+  const int opening = avformat_open_input(&opened, "", kind, nullptr);
+  // A header is small, unless a damaged count asks for gigabytes.
+  check(opening == AVERROR(ENOMEM) ? AVERROR_INVALIDDATA : opening, "damaged or unfinished video");
   format_.reset(opened);
 }
 
@@ -141,10 +143,9 @@ void Container::check_length() const {
     return;
   }
   const int entries = avformat_index_get_entries_count(stream_);
-  if (entries > 0) {
-    if (avformat_index_get_entry(stream_, entries - 1)->pos >= avio_size(input_.get())) {
-      stop(kCutShort);
-    }
+  if (entries > 0 &&
+      avformat_index_get_entry(stream_, entries - 1)->pos >= avio_size(input_.get())) {
+    stop(kCutShort);
   }
   // An AVI file's index is at its end. Its header counts the ticks, a frame lasting one or a few.
   constexpr int64_t kLongestFrame = 4;

@@ -38,8 +38,7 @@ Video::Extent extent_of(Container& container, double fps) {
       extent.seconds = std::max(extent.seconds, time - *start);
       intervals.insert(interval_at(std::max(time - *start, 0.0), fps));
     }
-    extent.intervals = std::ssize(intervals);
-    check_counts(++extent.frames, extent.intervals);
+    check_counts(++extent.frames, std::ssize(intervals));
   }
   return extent;
 }
