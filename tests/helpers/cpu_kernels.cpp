@@ -5,9 +5,16 @@
 #include <array>
 #include <string>
 #include <tuple>
+#include <vector>
 
 namespace onepass {
 namespace {
+
+std::vector<CpuIsa> available_isas() {
+  std::vector isas{CpuIsa::kBaseline, CpuIsa::kAvx2, CpuIsa::kAvx512};
+  std::erase_if(isas, [](CpuIsa isa) { return isa > best_cpu_isa(); });
+  return isas;
+}
 
 std::string variant_name(const testing::TestParamInfo<CpuKernels::ParamType>& info) {
   constexpr std::array kDTypes{"_float32", "_bfloat16", "_float16"};

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "cpu_kernels.h"
+#include "onepass/core/scalar_math.h"
 
 namespace onepass {
 namespace {
@@ -33,12 +34,6 @@ TEST_P(CpuKernels, NormAndScaleAgreeWithDoublesAndFlagNaN) {
   multi_tensor::scale(context(), std::array{values.write()}, {0.3F}, {&flag, false});
   EXPECT_EQ(flag, 1);
   EXPECT_TRUE(std::isnan(values[17]));
-}
-
-std::vector<CpuIsa> available_isas() {
-  std::vector isas{CpuIsa::kBaseline, CpuIsa::kAvx2, CpuIsa::kAvx512};
-  std::erase_if(isas, [](CpuIsa isa) { return isa > best_cpu_isa(); });
-  return isas;
 }
 
 }  // namespace
