@@ -1,8 +1,5 @@
 #include "tool/fitting.h"
 
-#include <map>
-#include <set>
-
 #include "tool/context.h"
 #include "tool/error.h"
 #include "tool/names.h"
@@ -13,58 +10,24 @@ namespace {
 
 using calibration::PhotoSet;
 
-std::string shape_of(const Description& photo) {
-  return std::to_string(photo.size.width) + "x" + std::to_string(photo.size.height) +
-         (photo.is_float ? " float" : "");
-}
-
-// COLMAP's camera, or else EXIF's with the photo's size. A photo that lacks the one or the other
-// joins the photos like it, if they all have one camera.
-std::vector<std::string> camera_names(const std::vector<Input>& inputs,
-                                      const std::map<int32_t, uint32_t>& colmap_cameras) {
-  std::vector<std::string> names(inputs.size());
-  std::map<std::string, std::set<std::string>> cameras_of_kind;
-  const auto kind_of = [](const Description& photo) {
-    return (photo.capture.camera.empty() ? "" : photo.capture.camera + " ") + shape_of(photo);
-  };
-  const auto assign = [&](size_t index, const std::string& name) {
-    names[index] = name;
-    cameras_of_kind[kind_of(inputs[index].description)].insert(name);
-    cameras_of_kind[shape_of(inputs[index].description)].insert(name);
-  };
-  for (const auto& [index, id] : colmap_cameras) {
-    assign(index,
-           "camera_" + std::to_string(id) + (inputs[index].description.is_float ? " float" : ""));
+Correspondences correspondences_of(std::vector<Input>& inputs, const Options& options,
+                                   const Visitor& visitor, Report& report) {
+  if (!options.colmap.empty()) {
+    return tracks_of_model(inputs, options.colmap, visitor, report);
   }
-  for (const bool has_exif : {true, false}) {
-    for (size_t index = 0; index < inputs.size(); ++index) {
-      const Description& photo = inputs[index].description;
-      if (names[index].empty() && !inputs[index].is_skipped &&
-          photo.capture.camera.empty() != has_exif) {
-        const auto& alike = cameras_of_kind[kind_of(photo)];
-        assign(index, alike.size() == 1 ? *alike.begin() : kind_of(photo));
-      }
-    }
-  }
-  return names;
+  return (options.is_tripod ? tracks_of_tripod : tracks_of_photos)(inputs, visitor, report);
 }
 
 PhotoSet photo_set(const std::vector<Input>& inputs, Correspondences found) {
   PhotoSet set;
-  const std::vector<std::string> names = camera_names(inputs, found.colmap_cameras);
-  std::map<std::string, int32_t> cameras;
+  set.is_one_scene = found.source == "colmap";
+  const std::vector<int32_t> cameras = group_by_camera(inputs, found.photos, set);
   std::vector<int32_t> places(inputs.size());
   for (size_t index = 0; index < inputs.size(); ++index) {
-    const Input& input = inputs[index];
-    if (input.is_skipped) {
-      continue;
+    if (const Input& input = inputs[index]; !input.is_skipped) {
+      places[index] = static_cast<int32_t>(set.photos.size());
+      set.photos.push_back({input.name, cameras[index], input.description.stops});
     }
-    const auto [camera, is_new] = cameras.emplace(names[index], set.cameras.size());
-    if (is_new) {
-      set.cameras.push_back({names[index], input.description.is_float});
-    }
-    places[index] = static_cast<int32_t>(set.photos.size());
-    set.photos.push_back({input.name, camera->second, input.description.stops});
   }
   for (auto& [id, track] : found.tracks) {
     for (calibration::Observation& seen : track) {
@@ -91,6 +54,8 @@ void warn_of_gaps(const PhotoSet& set, const calibration::Gaps& gaps, Report& re
     report.warn(set.photos[photo].name +
                 " overlaps no other photo, so its exposure and colour are left alone");
   }
+  warn(gaps.photos_set_from_exif, set.photos, "no overlap was found for ",
+       ", so exposure is set from EXIF there, and colour is left alone");
   if (gaps.groups > 1) {
     report.warn("the photos form " + std::to_string(gaps.groups) +
                 " groups that do not overlap; each keeps its own exposure and colour");
@@ -110,9 +75,7 @@ void warn_of_gaps(const PhotoSet& set, const calibration::Gaps& gaps, Report& re
 
 FittedPhotos fit_photos(std::vector<Input>& inputs, const Options& options, const Visitor& visitor,
                         Report& report) {
-  Correspondences found = options.colmap.empty()
-                              ? tracks_of_photos(inputs, options.is_tripod, visitor, report)
-                              : tracks_of_model(inputs, options.colmap, visitor, report);
+  Correspondences found = correspondences_of(inputs, options, visitor, report);
   const std::string source = found.source;
   const PhotoSet set = photo_set(inputs, std::move(found));
 

@@ -1,11 +1,12 @@
 """onepass-isp reads COLMAP's models as COLMAP writes them and as people edit them."""
 
+import json
 import shutil
 
 import pytest
-from PIL import Image
+from PIL import ExifTags, Image
 
-from assets.make_photo_set import places_on_grid
+from assets.make_photo_set import places_on_grid, write_model
 from photo_tool import Beach, error_of, needs_tool, reader, run
 
 pytestmark = needs_tool
@@ -82,6 +83,46 @@ def test_a_truncated_model_is_named(beach, text_model, tmp_path, name, share):
     assert name in error
     assert "truncated" in error
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("ending", ["\n", ""])
+def test_a_thinned_list_of_points_is_read(beach, fitted, text_model, ending):
+    file = text_model / "points3D.txt"
+    file.write_text("\n".join(file.read_text().splitlines()[::3]) + ending)
+    assert fitted(text_model) == fitted(beach.model)
+
+
+def test_a_photo_deleted_from_the_list_of_images_is_matched_by_features(fitted, text_model):
+    file = text_model / "images.txt"
+    file.write_text("".join(file.read_text("utf-8").splitlines(keepends=True)[:-2]), "utf-8")
+    assert [image.get("group") for image in json.loads(fitted(text_model))["images"].values()] == [
+        None
+    ] * 4
+
+
+def test_of_several_models_the_largest_is_used(beach, fitted, tmp_path):
+    write_model(tmp_path / "sparse/0", dict(list(beach.places.items())[:2]), [1, 1])
+    shutil.copytree(beach.model, tmp_path / "sparse/1")
+    assert fitted(tmp_path) == fitted(beach.model) != fitted(tmp_path / "sparse/0")
+
+
+@pytest.mark.parametrize(
+    ("orientation", "turn"),
+    [(5, "TRANSPOSE"), (6, "ROTATE_90"), (7, "TRANSVERSE"), (8, "ROTATE_270")],
+)
+def test_a_model_of_upright_copies_serves_photos_stored_on_their_side(
+    beach, tmp_path, orientation, turn
+):
+    photos = shutil.copytree(beach.photos, tmp_path / "photos")
+    for name in NAMES:
+        with Image.open(beach.photos / name) as photo:
+            exif = photo.getexif()
+            exif[ExifTags.Base.Orientation] = orientation
+            photo.transpose(Image.Transpose[turn]).save(photos / name, exif=exif)
+    summary = run("fit", photos, "-o", tmp_path / "fit.json", "--colmap", beach.model)
+    assert summary["warnings"] == []
+    disagreement = summary["fit"]["disagreement"]
+    assert disagreement["after"] < 0.1 * disagreement["before"]
 
 
 def test_lines_that_end_in_cr_alone_are_refused(beach, text_model, tmp_path):

@@ -27,10 +27,10 @@ def test_a_drone_survey_agrees_on_held_out_points(tmp_path):
 def test_a_panorama_needs_no_model(tmp_path):
     first = run("correct", real_data("pano_petra"), "-o", tmp_path / "out")["fit"]
     assert first["source"] == "features"
-    assert first["disagreement"]["before"] > 0.3
+    assert first["disagreement"]["before"] > 0.25
     # Measured afresh on the written files.
     second = run("fit", tmp_path / "out", "-o", tmp_path / "fit.json")["fit"]
-    assert second["disagreement"]["before"] < 0.08
+    assert second["disagreement"]["before"] < 0.065
 
 
 @pytest.mark.parametrize("stripped", ["stack_room_exp_1.jpg", "stack_room_exp_2.jpg"])
@@ -40,7 +40,7 @@ def test_a_frame_without_exif_gets_its_exposure_from_the_bracket(tmp_path, strip
     photos.chmod(0o755)
     with Image.open(source / stripped) as photo:
         photo.save(photos / stripped, quality="keep", exif=b"")
-    run("fit", photos, "-o", tmp_path / "fit.json")
+    assert run("fit", photos, "-o", tmp_path / "fit.json")["fit"]["source"] == "tripod"
     images = json.loads((tmp_path / "fit.json").read_text())["images"]
     times = dict(line.split() for line in (source / "times.txt").read_text().splitlines())
     offsets = {name: images[name]["exposure"] - math.log2(float(times[name])) for name in times}

@@ -18,22 +18,30 @@ namespace fs = std::filesystem;
 static_assert(std::endian::native == std::endian::little, "as COLMAP's binary files are");
 
 struct Model {
-  std::map<uint32_t, cv::Size> cameras;
-  std::vector<ColmapImage> images;
-  uint64_t track_lengths = 0;  // points3D is read only to see that the model is whole
+  struct Camera {
+    cv::Size size;
+    bool is_equirectangular;
+  };
 
-  void add_camera(uint32_t id, uint64_t width, uint64_t height) {
+  std::map<uint32_t, Camera> cameras;
+  std::vector<ColmapImage> images;
+  // points3D is read only to see that the model is whole.
+  uint64_t track_lengths = 0;
+  bool images_end_mid_line = false;
+
+  void add_camera(uint32_t id, uint64_t width, uint64_t height, bool is_equirectangular) {
     if (std::min(width, height) == 0 || std::max(width, height) > INT32_MAX) {
       stop("camera ", id, " has the size ", width, "x", height);
     }
-    cameras[id] = {static_cast<int>(width), static_cast<int>(height)};
+    cameras[id] = {{static_cast<int>(width), static_cast<int>(height)}, is_equirectangular};
   }
 
   void add_image(const std::string& name, uint32_t camera) {
     if (!cameras.contains(camera)) {
       stop(name, " has camera ", camera, ", which the cameras file lacks");
     }
-    images.push_back({as_text(name), camera, cameras[camera], {}});
+    images.push_back(
+        {as_text(name), camera, cameras[camera].size, cameras[camera].is_equirectangular, {}});
   }
 
   void add_point(double x, double y, uint64_t id) {
@@ -90,6 +98,7 @@ class TextFile {
 
   bool next_line() {
     const bool is_there = !std::getline(*stream_, line_).fail();
+    ends_mid_line_ = is_there ? stream_->eof() : ends_mid_line_;
     rest_ = line_;
     if (++number_ == 1 && rest_.starts_with("\xef\xbb\xbf")) {
       rest_.remove_prefix(3);
@@ -103,6 +112,9 @@ class TextFile {
   }
 
   [[nodiscard]] bool has_more() const { return !rest_.empty(); }
+
+  // A file that was cut short does. One that lost whole lines was thinned on purpose.
+  [[nodiscard]] bool ends_mid_line() const { return ends_mid_line_; }
 
   std::string_view word() {
     require_more();
@@ -135,9 +147,9 @@ class TextFile {
     }
   }
 
-  // Checks the count in COLMAP's heading, such as "# Number of images: 18", if there is one.
+  // Returns how many fewer there are than COLMAP's heading counts, as in "# Number of images: 18".
   template <typename Read>
-  void for_each_record(const Read& read_record) {
+  uint64_t for_each_record(const Read& read_record) {
     uint64_t promised = 0;
     uint64_t count = 0;
     while (next_line()) {
@@ -150,10 +162,7 @@ class TextFile {
         ++count;
       }
     }
-    if (count < promised) {
-      stop("it is truncated: it has ", count, " of the ", promised,
-           " entries that its heading counts");
-    }
+    return promised - std::min(count, promised);
   }
 
  private:
@@ -173,9 +182,11 @@ class TextFile {
   std::string line_;
   std::string_view rest_;
   int64_t number_ = 0;
+  bool ends_mid_line_ = false;
 };
 
 void read_cameras(BinaryFile& file, Model& model) {
+  constexpr uint32_t kEquirectangular = 17;
   static constexpr std::array kParametersByModel{3, 4,  4,  5, 8, 8, 12, 5, 4,
                                                  5, 12, 16, 4, 5, 3, 4,  6, 2};
   file.for_each_record([&] {
@@ -185,7 +196,7 @@ void read_cameras(BinaryFile& file, Model& model) {
       stop("camera ", id, " has the unknown model ", kind, "; convert the model to text");
     }
     file.skip(kParametersByModel[kind], sizeof(double));
-    model.add_camera(id, width, height);
+    model.add_camera(id, width, height, kind == kEquirectangular);
   });
 }
 
@@ -215,15 +226,15 @@ void read_points(BinaryFile& file, Model& /*model*/) {
 void read_cameras(TextFile& file, Model& model) {
   file.for_each_record([&] {
     const auto id = file.number<uint32_t>();
-    file.word();
+    const bool is_equirectangular = file.word() == "EQUIRECTANGULAR";
     const auto width = file.number<uint64_t>();
-    model.add_camera(id, width, file.number<uint64_t>());
+    model.add_camera(id, width, file.number<uint64_t>(), is_equirectangular);
     file.skip_numbers(2);  // no model has fewer
   });
 }
 
 void read_images(TextFile& file, Model& model) {
-  file.for_each_record([&] {
+  const uint64_t missing = file.for_each_record([&] {
     file.skip_numbers(8);
     const auto camera = file.number<uint32_t>();
     model.add_image(file.rest(), camera);
@@ -234,14 +245,31 @@ void read_images(TextFile& file, Model& model) {
       model.add_point(x, y, file.number<int64_t>());
     }
   });
+  model.images_end_mid_line = file.ends_mid_line();
+  if (missing > 0 && file.ends_mid_line()) {
+    stop("it is truncated: it lacks ", missing, " of the entries that its heading counts");
+  }
 }
 
 void read_points(TextFile& file, Model& model) {
-  file.for_each_record([&] {
-    for (file.skip_numbers(8); file.has_more(); file.skip_numbers(2)) {
-      ++model.track_lengths;
+  uint64_t last_id = 0;
+  int64_t last_length = 0;
+  const uint64_t missing = file.for_each_record([&] {
+    last_id = file.number<uint64_t>();
+    last_length = 0;
+    for (file.skip_numbers(7); file.has_more(); file.skip_numbers(2)) {
+      ++last_length;
     }
+    model.track_lengths += last_length;
   });
+  if (missing > 0 && file.ends_mid_line()) {
+    for (const ColmapImage& image : model.images) {
+      last_length -= std::ranges::count(image.points, last_id, &ColmapImage::Point::id);
+    }
+    if (last_length < 0) {
+      stop("it is truncated: it ends within point ", last_id);
+    }
+  }
 }
 
 template <typename File>
@@ -273,22 +301,43 @@ Model read_model(const fs::path& folder, const std::string& extension) {
     stop("the COLMAP model in ", folder.string(),
          " does not say where its photos show its points; leave out --colmap to match features");
   }
-  if (observations < model.track_lengths) {
+  if (observations < model.track_lengths && model.images_end_mid_line) {
     stop((folder / "images.txt").string(), " is truncated: it has ", observations, " of the ",
          model.track_lengths, " observations that points3D.txt lists");
   }
   return model;
 }
 
+// Empty if the folder has no model.
+std::vector<ColmapImage> images_in(const fs::path& folder) {
+  if (fs::is_regular_file(folder / "images.bin")) {
+    return read_model<BinaryFile>(folder, ".bin").images;
+  }
+  if (fs::is_regular_file(folder / "images.txt")) {
+    return read_model<TextFile>(folder, ".txt").images;
+  }
+  return {};
+}
+
+// Where COLMAP cannot join all of the photos, it writes several models, in no order of size.
+std::vector<ColmapImage> largest_in(const fs::path& folder) {
+  std::vector<ColmapImage> largest;
+  for (int number = 0; fs::is_directory(folder / std::to_string(number)); ++number) {
+    if (auto images = images_in(folder / std::to_string(number)); images.size() > largest.size()) {
+      largest = std::move(images);
+    }
+  }
+  return largest;
+}
+
 }  // namespace
 
 std::vector<ColmapImage> read_colmap_model(const fs::path& folder) {
-  for (const fs::path& place : {folder, folder / "0", folder / "sparse/0", folder / "sparse"}) {
-    if (fs::is_regular_file(place / "images.bin")) {
-      return read_model<BinaryFile>(place, ".bin").images;
-    }
-    if (fs::is_regular_file(place / "images.txt")) {
-      return read_model<TextFile>(place, ".txt").images;
+  for (const auto& [read, place] :
+       {std::pair(&images_in, folder), std::pair(&largest_in, folder),
+        std::pair(&largest_in, folder / "sparse"), std::pair(&images_in, folder / "sparse")}) {
+    if (std::vector<ColmapImage> images = read(place); !images.empty()) {
+      return images;
     }
   }
   stop(folder.string(), " is not a folder with a COLMAP model's images.bin or images.txt");

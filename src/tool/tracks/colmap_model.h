@@ -18,10 +18,12 @@ struct ColmapImage {
   std::string name;
   uint32_t camera = 0;
   cv::Size size;
+  bool is_equirectangular = false;
   std::vector<Point> points;
 };
 
-// Binary or text, in `folder` or its 0, sparse/0 or sparse. There is at least one point.
+// Binary or text, in `folder` or its sparse. Of the numbered models there, it takes the one with
+// the most photos. There is at least one point.
 std::vector<ColmapImage> read_colmap_model(const std::filesystem::path& folder);
 
 }  // namespace onepass::tool

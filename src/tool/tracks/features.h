@@ -1,31 +1,24 @@
-// Tracks for photos with no model: SIFT features, matched in pairs and checked for geometry.
+// The places of a photo that can be recognised in another.
 #pragma once
 
-#include "onepass/calibration/fit/split.h"
-#include "tool/report.h"
-#include "tool/tracks/patches.h"
+#include "tool/tracks/descriptors.h"
+#include "tool/tracks/picture.h"
 
 namespace onepass::tool {
 
-// The strongest come first.
+struct Feature {
+  cv::Point2f place, axis;  // in the small picture that it was found in; see gradients.h
+  std::optional<calibration::Observation> color;
+};
+
+// The strongest of each part of the frame come first.
 struct Features {
-  std::vector<cv::Point2f> places;  // in the shrunken photo that they were found in
-  std::vector<std::optional<calibration::Observation>> colors;
-  cv::Mat descriptors;  // a row of bytes for each
+  cv::Size size;  // of the small picture
+  std::vector<Feature> points;
+  std::vector<Descriptor> descriptors;
 };
 
-struct PairMatches {
-  int32_t first = 0, second = 0;             // photos
-  std::vector<std::pair<int, int>> matches;  // their features
-  bool has_moved = false;
-};
-
-Features find_features(const Photo& photo, const Patches& patches);
-
-// Only the pairs that overlap.
-std::vector<PairMatches> match_features(const std::vector<Features>& photos, Report& report);
-
-std::vector<calibration::FoundTrack> tracks_of_matches(const std::vector<Features>& photos,
-                                                       const std::vector<PairMatches>& pairs);
+// The more `photos` the set has, the fewer features each may keep.
+Features find_features(const Photo& photo, const ScenePatches& patches, int64_t photos);
 
 }  // namespace onepass::tool

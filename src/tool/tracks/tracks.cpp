@@ -1,16 +1,13 @@
 #include "tool/tracks/tracks.h"
 
 #include <algorithm>
-#include <set>
 #include <unordered_map>
 
 #include "tool/error.h"
 #include "tool/name_index.h"
 #include "tool/names.h"
 #include "tool/tracks/colmap_model.h"
-#include "tool/tracks/features.h"
-#include "tool/tracks/patches.h"
-#include "tool/tracks/tripod.h"
+#include "tool/tracks/overlaps.h"
 
 namespace onepass::tool {
 namespace {
@@ -25,13 +22,24 @@ bool has_same_shape(cv::Size a, cv::Size b) {
   return std::abs(skew) <= std::max(int64_t{a.width} + a.height, int64_t{b.width} + b.height);
 }
 
+// A model may be of upright copies of photos that are stored on their side. `orientation` is
+// EXIF's, from 5 to 8.
+void turn_as_stored(ColmapImage& image, int orientation) {
+  const cv::Size2f upright = image.size;
+  for (auto& [place, id] : image.points) {
+    place = {orientation >= 7 ? upright.height - place.y : place.y,
+             orientation == 6 || orientation == 7 ? upright.width - place.x : place.x};
+  }
+  std::swap(image.size.width, image.size.height);
+}
+
 // For each input, its image in the model, or null.
 std::vector<const ColmapImage*> images_of(const std::vector<Input>& inputs,
-                                          const std::vector<ColmapImage>& model, Report& report) {
+                                          std::vector<ColmapImage>& model, Report& report) {
   std::vector<const ColmapImage*> images(inputs.size());
   const NameIndex index(inputs);
   std::vector<std::string> missing;
-  for (const ColmapImage& image : model) {
+  for (ColmapImage& image : model) {
     const auto place = index.find(image.name);
     if (!place) {
       missing.push_back(image.name);
@@ -41,7 +49,12 @@ std::vector<const ColmapImage*> images_of(const std::vector<Input>& inputs,
     if (input.is_skipped || (images[*place] != nullptr && input.name != image.name)) {
       continue;
     }
-    if (has_same_shape(input.description.size, image.size)) {
+    const Description& photo = input.description;
+    if (photo.orientation >= 5 && !has_same_shape(photo.size, image.size) &&
+        has_same_shape(photo.size, {image.size.height, image.size.width})) {
+      turn_as_stored(image, photo.orientation);
+    }
+    if (has_same_shape(photo.size, image.size)) {
       images[*place] = &image;
     } else {
       report.warn(input.name + " is " + to_text(input.description.size) + ", but " +
@@ -60,10 +73,10 @@ std::vector<const ColmapImage*> images_of(const std::vector<Input>& inputs,
 
 using Sightings = std::vector<std::pair<uint64_t, calibration::Observation>>;
 
-Sightings sightings_in(const Photo& photo, int32_t index, const ColmapImage& image) {
-  const Patches patches(photo, index);
-  const float across = static_cast<float>(photo.pixels.cols) / static_cast<float>(image.size.width);
-  const float down = static_cast<float>(photo.pixels.rows) / static_cast<float>(image.size.height);
+Sightings sightings_in(const ScenePatches& patches, const ColmapImage& image) {
+  const cv::Size2f size = patches.size();
+  const float across = size.width / static_cast<float>(image.size.width);
+  const float down = size.height / static_cast<float>(image.size.height);
   Sightings sightings;
   for (const auto& [place, point] : image.points) {
     if (const auto seen = patches.at({place.x * across, place.y * down}, patches.usual_radius())) {
@@ -73,81 +86,129 @@ Sightings sightings_in(const Photo& photo, int32_t index, const ColmapImage& ima
   return sightings;
 }
 
-// The first photo of another size than the first of all, or null.
-const Input* odd_one_out(const std::vector<Input>& inputs) {
+std::vector<calibration::FoundTrack> tracks_of(std::vector<Sightings> sightings) {
+  std::vector<calibration::FoundTrack> tracks;
+  std::unordered_map<uint64_t, size_t> places;
+  for (Sightings& some : sightings) {
+    for (const auto& [point, seen] : std::exchange(some, {})) {
+      const auto [place, is_new] = places.emplace(point, tracks.size());
+      if (is_new) {
+        tracks.push_back({point, {}});
+      }
+      tracks[place->second].observations.push_back(seen);
+    }
+  }
+  return tracks;
+}
+
+void require_one_size(const std::vector<Input>& inputs) {
   const Input& first = *std::ranges::find(inputs, false, &Input::is_skipped);
-  const auto odd = std::ranges::find_if(inputs, [&](const Input& input) {
-    return !input.is_skipped && input.description.size != first.description.size;
+  for (const Input& input : inputs) {
+    if (!input.is_skipped && input.description.size != first.description.size) {
+      stop("--tripod needs photos of one size, but ", input.name, " is ",
+           to_text(input.description.size), " and the first is not");
+    }
+  }
+}
+
+// Reads each photo once, for the visitor and for `sample`.
+void sample_photos(std::vector<Input>& inputs, const Visitor& visitor, Correspondences& found,
+                   Report& report,
+                   const std::function<void(int32_t, const Photo&, const ScenePatches&)>& sample) {
+  found.photos.resize(inputs.size());
+  for_each_photo(inputs, "Sampling photos", report, [&](int32_t index) {
+    const Photo photo = read_photo(inputs[index]);
+    visitor(index, photo);
+    found.photos[index].wraps_around = wraps_around(photo);
+    sample(index, photo, ScenePatches(photo, index));
   });
-  return odd == inputs.end() ? nullptr : &*odd;
+}
+
+View view_of(const Photo& photo, const ScenePatches& patches, int64_t photos) {
+  return {patches.size(), find_features(photo, patches, photos), sample_grid(patches, photos)};
+}
+
+void add_tracks(std::vector<View> views, const Overlaps& overlaps,
+                std::vector<calibration::FoundTrack>& tracks) {
+  for (View& view : views) {
+    view.features.descriptors = std::vector<Descriptor>();  // makes room for the tracks
+  }
+  add_tracks_of_matches(views, overlaps.moved, tracks);
+  for (const std::vector<int32_t>& stand : overlaps.stands) {
+    std::vector<const Grid*> grids(stand.size());
+    std::ranges::transform(stand, grids.begin(), [&](int32_t photo) { return &views[photo].grid; });
+    add_tracks_of_grids(grids, tracks);
+  }
 }
 
 }  // namespace
 
 Correspondences tracks_of_model(std::vector<Input>& inputs, const std::filesystem::path& model,
                                 const Visitor& visitor, Report& report) {
-  const std::vector<ColmapImage> all_images = read_colmap_model(model);
+  constexpr size_t kFewestPoints = 12;
+  std::vector<ColmapImage> all_images = read_colmap_model(model);
   const std::vector<const ColmapImage*> images = images_of(inputs, all_images, report);
-  std::vector<Sightings> sightings(inputs.size());
-  for_each_photo(inputs, "Sampling photos", report, [&](int32_t index) {
-    const Photo photo = read_photo(inputs[index]);  // shows any damage, in the model or not
-    visitor(index, photo);
-    if (images[index] != nullptr) {
-      sightings[index] = sightings_in(photo, index, *images[index]);
-    }
-  });
-
-  Correspondences found{"colmap", {}, {}};
-  std::unordered_map<uint64_t, size_t> places;
-  std::set<uint32_t> cameras;
+  std::vector<int32_t> known;
   for (int32_t index = 0; index < std::ssize(inputs); ++index) {
-    for (const auto& [point, seen] : std::exchange(sightings[index], {})) {
-      const auto [place, is_new] = places.emplace(point, found.tracks.size());
-      if (is_new) {
-        found.tracks.push_back({point, {}});
-      }
-      found.tracks[place->second].observations.push_back(seen);
-    }
-    if (images[index] != nullptr && !inputs[index].is_skipped) {
-      found.colmap_cameras[index] = images[index]->camera;
-      cameras.insert(images[index]->camera);
+    if (images[index] != nullptr && images[index]->points.size() >= kFewestPoints) {
+      known.push_back(index);
     }
   }
-  // A camera for every photo is a setting of COLMAP's, and says nothing about the lenses.
-  if (cameras.size() == found.colmap_cameras.size()) {
-    found.colmap_cameras.clear();
+  const bool lacks_some = std::ssize(known) < std::ranges::count(inputs, false, &Input::is_skipped);
+
+  Correspondences found{"colmap", {}, {}};
+  std::vector<Sightings> sightings(inputs.size());
+  std::vector<View> views(inputs.size());
+  sample_photos(inputs, visitor, found, report,
+                [&](int32_t index, const Photo& photo, const ScenePatches& patches) {
+                  if (lacks_some) {
+                    views[index] = view_of(photo, patches, std::ssize(inputs));
+                  }
+                  if (images[index] != nullptr) {
+                    sightings[index] = sightings_in(patches, *images[index]);
+                    found.photos[index].colmap_camera = images[index]->camera;
+                    found.photos[index].wraps_around |= images[index]->is_equirectangular;
+                  }
+                });
+  found.tracks = tracks_of(std::move(sightings));
+  if (lacks_some) {
+    const Overlaps overlaps = find_overlaps(views, known, report);
+    add_tracks(std::move(views), overlaps, found.tracks);
   }
   return found;
 }
 
-Correspondences tracks_of_photos(std::vector<Input>& inputs, bool is_tripod, const Visitor& visitor,
+Correspondences tracks_of_photos(std::vector<Input>& inputs, const Visitor& visitor,
                                  Report& report) {
-  const Input* odd = odd_one_out(inputs);
-  if (is_tripod && odd != nullptr) {
-    stop("--tripod needs photos of one size, but ", odd->name, " is ",
-         to_text(odd->description.size), " and the first is not");
-  }
+  Correspondences found;
+  std::vector<View> views(inputs.size());
+  sample_photos(inputs, visitor, found, report,
+                [&](int32_t index, const Photo& photo, const ScenePatches& patches) {
+                  views[index] = view_of(photo, patches, std::ssize(inputs));
+                });
+  const Overlaps overlaps = find_overlaps(views, {}, report);
+  found.source = overlaps.moved.empty() && !overlaps.stands.empty() ? "tripod" : "features";
+  add_tracks(std::move(views), overlaps, found.tracks);
+  return found;
+}
+
+Correspondences tracks_of_tripod(std::vector<Input>& inputs, const Visitor& visitor,
+                                 Report& report) {
+  require_one_size(inputs);
+  Correspondences found{"tripod", {}, {}};
   std::vector<Grid> grids(inputs.size());
-  std::vector<Features> features(inputs.size());
-  for_each_photo(inputs, "Sampling photos", report, [&](int32_t index) {
-    const Photo photo = read_photo(inputs[index]);
-    visitor(index, photo);
-    const Patches patches(photo, index);
-    if (!is_tripod) {
-      features[index] = find_features(photo, patches);
+  sample_photos(inputs, visitor, found, report,
+                [&](int32_t index, const Photo& /*photo*/, const ScenePatches& patches) {
+                  grids[index] = sample_grid(patches, std::ssize(inputs));
+                });
+  std::vector<const Grid*> read;
+  for (size_t index = 0; index < inputs.size(); ++index) {
+    if (!inputs[index].is_skipped) {
+      read.push_back(&grids[index]);
     }
-    if (odd == nullptr) {
-      grids[index] = sample_grid(patches);
-    }
-  });
-  if (!is_tripod) {
-    const std::vector<PairMatches> pairs = match_features(features, report);
-    if (odd != nullptr || std::ranges::any_of(pairs, &PairMatches::has_moved)) {
-      return {"features", tracks_of_matches(features, pairs), {}};
-    }
-    drop_unrelated(grids);
   }
-  return {"tripod", tracks_of_grids(grids), {}};
+  add_tracks_of_grids(read, found.tracks);
+  return found;
 }
 
 }  // namespace onepass::tool

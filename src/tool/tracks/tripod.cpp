@@ -4,9 +4,6 @@
 #include <cmath>
 
 namespace onepass::tool {
-namespace {
-
-constexpr float kPlaces = 4000;
 
 // Whether brightness rises and falls together from each place to the next, as it does whatever the
 // exposures. A gradient or the vignetting that two scenes share says nothing, so the change is
@@ -14,6 +11,8 @@ constexpr float kPlaces = 4000;
 bool show_the_same(const Grid& a, const Grid& b) {
   constexpr int kFewest = 20;
   constexpr double kLeastCorrelation = 0.7;
+  // Or the letters of a date stamp would outweigh the scene.
+  static constexpr float kSharpest = 0.2F;
   const auto bend = [](const Grid& grid, size_t place) -> std::optional<double> {
     const auto& left = grid[place - 1];
     const auto& middle = grid[place];
@@ -21,7 +20,9 @@ bool show_the_same(const Grid& a, const Grid& b) {
     if (!left || !middle || !right) {
       return std::nullopt;
     }
-    return std::log(left->color[1] / middle->color[1] * right->color[1] / middle->color[1]);
+    return std::clamp(
+        std::log(left->color[1] / middle->color[1] * right->color[1] / middle->color[1]),
+        -kSharpest, kSharpest);
   };
   int count = 0;
   cv::Matx22d products;
@@ -38,13 +39,14 @@ bool show_the_same(const Grid& a, const Grid& b) {
          products(0, 1) > kLeastCorrelation * std::sqrt(products(0, 0) * products(1, 1));
 }
 
-}  // namespace
-
-Grid sample_grid(const Patches& patches) {
+Grid sample_grid(const ScenePatches& patches, int64_t photos) {
+  constexpr float kPlacesOfASet = 200'000;
+  const float places = std::clamp(kPlacesOfASet / static_cast<float>(photos), 600.0F, 4000.0F);
   const cv::Size2f size = patches.size();
-  const float spacing = std::max(std::sqrt(size.area() / kPlaces), 2.0F);
+  const float spacing = std::max(std::sqrt(size.area() / places), 2.0F);
   const float radius = std::min(patches.usual_radius(), spacing / 2);
   Grid grid;
+  grid.reserve(cvCeil(size.area() / (spacing * spacing)));
   for (int row = 0; row < cvFloor(size.height / spacing); ++row) {
     for (int column = 0; column < cvFloor(size.width / spacing); ++column) {
       const cv::Point2f corner = cv::Point(column, row);
@@ -54,48 +56,17 @@ Grid sample_grid(const Patches& patches) {
   return grid;
 }
 
-void drop_unrelated(std::vector<Grid>& grids) {
-  // Grows a group from each photo in turn, and keeps the largest.
-  std::vector<bool> is_placed(grids.size());
-  std::vector<size_t> largest;
-  for (size_t seed = 0; seed < grids.size(); ++seed) {
-    if (is_placed[seed]) {
-      continue;
-    }
-    is_placed[seed] = true;
-    std::vector<size_t> group{seed};
-    for (size_t member = 0; member < group.size(); ++member) {
-      for (size_t other = seed + 1; other < grids.size(); ++other) {
-        if (!is_placed[other] && show_the_same(grids[group[member]], grids[other])) {
-          is_placed[other] = true;
-          group.push_back(other);
-        }
+void add_tracks_of_grids(const std::vector<const Grid*>& grids,
+                         std::vector<calibration::FoundTrack>& tracks) {
+  for (size_t place = 0; place < grids[0]->size(); ++place) {
+    calibration::FoundTrack track{tracks.size(), {}};
+    for (const Grid* grid : grids) {
+      if (const auto& seen = (*grid)[place]) {
+        track.observations.push_back(*seen);
       }
     }
-    if (group.size() > largest.size()) {
-      largest = std::move(group);
-    }
+    tracks.push_back(std::move(track));
   }
-  std::vector<Grid> kept(grids.size());
-  for (const size_t member : largest) {
-    kept[member] = std::move(grids[member]);
-  }
-  grids = std::move(kept);
-}
-
-std::vector<calibration::FoundTrack> tracks_of_grids(const std::vector<Grid>& grids) {
-  std::vector<calibration::FoundTrack> tracks;
-  for (const Grid& grid : grids) {
-    for (size_t place = 0; place < grid.size(); ++place) {
-      if (place == tracks.size()) {
-        tracks.push_back({place, {}});
-      }
-      if (const auto& seen = grid[place]) {
-        tracks[place].observations.push_back(*seen);
-      }
-    }
-  }
-  return tracks;
 }
 
 }  // namespace onepass::tool

@@ -2,18 +2,20 @@
 #pragma once
 
 #include "onepass/calibration/fit/split.h"
-#include "tool/tracks/patches.h"
+#include "tool/tracks/picture.h"
 
 namespace onepass::tool {
 
-// Row by row. Empty for a photo that takes no part.
+// Row by row.
 using Grid = std::vector<std::optional<calibration::Observation>>;
 
-Grid sample_grid(const Patches& patches);
+// The more `photos` the set has, the fewer places each keeps.
+Grid sample_grid(const ScenePatches& patches, int64_t photos);
 
-// Empties the grids that show something else than the others.
-void drop_unrelated(std::vector<Grid>& grids);
+// Of photos of one size, whatever their exposures.
+bool show_the_same(const Grid& a, const Grid& b);
 
-std::vector<calibration::FoundTrack> tracks_of_grids(const std::vector<Grid>& grids);
+void add_tracks_of_grids(const std::vector<const Grid*>& grids,
+                         std::vector<calibration::FoundTrack>& tracks);
 
 }  // namespace onepass::tool

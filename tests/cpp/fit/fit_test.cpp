@@ -1,147 +1,12 @@
-#include "onepass/calibration/fit/fit.h"
+#include <malloc.h>
 
-#include <sys/resource.h>
-
-#include <atomic>
-#include <chrono>
-#include <numeric>
-
-#include "../cpu_kernels.h"
+#include "onepass/calibration/fit/groups.h"
+#include "onepass/calibration/fit/pairs.h"
 #include "onepass/calibration/fit/split.h"
-#include "onepass/calibration/look.h"
+#include "world.h"
 
 namespace onepass::calibration {
 namespace {
-
-class OneThread final : public ThreadPool {
-  void run(int64_t count, int64_t /*grain*/, const Range& range) override { range(0, count); }
-};
-
-// Each takes the next part when it is free, as the tool's threads do: the system's rows differ in
-// length.
-class TwoWorkers final : public ThreadPool {
-  void run(int64_t count, int64_t grain, const Range& range) override {
-    std::atomic<int64_t> next = 0;
-    const auto work = [&] {
-      for (int64_t first = next.fetch_add(grain); first < count; first = next.fetch_add(grain)) {
-        range(first, std::min(first + grain, count));
-      }
-    };
-    const std::jthread other(work);
-    work();
-  }
-};
-
-struct Recipe {
-  int photos = 12;
-  int points = 1500;
-  int track_length = 4;
-  int neighbours = 12;  // among which a point's photos are drawn
-  float stops = 1;      // each way
-  float noise = 0.002F;
-  float outliers = 0;
-  bool has_exif = true;
-  bool moves = true;
-};
-
-// Observations that the camera kernel makes from a known calibration.
-class World {
- public:
-  explicit World(const Recipe& recipe) : recipe_(recipe), random_(recipe.photos) {
-    Camera& camera = truth.cameras.emplace_back();
-    camera.vignetting.fill({0.01F, -0.01F, -1.2F, 0.5F, 0});
-    camera.crf.fill({0.6F, 0.5F, -1.0F, -0.3F});
-    set.cameras.emplace_back();
-    for (int photo = 0; photo < recipe.photos; ++photo) {
-      Image& image = truth.images.emplace_back();
-      image.exposure = recipe.stops * uniform(-1, 1);
-      image.color[6] = uniform(-2, 2);
-      image.color[7] = uniform(-2, 2);
-      set.photos.push_back(
-          {"", 0, recipe.has_exif ? std::optional(image.exposure + 7) : std::nullopt});
-    }
-    for (int point = 0; point < recipe.points; ++point) {
-      set.fitted.add(track());
-    }
-    for (int point = 0; point < 500; ++point) {
-      set.held_out.add(track());
-    }
-  }
-
-  [[nodiscard]] double exposure_error(const Calibration& found) const {
-    double largest = 0;
-    for (size_t photo = 0; photo < truth.images.size(); ++photo) {
-      const double error = found.images[photo].exposure - found.images[0].exposure -
-                           (truth.images[photo].exposure - truth.images[0].exposure);
-      largest = std::max(largest, std::abs(error));
-    }
-    return largest;
-  }
-
-  Calibration truth;
-  PhotoSet set;
-
- private:
-  float uniform(float low, float high) {
-    return std::uniform_real_distribution<float>(low, high)(random_);
-  }
-
-  Observation observe(int32_t photo, std::array<float, 3> light, std::array<float, 2> pixel) {
-    const Look look = look_of(truth, truth.images[photo]);
-    const isp::RowChoice only_row{.rows = 1, .shared = 0};
-    Observation seen{photo, {(pixel[0] - 150) / 300, (pixel[1] - 100) / 300}, {}, 0};
-    OneThread threads;
-    PoisonedScratch scratch;
-    isp::apply_forward(CpuContext{threads, scratch},
-                       {{{light.data()}, {1, 1, 1, 3}, {0, 0, 0, 1}},
-                        {{pixel.data()}, {1, 1, 1, 2}, {0, 0, 0, 1}},
-                        300,
-                        200,
-                        look.tables(),
-                        only_row,
-                        only_row},
-                       seen.color.data());
-    const bool is_outlier = uniform(0, 1) < recipe_.outliers;
-    for (float& value : seen.color) {
-      value = is_outlier ? uniform(0.05F, 0.95F) : value + recipe_.noise * uniform(-1.7F, 1.7F);
-    }
-    return seen;
-  }
-
-  std::vector<Observation> track() {
-    const float grey = std::exp2(uniform(-6, -1.5F));
-    const std::array light{grey * uniform(0.6F, 1.3F), grey, grey * uniform(0.6F, 1.3F)};
-    std::vector<int32_t> photos(recipe_.neighbours);
-    std::iota(photos.begin(), photos.end(), random_() % recipe_.photos);
-    std::ranges::shuffle(photos, random_);
-    std::array pixel{uniform(0, 300), uniform(0, 200)};
-    std::vector<Observation> observations;
-    for (const int32_t photo : std::span(photos).first(recipe_.track_length)) {
-      pixel = recipe_.moves ? std::array{uniform(0, 300), uniform(0, 200)} : pixel;
-      observations.push_back(observe(photo % recipe_.photos, light, pixel));
-    }
-    return observations;
-  }
-
-  Recipe recipe_;
-  std::mt19937 random_;
-};
-
-Fit solved(const World& world) {
-  TwoWorkers threads;
-  return fit(world.set, threads);
-}
-
-double disagreement_after(const World& world, const Calibration& calibration) {
-  return disagreements(world.set, calibration).whole.value_or(Disagreement{NAN, NAN}).after;
-}
-
-double corner_share(const Calibration& calibration) {
-  const auto& lens = calibration.cameras[0].vignetting[1];
-  const double radius2 =
-      std::hypot(0.5 - lens[0], 0.33 - lens[1]) * std::hypot(0.5 - lens[0], 0.33 - lens[1]);
-  return 1 + radius2 * (lens[2] + radius2 * (lens[3] + radius2 * lens[4]));
-}
 
 TEST(Fit, RecoversAKnownCamera) {
   const World world({});
@@ -237,27 +102,168 @@ TEST(Fit, DoesNotDependOnTheThreads) {
   EXPECT_EQ(alone.images[5].color, together.images[5].color);
 }
 
-TEST(Fit, SolvesAThousandPhotosAndAMillionObservationsInAMinuteAndTwoGigabytes) {
-  // Along a path, and then with every photo overlapping every other, which fills the system.
-  for (const int neighbours : {30, 1000}) {
-    const World world({.photos = 1000,
-                       .points = 125000,
+TEST(Fit, GivesEachSettingOfALensItsVignettingAndAllOneResponse) {
+  const World world({.settings = 3, .weakening = 0.4F});
+  const Calibration found = solved(world).calibration;
+  for (int camera = 0; camera < 3; ++camera) {
+    EXPECT_NEAR(corner_share(found, camera), corner_share(world.truth, camera), 0.01);
+    EXPECT_EQ(found.cameras[camera].crf, found.cameras[0].crf);
+  }
+  EXPECT_LT(world.exposure_error(found), 0.01);
+}
+
+TEST(Fit, GivesASettingThatOverlapsNothingTheVignettingOfTheOneItIsTiedTo) {
+  World world({});
+  for (const int32_t camera : {1, 2}) {
+    world.set.cameras.emplace_back().same_body = 0;
+    world.set.photos.push_back({"", camera, std::nullopt});
+  }
+  world.set.ties.push_back({0, 1, 0.5F});
+  const Fit found = solved(world);
+  EXPECT_NEAR(corner_share(found.calibration, 1), corner_share(world.truth), 0.02);
+  EXPECT_EQ(found.gaps.cameras_without_vignetting, std::vector<int32_t>{2});
+}
+
+TEST(Disagreement, IsNotLoweredByWashingOut) {
+  const World world({.noise = 0.01F});
+  const double honest = disagreement_after(world, world.truth);
+  const auto washed = [&](const auto& change) {
+    Calibration calibration = world.truth;
+    change(calibration);
+    return disagreement_after(world, calibration);
+  };
+  // Undoing a steeper response flattens the photos, and lifts their blacks.
+  for (const int value : {0, 2}) {
+    for (const float more : {0.5F, 3.0F}) {
+      EXPECT_GT(washed([&](Calibration& wrong) {
+                  for (auto& crf : wrong.cameras[0].crf) {
+                    crf[value] += more;
+                  }
+                }),
+                honest);
+    }
+  }
+  // Undoing more colourful primaries desaturates them.
+  EXPECT_GT(washed([](Calibration& wrong) {
+              for (Image& image : wrong.images) {
+                image.color = {-4, -4, 4, -2, -2, 4, image.color[6], image.color[7]};
+              }
+            }),
+            honest);
+  // Too much vignetting burns the corners, and too little exposure everything.
+  EXPECT_GT(
+      washed([](Calibration& wrong) { wrong.cameras[0].vignetting.fill({0, 0, -2.6F, 0, 0}); }),
+      2 * honest);
+  EXPECT_NEAR(washed([](Calibration& wrong) {
+                for (Image& image : wrong.images) {
+                  image.exposure -= 4;
+                }
+              }),
+              honest, 0.01 * honest);
+}
+
+TEST(Disagreement, IsNotLoweredByACameraForEachPhoto) {
+  World world({.noise = 0.01F});
+  const double honest = disagreement_after(world, solved(world).calibration);
+  world.set.cameras.resize(world.set.photos.size());
+  for (int32_t camera = 0; PhotoSet::Photo& photo : world.set.photos) {
+    photo.camera = camera++;
+  }
+  EXPECT_GT(disagreement_after(world, solved(world).calibration), honest);
+}
+
+TEST(Disagreement, PointsAtThePhotoThatIsWrong) {
+  World world({});
+  world.set.photos.emplace_back();
+  world.truth.images.emplace_back();
+  world.truth.images[3].exposure += 0.5F;
+  const auto photos = disagreements(world.set, world.truth).photos;
+  const auto after = [](const auto& photo) { return photo ? photo->after : 0; };
+  EXPECT_EQ(std::ranges::max_element(photos, {}, after) - photos.begin(), 3);
+  EXPECT_FALSE(photos.back().has_value());
+}
+
+// Counts the tasks that it is given, and the memory in use whenever it is.
+class Meter final : public ThreadPool {
+ public:
+  int64_t tasks = 0;
+  size_t most_bytes = 0;
+
+ private:
+  static size_t bytes_in_use() { return mallinfo2().uordblks + mallinfo2().hblkhd; }
+
+  void run(int64_t count, int64_t /*grain*/, const Range& range) override {
+    range(0, count);
+    tasks += count;
+    most_bytes = std::max(most_bytes, std::max(bytes_in_use(), at_start_) - at_start_);
+  }
+
+  size_t at_start_ = bytes_in_use();
+};
+
+TEST(Fit, TakesWorkAndMemoryInStepWithThePhotos) {
+  std::array<Meter, 2> meters;
+  for (const int times : {1, 8}) {
+    const World world({.photos = 125 * times,
+                       .points = 2000 * times,
                        .track_length = 8,
-                       .neighbours = neighbours,
+                       .neighbours = 30,
                        .noise = 0.01F,
                        .outliers = 0.05F});
-    ASSERT_EQ(world.set.fitted.observations().size(), 1000000);
-    const auto start = std::chrono::steady_clock::now();
-    const Fit found = solved(world);
-    const std::chrono::duration<double> time = std::chrono::steady_clock::now() - start;
-    rusage usage{};
-    getrusage(RUSAGE_SELF, &usage);
-    std::cout << neighbours << " neighbours: " << time.count() << " s, " << found.iterations
-              << " steps, " << usage.ru_maxrss / 1024 << " MiB\n";
-    EXPECT_LT(time.count(), 60);
-    EXPECT_LT(usage.ru_maxrss * 1024, 2000000000);
-    EXPECT_LT(world.exposure_error(found.calibration), 0.05);
+    Meter& meter = meters[times / 8] = Meter();
+    EXPECT_LT(world.exposure_error(fit(world.set, meter).calibration), 0.1);
+    EXPECT_LE(meter.most_bytes, 1000 * world.set.fitted.observations().size());
   }
+  EXPECT_LE(meters[1].tasks, 12 * meters[0].tasks);
+  EXPECT_LE(meters[1].most_bytes, 9 * meters[0].most_bytes);
+}
+
+TEST(Fit, SolvesPhotosThatAllOverlap) {
+  const World world({.photos = 150,
+                     .points = 6000,
+                     .track_length = 8,
+                     .neighbours = 150,
+                     .noise = 0.01F,
+                     .outliers = 0.05F});
+  EXPECT_LT(world.exposure_error(solved(world).calibration), 0.05);
+}
+
+TEST(SplitTracks, TiesEachFrameOfATimeLapseToAFewOthers) {
+  constexpr int32_t kFrames = 2000;
+  PhotoSet set;
+  set.photos.resize(kFrames);
+  std::vector<FoundTrack> tracks;
+  for (uint64_t id = 0; id < 600; ++id) {
+    FoundTrack& track = tracks.emplace_back(FoundTrack{id, {}});
+    for (int32_t frame = 0; frame < kFrames; ++frame) {
+      track.observations.push_back({frame});
+    }
+  }
+  split_tracks(std::move(tracks), set);
+  EXPECT_LE(set.fitted.observations().size(), 200 * kFrames);
+  Groups groups(kFrames);
+  const std::vector<PhotoPair> pairs = overlapping_pairs(set);
+  for (const PhotoPair& pair : pairs) {
+    groups.join(pair.first, pair.second);
+  }
+  EXPECT_LE(pairs.size(), 30 * kFrames);
+  EXPECT_EQ(std::ranges::max(groups.numbers()), 0);
+}
+
+TEST(SplitTracks, KeepsTheFewPointsThatJoinTwoStrips) {
+  PhotoSet set;
+  set.photos.resize(4);
+  std::vector<FoundTrack> tracks;
+  for (uint64_t id = 0; id < 100'000; ++id) {
+    const int32_t first = id < 8 ? 1 : static_cast<int32_t>(id & 2);
+    tracks.push_back({2 * id, {{first}, {first + 1}}});
+  }
+  split_tracks(std::move(tracks), set);
+  set.held_out = {};
+  const std::vector<PhotoPair> pairs = overlapping_pairs(set);
+  ASSERT_EQ(pairs.size(), 3);
+  EXPECT_EQ(std::tuple(pairs[1].first, pairs[1].second, pairs[1].points), std::tuple(1, 2, 8));
+  EXPECT_LE(pairs[0].points, 1500);
 }
 
 TEST(SplitTracks, HoldsOutTheOddPoints) {

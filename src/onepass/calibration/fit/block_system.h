@@ -27,7 +27,7 @@ struct BlockSystem {
   };
   struct Row {
     BlockMatrix diagonal = BlockMatrix::Zero();
-    std::vector<Entry> left;  // of the diagonal
+    std::vector<Entry> left;  // of the diagonal; those of one column add up
   };
 
   std::vector<Row> rows;

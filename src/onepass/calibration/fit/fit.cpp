@@ -2,7 +2,9 @@
 #include "onepass/calibration/fit/fit.h"
 
 #include <algorithm>
+#include <map>
 
+#include "onepass/calibration/fit/levels.h"
 #include "onepass/calibration/fit/parts.h"
 #include "onepass/calibration/fit/power.h"
 #include "onepass/calibration/fit/scene.h"
@@ -15,11 +17,12 @@ constexpr int kMostIterations = 30;
 constexpr double kIndependentPerPhoto = 50;
 
 void hold_what_is_undetermined(const PhotoSet& set, const Gaps& gaps, Priors& priors) {
-  for (const int32_t camera : gaps.cameras_without_vignetting) {
-    priors.hold(block_of_camera(set, camera), 0, kResponse);
-  }
   for (int32_t camera = 0; camera < std::ssize(set.cameras); ++camera) {
-    if (!gaps.fits_response(set, camera)) {
+    if (!set.cameras[camera].has_vignetting ||
+        std::ranges::binary_search(gaps.cameras_without_vignetting, camera)) {
+      priors.hold(block_of_camera(set, camera), 0, kResponse);
+    }
+    if (set.body_of(camera) != camera || !gaps.fits_response(set, camera)) {
       priors.hold(block_of_camera(set, camera), kResponse, isp::kCrfValues);
     }
   }
@@ -70,28 +73,6 @@ int minimise(const PhotoSet& set, const Priors& priors, const PowerPrior& power,
   }
 }
 
-// Gives the lone photos the others' mean colour, and makes each group's mean exposure 0, as a
-// trainer's is. Between groups, EXIF tells how much light there was, not how bright the photos are.
-void centre_photos(const PhotoSet& set, const std::vector<int32_t>& lone, BlockVectors& unknowns) {
-  const int64_t photos = std::ssize(set.photos);
-  auto frames = unknowns.leftCols(photos);
-  frames(Eigen::all, lone).setZero();
-  const BlockVector mean =
-      frames.rowwise().sum() / static_cast<double>(std::max<int64_t>(photos - std::ssize(lone), 1));
-  frames(Eigen::all, lone).colwise() = mean;
-
-  const std::vector<int64_t> groups = Overlaps(set).groups.numbers();
-  std::vector<double> totals(photos);
-  std::vector<double> counts(photos);
-  for (int64_t photo = 0; photo < photos; ++photo) {
-    totals[groups[photo]] += frames(kExposure, photo);
-    counts[groups[photo]] += 1;
-  }
-  for (int64_t photo = 0; photo < photos; ++photo) {
-    frames(kExposure, photo) -= totals[groups[photo]] / counts[groups[photo]];
-  }
-}
-
 Fit fit_part(const PhotoSet& set, ThreadPool& threads,
              const std::function<void(int)>& on_iteration) {
   Priors priors(set);
@@ -103,8 +84,11 @@ Fit fit_part(const PhotoSet& set, ThreadPool& threads,
   if (set.fitted.points() > 0) {
     result.iterations = minimise(set, priors, power, unknowns, threads, on_iteration);
   }
-  centre_photos(set, result.gaps.lone_photos, unknowns);
+  const std::vector<int64_t> groups = settle_levels(set, result.gaps, unknowns);
   result.calibration = to_calibration(set, unknowns);
+  for (size_t photo = 0; photo < groups.size(); ++photo) {
+    result.calibration.images[photo].group = groups[photo];
+  }
   return result;
 }
 
@@ -115,6 +99,7 @@ void add_part(const Part& part, const Fit& own, Fit& whole) {
   for (size_t photo = 0; photo < part.photos.size(); ++photo) {
     Image& image = whole.calibration.images[part.photos[photo]] = own.calibration.images[photo];
     image.camera = part.cameras[image.camera];
+    image.group = part.photos[image.group];
   }
   const auto add = [&](std::vector<int32_t> Gaps::* list, const std::vector<int32_t>& places) {
     std::vector<int32_t>& all = whole.gaps.*list;
@@ -123,6 +108,7 @@ void add_part(const Part& part, const Fit& own, Fit& whole) {
     }
   };
   add(&Gaps::lone_photos, part.photos);
+  add(&Gaps::photos_set_from_exif, part.photos);
   add(&Gaps::cameras_without_vignetting, part.cameras);
   add(&Gaps::cameras_without_response, part.cameras);
   whole.gaps.groups += own.gaps.groups;
@@ -139,9 +125,9 @@ Fit fit(const PhotoSet& set, ThreadPool& threads, const std::function<void(int)>
   for (const Part& part : independent_parts(set)) {
     add_part(part, fit_part(part.set, threads, on_iteration), whole);
   }
-  const std::vector<int64_t> groups = Overlaps(set).groups.numbers();
-  for (size_t photo = 0; photo < groups.size(); ++photo) {
-    whole.calibration.images[photo].group = groups[photo];
+  std::map<int64_t, int64_t> numbers;
+  for (Image& image : whole.calibration.images) {
+    image.group = numbers.emplace(image.group, numbers.size()).first->second;
   }
   return whole;
 }

@@ -14,7 +14,8 @@ namespace onepass::calibration {
 
 // What the photos cannot tell, and the fit therefore leaves alone.
 struct Gaps {
-  std::vector<int32_t> lone_photos;  // each is a group of its own
+  std::vector<int32_t> lone_photos;           // each is a group of its own
+  std::vector<int32_t> photos_set_from_exif;  // they overlap none either, but are in a group
   std::vector<int32_t> cameras_without_vignetting, cameras_without_response;
   int64_t groups = 0;             // of photos that overlap; each has a mean exposure of 0
   bool is_power_assumed = false;  // see power.h

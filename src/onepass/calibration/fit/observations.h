@@ -47,6 +47,16 @@ struct PhotoSet {
   struct Camera {
     std::string name;
     bool is_linear = false;  // its files hold light itself, as floats
+    bool has_vignetting = true;
+    // The first camera of its body, if that is another. They share one response.
+    std::optional<int32_t> same_body = std::nullopt;
+    // The same lens at its narrowest aperture, if that is another camera.
+    std::optional<int32_t> stopped_down = std::nullopt;
+  };
+  // Two settings of one lens, whose vignetting differs by about as much as `distance` stops make.
+  struct Tie {
+    int32_t first, second;  // cameras; first < second
+    float distance;
   };
   struct Photo {
     std::string name;
@@ -55,9 +65,15 @@ struct PhotoSet {
   };
 
   std::vector<Camera> cameras;
+  std::vector<Tie> ties;
   std::vector<Photo> photos;
   Tracks fitted, held_out;
+  bool is_one_scene = false;  // so that even a photo that overlaps none belongs with the others
 
+  // The camera that holds this one's response.
+  [[nodiscard]] int32_t body_of(int32_t camera) const {
+    return cameras[camera].same_body.value_or(camera);
+  }
   [[nodiscard]] int32_t camera_of(const Observation& seen) const {
     return photos[seen.photo].camera;
   }

@@ -11,6 +11,9 @@ std::vector<Part> independent_parts(const PhotoSet& set) {
       linked.join(set.camera_of(seen), set.camera_of(set.fitted[point][0]));
     }
   }
+  for (int32_t camera = 0; camera < std::ssize(set.cameras); ++camera) {
+    linked.join(camera, set.body_of(camera));
+  }
   const std::vector<int64_t> part_of_camera = linked.numbers();
 
   std::vector<Part> parts;
@@ -21,6 +24,18 @@ std::vector<Part> independent_parts(const PhotoSet& set) {
     camera_places.push_back(static_cast<int32_t>(part.cameras.size()));
     part.cameras.push_back(camera);
     part.set.cameras.push_back(set.cameras[camera]);
+  }
+  for (Part& part : parts) {
+    part.set.is_one_scene = set.is_one_scene;
+    for (PhotoSet::Camera& camera : part.set.cameras) {
+      for (std::optional<int32_t>* other : {&camera.same_body, &camera.stopped_down}) {
+        *other = *other ? std::optional(camera_places[**other]) : std::nullopt;
+      }
+    }
+  }
+  for (const auto& [first, second, distance] : set.ties) {
+    parts[part_of_camera[first]].set.ties.push_back(
+        {camera_places[first], camera_places[second], distance});
   }
   std::vector<int32_t> photo_places;
   for (int32_t photo = 0; photo < std::ssize(set.photos); ++photo) {

@@ -1,4 +1,4 @@
-// Photos that share neither a point nor a camera say nothing about one another. Fitted together,
+// Photos that share neither a point nor a body say nothing about one another. Fitted together,
 // they would still share one estimate of the noise and one assumption about the response.
 #pragma once
 

@@ -100,7 +100,7 @@ PowerPrior::PowerPrior(const PhotoSet& set, const Gaps& gaps, const BlockVectors
   std::map<int32_t, int64_t> observations;
   bool has_linear_photo = false;
   for (int32_t photo = 0; photo < std::ssize(set.photos); ++photo) {
-    const int32_t camera = set.photos[photo].camera;
+    const int32_t camera = set.body_of(set.photos[photo].camera);
     if (overlaps.observations[photo] == 0) {
       continue;
     }

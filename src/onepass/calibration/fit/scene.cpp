@@ -51,6 +51,12 @@ EliminatedPoint eliminated(const PhotoSet& set, const Predictor& predictor, cons
   EliminatedPoint result{{}, Eigen::Vector3d::Zero()};
   auto& links = result.links;
   links.reserve(track.size() + 1);
+  const auto coupling_of = [&](int32_t camera) -> Coupling& {
+    const auto block = static_cast<int32_t>(block_of_camera(set, camera));
+    const auto known = std::ranges::find(links, block, &Link::block);
+    return (known != links.end() ? *known : links.emplace_back(Link{block, Coupling::Zero()}))
+        .coupling;
+  };
   Eigen::Matrix3d own = kPointDamping * loss.precision() * Eigen::Matrix3d::Identity();
   for (const Observation& seen : track) {
     const auto [error, by_point, by_blocks] = weighted(set, predictor, loss, seen, point);
@@ -58,12 +64,10 @@ EliminatedPoint eliminated(const PhotoSet& set, const Predictor& predictor, cons
     result.gradient += by_point.transpose() * error;
     const auto both = by_blocks.transpose().lazyProduct(by_point).eval();
     links.push_back({seen.photo, both.topRows<kBlockSize>()});
-    const auto camera = static_cast<int32_t>(block_of_camera(set, set.camera_of(seen)));
-    if (const auto known = std::ranges::find(links, camera, &Link::block); known != links.end()) {
-      known->coupling += both.bottomRows<kBlockSize>();
-    } else {
-      links.push_back({camera, both.bottomRows<kBlockSize>()});
-    }
+    const int32_t camera = set.camera_of(seen);
+    coupling_of(camera).topRows<kResponse>() += both.middleRows<kResponse>(kBlockSize);
+    coupling_of(set.body_of(camera)).bottomRows<isp::kCrfValues>() +=
+        both.bottomRows<isp::kCrfValues>();
   }
   const Eigen::Matrix3d whitening = Eigen::Matrix3d(own.llt().matrixL()).inverse();
   result.gradient = whitening * result.gradient;
@@ -109,13 +113,33 @@ struct PhotoSums {
   Eigen::Matrix<double, 2 * kBlockSize, 1> gradient = decltype(gradient)::Zero();
 };
 
-void add_photo(const PhotoSums& sums, int32_t photo, int64_t camera, BlockSystem& system) {
+// The vignetting's share goes to the photo's camera, and the response's to the first of its body.
+void add_photo(const PhotoSet& set, const PhotoSums& sums, int32_t photo, BlockSystem& system) {
   system.rows[photo].diagonal += sums.curvature.topLeftCorner<kBlockSize, kBlockSize>();
   system.right_side.col(photo) -= sums.gradient.head<kBlockSize>();
-  BlockSystem::Row& row = system.rows[camera];
-  row.diagonal += sums.curvature.bottomRightCorner<kBlockSize, kBlockSize>();
-  row.left.push_back({photo, sums.curvature.bottomLeftCorner<kBlockSize, kBlockSize>()});
-  system.right_side.col(camera) -= sums.gradient.tail<kBlockSize>();
+  const BlockMatrix own = sums.curvature.bottomRightCorner<kBlockSize, kBlockSize>();
+  const auto add = [&](int32_t camera, const BlockVector& mask) {
+    const int64_t block = block_of_camera(set, camera);
+    BlockSystem::Row& row = system.rows[block];
+    row.diagonal += mask.asDiagonal() * own * mask.asDiagonal();
+    row.left.push_back(
+        {photo, mask.asDiagonal() * sums.curvature.bottomLeftCorner<kBlockSize, kBlockSize>()});
+    system.right_side.col(block) -= mask.cwiseProduct(sums.gradient.tail<kBlockSize>());
+  };
+  const int32_t camera = set.photos[photo].camera;
+  const int32_t body = set.body_of(camera);
+  if (body == camera) {
+    add(camera, BlockVector::Ones());
+    return;
+  }
+  BlockVector vignetting = BlockVector::Zero();
+  vignetting.head<kResponse>().setOnes();
+  const BlockVector response = BlockVector::Ones() - vignetting;
+  add(camera, vignetting);
+  add(body, response);
+  system.rows[block_of_camera(set, camera)].left.push_back(
+      {static_cast<int32_t>(block_of_camera(set, body)),
+       vignetting.asDiagonal() * own * response.asDiagonal()});
 }
 
 }  // namespace
@@ -244,7 +268,7 @@ BlockSystem Scene::reduced_system(const Loss& loss) const {
     system.rows[block].left.shrink_to_fit();
   });
   for (int32_t photo = 0; photo < photos; ++photo) {
-    add_photo(photo_sums[photo], photo, block_of_camera(*set_, set_->photos[photo].camera), system);
+    add_photo(*set_, photo_sums[photo], photo, system);
   }
   return system;
 }

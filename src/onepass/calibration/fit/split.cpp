@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <random>
+#include <unordered_map>
 
 #include "onepass/core/index.h"
 
@@ -10,7 +11,10 @@ namespace {
 
 constexpr int64_t kTooFew = 6;
 constexpr int64_t kFew = 40;
-constexpr int64_t kPlenty = 1500;
+// A large set fixes its cameras many times over, so each photo needs only enough for itself.
+constexpr int64_t kMostPlenty = 1500;
+constexpr int64_t kLeastPlenty = 150;
+constexpr int64_t kObservationsOfASet = 100'000;
 // Eliminating a point costs the square of its track's length.
 constexpr int64_t kLongestTrack = 16;
 
@@ -30,18 +34,72 @@ void drop_scarce_photos(std::vector<FoundTrack>& tracks, size_t photos) {
   std::erase_if(tracks, [](const FoundTrack& track) { return track.observations.size() < 2; });
 }
 
-// A long track becomes several, each a random choice of its photos.
-void add_in_parts(std::span<Observation> track, std::mt19937& random, Tracks& tracks) {
-  const int64_t length = std::ssize(track);
-  const int64_t parts = ceil_div(length, kLongestTrack);
-  if (parts > 1) {
-    std::ranges::shuffle(track, random);
-  }
-  for (int64_t part = 0; part < parts; ++part) {
-    const int64_t start = length * part / parts;
-    tracks.add(track.subspan(start, length * (part + 1) / parts - start));
-  }
+// Mixes the bits of a number, as SplitMix64 does.
+uint64_t scrambled(uint64_t number) {
+  number = (number ^ number >> 30) * 0xbf58476d1ce4e5b9;
+  number = (number ^ number >> 27) * 0x94d049bb133111eb;
+  return number ^ number >> 31;
 }
+
+// Cuts a long track into several, after sorting its photos into one of a few orders. Their own
+// order joins the frames of a bracket, and the others join those far apart. With an order for every
+// track, every frame of a time-lapse would meet every other, and fill the system.
+std::vector<std::span<const Observation>> parts_of(FoundTrack& track) {
+  constexpr uint64_t kOrders = 4;
+  const std::span observations(track.observations);
+  const int64_t length = std::ssize(observations);
+  const int64_t count = ceil_div(length, kLongestTrack);
+  if (const uint64_t order = scrambled(track.id) % kOrders; count > 1 && order > 0) {
+    std::ranges::sort(observations, {},
+                      [&](const Observation& seen) { return scrambled(order << 32 | seen.photo); });
+  }
+  std::vector<std::span<const Observation>> parts;
+  for (int64_t part = 0; part < count; ++part) {
+    const int64_t start = length * part / count;
+    parts.emplace_back(observations.subspan(start, length * (part + 1) / count - start));
+  }
+  return parts;
+}
+
+// Tracks, with how many of them each photo has.
+class Share {
+ public:
+  Share(Tracks& tracks, size_t photos) : tracks_(&tracks), counts_(photos) {}
+
+  [[nodiscard]] bool has_fewer(std::span<const Observation> track, int64_t count) const {
+    return std::ranges::any_of(
+        track, [&](const Observation& seen) { return counts_[seen.photo] < count; });
+  }
+
+  void add(std::span<const Observation> track) {
+    tracks_->add(track);
+    for (const Observation& seen : track) {
+      ++counts_[seen.photo];
+    }
+  }
+
+ private:
+  Tracks* tracks_;
+  std::vector<int64_t> counts_;
+};
+
+// Two strips may meet at only a few points, which must be kept however many the photos have.
+class Bridges {
+ public:
+  // Counts the track, and tells whether it is among the first between any two of its photos.
+  bool add(std::span<const Observation> track) {
+    constexpr int32_t kEnough = 12;
+    bool is_needed = false;
+    for (size_t next = 1; next < track.size(); ++next) {
+      const auto [first, second] = std::minmax(track[next - 1].photo, track[next].photo);
+      is_needed |= ++counts_[int64_t{first} << 32 | second] <= kEnough;
+    }
+    return is_needed;
+  }
+
+ private:
+  std::unordered_map<int64_t, int32_t> counts_;
+};
 
 }  // namespace
 
@@ -50,22 +108,23 @@ void split_tracks(std::vector<FoundTrack> tracks, PhotoSet& set) {
   // NOLINTNEXTLINE(bugprone-random-generator-seed): the same photos must give the same fit
   std::mt19937 random(0);
   std::ranges::shuffle(tracks, random);
-  std::vector<int64_t> counts(set.photos.size());
+  const int64_t plenty =
+      std::clamp(kObservationsOfASet / std::ssize(set.photos), kLeastPlenty, kMostPlenty);
+  Share fitted(set.fitted, set.photos.size());
+  Share held_out(set.held_out, set.photos.size());
+  Bridges bridges;
   for (const bool is_odd : {false, true}) {
-    for (auto& [id, track] : tracks) {
-      if ((id % 2 == 1) != is_odd) {
+    for (FoundTrack& track : tracks) {
+      if ((track.id % 2 == 1) != is_odd) {
         continue;
       }
-      const auto is_needed = [&](const Observation& seen) {
-        return counts[seen.photo] < (is_odd ? kFew : kPlenty);
-      };
-      if (std::ranges::any_of(track, is_needed)) {
-        add_in_parts(track, random, set.fitted);
-        for (const Observation& seen : track) {
-          ++counts[seen.photo];
+      for (const auto part : parts_of(track)) {
+        if (is_odd ? fitted.has_fewer(part, kFew)
+                   : bridges.add(part) || fitted.has_fewer(part, plenty)) {
+          fitted.add(part);
+        } else if (held_out.has_fewer(part, plenty)) {
+          held_out.add(part);
         }
-      } else {
-        set.held_out.add(track);
       }
     }
   }

@@ -16,6 +16,8 @@ constexpr double kUnknownStops = 4;  // how far a photo without it may be from t
 // Cameras differ more in white balance, which is the last pair, than in their primaries.
 constexpr Values kPhotoSpread{1, 1, 1, 1, 1, 1, 10, 10, kUnknownStops};
 constexpr Values kCameraSpread{0.01, 0.01, 1, 0.5, 0.5, 0.5, 0.7, 0.3, 0.7};
+// How much a stop of aperture changes the vignetting.
+constexpr Values kTieSpread{0.003, 0.003, 0.2, 0.15, 0.15, 1, 1, 1, 1};
 // Vignetting is clamped at 1 and has no slope there, so it must always fall a little. A flatter
 // shoulder would make the last few levels below white stand for most of the light.
 constexpr double kAny = std::numeric_limits<double>::infinity();
@@ -25,12 +27,13 @@ constexpr Values kCameraCeiling{kAny, kAny, -0.005, kAny, kAny, kAny, 3, kAny, k
 
 Calibration to_calibration(const PhotoSet& set, const BlockVectors& unknowns) {
   Calibration calibration;
-  for (int64_t index = 0; index < std::ssize(set.cameras); ++index) {
+  for (int32_t index = 0; index < std::ssize(set.cameras); ++index) {
     Camera& camera = calibration.cameras.emplace_back(Camera{set.cameras[index].name});
     const auto values = unknowns.col(block_of_camera(set, index)).cast<float>().eval();
+    const auto body = unknowns.col(block_of_camera(set, set.body_of(index))).cast<float>().eval();
     for (int c = 0; c < 3; ++c) {
       std::copy_n(values.data(), kResponse, camera.vignetting[c].begin());
-      std::copy_n(values.data() + kResponse, isp::kCrfValues, camera.crf[c].begin());
+      std::copy_n(body.data() + kResponse, isp::kCrfValues, camera.crf[c].begin());
     }
   }
   for (int64_t index = 0; index < std::ssize(set.photos); ++index) {
@@ -44,6 +47,7 @@ Calibration to_calibration(const PhotoSet& set, const BlockVectors& unknowns) {
 
 Priors::Priors(const PhotoSet& set)
     : photos_(std::ssize(set.photos)),
+      ties_(set.ties),
       centre_(BlockVectors::Zero(kBlockSize, photos_ + std::ssize(set.cameras))),
       weight_(centre_) {
   double total_stops = 0;
@@ -80,8 +84,19 @@ Priors::Term Priors::term(int value, int64_t block, double offset) const {
           weight + wall};
 }
 
+BlockVector Priors::weight_of(const PhotoSet::Tie& tie) {
+  BlockVector weight = (tie.distance * BlockVector(kTieSpread.data())).array().square().inverse();
+  weight.tail<isp::kCrfValues>().setZero();
+  return weight;
+}
+
 double Priors::cost(const BlockVectors& unknowns) const {
   double total = 0;
+  for (const PhotoSet::Tie& tie : ties_) {
+    const BlockVector apart =
+        unknowns.col(photos_ + tie.second) - unknowns.col(photos_ + tie.first);
+    total += weight_of(tie).dot(apart.cwiseAbs2()) / 2;
+  }
   for (int64_t block = 0; block < unknowns.cols(); ++block) {
     for (int value = 0; value < kBlockSize; ++value) {
       total += term(value, block, unknowns(value, block) - centre_(value, block)).cost;
@@ -91,6 +106,17 @@ double Priors::cost(const BlockVectors& unknowns) const {
 }
 
 void Priors::add_to(BlockSystem& system, const BlockVectors& unknowns) const {
+  for (const PhotoSet::Tie& tie : ties_) {
+    const auto first = static_cast<int32_t>(photos_ + tie.first);
+    const int64_t second = photos_ + tie.second;
+    const BlockVector weight = weight_of(tie);
+    const BlockVector pull = weight.cwiseProduct(unknowns.col(second) - unknowns.col(first));
+    system.right_side.col(first) += pull;
+    system.right_side.col(second) -= pull;
+    system.rows[first].diagonal.diagonal() += weight;
+    system.rows[second].diagonal.diagonal() += weight;
+    system.rows[second].left.push_back({first, (-weight).asDiagonal()});
+  }
   for (int64_t block = 0; block < unknowns.cols(); ++block) {
     for (int value = 0; value < kBlockSize; ++value) {
       const double offset = unknowns(value, block) - centre_(value, block);

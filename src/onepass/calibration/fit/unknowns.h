@@ -2,6 +2,7 @@
 //
 // A photo's block is its eight colour values and its exposure. A camera's is its five vignetting
 // values and four raw response values, which the three channels share. Photos come first.
+// Only the first camera of a body has a response of its own.
 #pragma once
 
 #include "onepass/calibration/calibration.h"
@@ -40,7 +41,11 @@ class Priors {
   };
   [[nodiscard]] Term term(int value, int64_t block, double offset) const;
 
+  // Of the difference between two tied cameras' blocks.
+  [[nodiscard]] static BlockVector weight_of(const PhotoSet::Tie& tie);
+
   int64_t photos_;
+  std::vector<PhotoSet::Tie> ties_;
   BlockVectors centre_;
   BlockVectors weight_;  // 1 / variance, or 0 where held
 };
