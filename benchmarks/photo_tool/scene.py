@@ -54,3 +54,15 @@ def spread(views: list[View], folder: Path) -> float:
     means = np.array([track.mean(0) for track in tracks])
     errors = np.concatenate([track - mean for track, mean in zip(tracks, means, strict=True)])
     return float(np.sqrt(np.mean(errors**2) / means.var(0).mean()))
+
+
+def newly_clipped(views: list[View], photos: Path, folder: Path) -> float:
+    """In the worst photo, the share of pixels whose strongest channel newly reaches 254."""
+
+    def share(name: str) -> float:
+        before, after = (
+            np.asarray(Image.open(own / name).convert("RGB")) for own in (photos, folder)
+        )
+        return float(((after.max(-1) >= 254) & (before.max(-1) < 254)).mean())
+
+    return max(share(view.name) for view in views)
