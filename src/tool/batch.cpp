@@ -14,7 +14,7 @@
 namespace onepass::tool {
 
 Batch::Batch(const Options& options, Encoding encoding, Report& report)
-    : inputs(find_photos(options, report)),
+    : inputs(find_photos(options, report, encoding.operation == "apply")),
       folder_(options.output),
       encoding_(std::move(encoding)),
       names_(output_names(inputs, encoding_.format)),

@@ -14,9 +14,8 @@ constexpr std::string_view kVideos =
 
 constexpr std::string_view kOtherPictures =
     " .gif .bmp .dib .jxl .psd .psb .xcf .jp2 .j2k .jpf .jpx .jxr .wdp .tga .pcx .ppm .pgm .pbm"
-    " .pnm .pam .pfm .hdr .dpx .cin .dds .qoi .sgi .fits .fit .apng .mpo .jps .insp .heic .heif"
-    " .hif .avif .dng .raw .cr2 .cr3 .crw .nef .nrw .arw .srf .sr2 .raf .orf .rw2 .rwl .pef .srw"
-    " .x3f .3fr .fff .iiq .gpr ";
+    " .pnm .pam .pfm .hdr .dpx .cin .dds .qoi .sgi .fits .fit .apng .mpo .jps .insp .raw .x3f"
+    " .gpr ";
 
 bool is_among(std::string_view extensions, const std::filesystem::path& name) {
   const std::string extension = lower_case(name.extension());

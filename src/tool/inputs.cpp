@@ -13,6 +13,7 @@
 #include "tool/paths.h"
 #include "tool/scene_folder.h"
 #include "tool/video/video.h"
+#include "tool/white_levels.h"
 
 namespace onepass::tool {
 namespace {
@@ -74,7 +75,7 @@ Photo read_photo(const Input& input) {
                      : read_photo(input.path, input.description.white);
 }
 
-std::vector<Input> find_photos(const Options& options, Report& report) {
+std::vector<Input> find_photos(const Options& options, Report& report, bool are_renders) {
   fit_to_machine();
   const fs::path photos = options.photos;
   Search search(options.output, report);
@@ -94,6 +95,9 @@ std::vector<Input> find_photos(const Options& options, Report& report) {
   for_each_photo(inputs, "Reading headers", report,
                  [&](int32_t index) { read_header(inputs[index], options.fps); });
   pass_over_earlier_outputs(inputs, report);
+  if (!are_renders) {
+    find_white_levels(inputs, report);
+  }
   take_frames(inputs, report);
   if (std::ranges::all_of(inputs, &Input::is_skipped)) {
     stop("every photo was skipped");

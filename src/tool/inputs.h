@@ -33,7 +33,8 @@ using Visitor = std::function<void(int32_t, const Photo&)>;
 
 // The photos and frames of one file, or of a folder and its subfolders, in order of name.
 // docs/photo-inputs.md lists what it passes over.
-std::vector<Input> find_photos(const Options& options, Report& report);
+// Renders hold linear light, whose low values do not mean that bits are unused.
+std::vector<Input> find_photos(const Options& options, Report& report, bool are_renders = false);
 
 // Runs `task` with the index of each input that has not been skipped, on as many threads as there
 // is memory for. One that throws is reported, and skipped from then on; a Conflict is passed on

@@ -148,6 +148,13 @@ def test_what_the_tool_does_not_understand_is_kept(tmp_path, name):
         assert pixels(output).mean() == pytest.approx(DIMMED * PICTURE.mean(), abs=1)
 
 
+def test_an_exif_block_that_ends_with_its_last_tag_is_read(tmp_path):
+    block = b"Exif\0\0II*\0\x08\0\0\0" + struct.pack("<HHHII", 1, 0x0112, 3, 1, 6)
+    (tmp_path / "a.jpg").write_bytes(before_the_pixels(segment(1, block)))
+    with Image.open(correct_one(tmp_path / "a.jpg", exposure=1)) as photo:
+        assert photo.getexif()[ExifTags.Base.Orientation] == 6
+
+
 def test_a_palettes_background_colour_is_kept(tmp_path):
     photo = Image.new("P", (4, 4))
     photo.putpalette([100, 100, 100, 1, 2, 3])

@@ -207,7 +207,9 @@ def test_a_full_exif_segment_is_changed_in_place(tmp_path):
     tags = {Tag.ExposureTime: IFDRational(1, 4), Tag.MakerNote: b"note" * 10}
     tags[Tag.MakerNote] += b"." * ((65533 - len(exif_with(tags))) // 2 * 2)
     Image.new("RGB", (8, 8), "grey").save(tmp_path / "a.jpg", exif=exif_with(tags))
-    assert tags_of(correct_one(tmp_path / "a.jpg", exposure=1)) == tags | {Tag.ExposureTime: 0.125}
+    (notice,) = correct(tmp_path / "a.jpg", tmp_path, ["a.jpg"], exposure=1)["notices"]
+    assert "EXIF is full" in notice["message"]
+    assert tags_of(tmp_path / "out/a.jpg") == tags | {Tag.ExposureTime: 0.125}
 
 
 def test_a_photo_whose_original_tags_cannot_be_recorded_is_skipped(tmp_path):

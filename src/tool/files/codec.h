@@ -17,8 +17,9 @@ struct Origin {
   cv::Size size;
   bool is_float = false;
   bool is_premultiplied = false;
-  bool is_marked = false;    // as an output, in a format whose mark is not in `metadata`
-  std::optional<int> white;  // of 16-bit samples, unless the file leaves it open
+  bool is_marked = false;          // as an output, in a format whose mark is not in `metadata`
+  std::optional<int> white;        // of 16-bit samples, unless the file leaves it open
+  std::optional<int> orientation;  // in a format where that overrules the EXIF tag
   Metadata metadata;
   std::string implied_profile;       // for colour that the file describes without a profile
   std::any settings;                 // of a type that only the format's own file knows
@@ -31,6 +32,7 @@ struct Output {
   Metadata metadata;
   const Origin* origin = nullptr;  // null unless it has the format being written
   Encoding encoding;
+  int white = 65535;  // of 16-bit samples
 
   template <typename Settings>
   [[nodiscard]] const Settings& settings() const {
@@ -39,6 +41,9 @@ struct Output {
     return has_own ? std::any_cast<const Settings&>(origin->settings) : defaults;
   }
 };
+
+// The EXIF block, with this tool named in it.
+std::string marked_exif(const Output& output);
 
 inline constexpr const char* kStaleCredentials =
     "its content credentials were signed for the old pixels, and will no longer verify";
@@ -49,8 +54,8 @@ enum class Extent : uint8_t { kHeader, kWhole };
 using Reader = cv::Mat(std::string_view file, Extent extent, Origin& origin, Notices& notices);
 using Writer = Bytes(const Output& output, Notices& notices);
 
-Reader read_jpeg, read_png, read_tiff, read_webp, read_exr;
-Writer write_jpeg, write_png, write_tiff, write_webp, write_exr;
+Reader read_jpeg, read_png, read_tiff, read_webp, read_exr, read_heic, read_avif, read_raw;
+Writer write_jpeg, write_png, write_tiff, write_webp, write_exr, write_heic, write_avif;
 
 struct Codec {
   Format format;
@@ -65,8 +70,9 @@ struct Codec {
 };
 
 const Codec& codec_of(Format format);
-// By its content. Throws if it is of no known format.
-const Codec& codec_of(std::string_view file);
+// By its content, or by its name for a raw file that has no signature of its own. Throws if it is
+// of no known format.
+const Codec& codec_of(std::string_view file, const std::filesystem::path& name);
 
 // Throws for an empty picture, or one of more than kMaxPixels.
 cv::Size checked_size(int64_t width, int64_t height);

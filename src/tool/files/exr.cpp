@@ -7,6 +7,7 @@
 #include <ImfIO.h>
 #include <ImfInputFile.h>
 #include <ImfOutputFile.h>
+#include <ImfPreviewImage.h>
 #include <ImfStringAttribute.h>
 #include <ImfVersion.h>
 
@@ -16,6 +17,7 @@
 #include <stdexcept>
 
 #include "tool/files/codec.h"
+#include "tool/files/previews.h"
 
 namespace onepass::tool {
 namespace {
@@ -113,19 +115,29 @@ void read_metadata(const Imf::Header& header, Origin& origin) {
   };
   origin.is_marked = text(kSoftwareAttribute).starts_with(software_name(""));
   origin.metadata.xmp = text(kXmpAttribute);
-  if (const std::string exif = text(kExifAttribute); !exif.empty()) {
-    read_exif_block(from_hex(exif), origin.metadata);
+  const std::string exif = from_hex(text(kExifAttribute));
+  if (!exif.empty() && !read_exif_block(exif, origin.metadata)) {
+    origin.unkeepable.insert("damaged EXIF");
   }
 }
 
-void write_metadata(Imf::Header& header, const Output& output, Notices& notices) {
+void write_metadata(Imf::Header& header, const Output& output) {
   const Metadata& metadata = output.metadata;
   const std::string& operation = output.encoding.operation;
   header.insert(kSoftwareAttribute, Imf::StringAttribute(software_name(operation)));
   header.insert(kXmpAttribute, Imf::StringAttribute(metadata.xmp));
-  if (!metadata.exif.empty() || !metadata.exif_block.empty()) {
-    header.insert(kExifAttribute,
-                  Imf::StringAttribute(to_hex(marked_exif(metadata, operation, notices))));
+  header.insert(kExifAttribute, Imf::StringAttribute(to_hex(marked_exif(output))));
+}
+
+void renew_preview(Imf::Header& header, const cv::Mat& samples) {
+  if (!header.hasPreviewImage()) {
+    return;
+  }
+  Imf::PreviewImage& preview = header.previewImage();
+  const cv::Size size(static_cast<int>(preview.width()), static_cast<int>(preview.height()));
+  if (!size.empty()) {
+    cv::Mat rgba(size, CV_8UC4, preview.pixels());
+    cv::mixChannels(preview_of(samples, size), rgba, {0, 0, 1, 1, 2, 2});
   }
 }
 
@@ -230,7 +242,8 @@ Bytes write_exr(const Output& output, Notices& notices) {
   Imf::Header header = output.origin != nullptr ? header_like(settings.header)
                                                 : Imf::Header(samples.cols, samples.rows);
   CV_Assert(output.origin == nullptr || output.origin->size == samples.size());
-  write_metadata(header, output, notices);
+  write_metadata(header, output);
+  renew_preview(header, samples);
   Planes planes = settings.other_channels;
   for (int c = 0; const auto& name : channel_names(samples.channels() >= 3, has_alpha(samples))) {
     if (header.channels().findChannel(name) == nullptr) {

@@ -1,17 +1,13 @@
 // Through libjpeg: OpenCV accepts a truncated file, and forgets the subsampling and the tables.
-#include <cstdio>  // jpeglib.h needs it first
-// clang-format off
-#include <jpeglib.h>
-#include <jerror.h>
-// clang-format on
-
 #include <algorithm>
 #include <array>
 #include <cstdlib>
 #include <stdexcept>
 
 #include "tool/files/codec.h"
+#include "tool/files/libjpeg.h"
 #include "tool/files/multi_picture.h"
+#include "tool/files/previews.h"
 
 namespace onepass::tool {
 namespace {
@@ -44,77 +40,6 @@ struct Settings {
   IndexPlace index_place{};
 };
 
-std::string last_message(j_common_ptr codec) {
-  std::array<char, JMSG_LENGTH_MAX> text{};
-  codec->err->format_message(codec, text.data());
-  return text.data();
-}
-
-// libjpeg expects this not to return, and holds nothing that jpeg_destroy would not free.
-[[noreturn]] void fail(j_common_ptr codec) {
-  throw std::runtime_error((codec->is_decompressor != 0 ? "damaged or unsupported JPEG: " : "") +
-                           last_message(codec));
-}
-
-// libjpeg calls it only a warning when it has to make pixels up.
-void on_message(j_common_ptr codec, int level) {
-  if (level >= 0) {
-    return;
-  }
-  switch (codec->err->msg_code) {
-    case JWRN_ADOBE_XFORM:
-    case JWRN_JFIF_MAJOR:
-    case JWRN_NOT_SEQUENTIAL:
-    case JWRN_BOGUS_ICC:  // its segments are then copied as they are
-      return;
-    case JWRN_EXTRANEOUS_DATA:
-      if (codec->err->num_warnings++ == 0) {
-        static_cast<Notices*>(codec->client_data)
-            ->push_back("may be damaged (" + last_message(codec) + ")");
-      }
-      return;
-    default:
-      fail(codec);
-  }
-}
-
-template <typename Struct>
-struct Coder : Struct {
-  explicit Coder(Notices& notices) : Struct{} {
-    this->err = jpeg_std_error(&errors);
-    this->client_data = &notices;
-    errors.error_exit = fail;
-    errors.emit_message = on_message;
-  }
-  Coder(const Coder&) = delete;
-  Coder& operator=(const Coder&) = delete;
-  ~Coder() { jpeg_destroy(reinterpret_cast<j_common_ptr>(static_cast<Struct*>(this))); }
-
-  jpeg_error_mgr errors{};
-};
-
-// jpeg_mem_dest would cost a copy, and loses track of its buffer after an error.
-struct Destination : jpeg_destination_mgr {
-  Destination() : jpeg_destination_mgr{} {
-    init_destination = [](j_compress_ptr jpeg) { grow(jpeg); };
-    empty_output_buffer = grow;
-    term_destination = [](j_compress_ptr jpeg) {
-      auto& self = *static_cast<Destination*>(jpeg->dest);
-      self.bytes.resize(self.bytes.size() - self.free_in_buffer);
-    };
-  }
-
-  static boolean grow(j_compress_ptr jpeg) {
-    auto& self = *static_cast<Destination*>(jpeg->dest);
-    self.free_in_buffer = size_t{1} << 18;
-    self.bytes.resize(self.bytes.size() + self.free_in_buffer);
-    self.next_output_byte = &self.bytes[self.bytes.size() - self.free_in_buffer];
-    return TRUE;
-  }
-
-  Bytes bytes;
-};
-
 void read_segments(jpeg_decompress_struct& jpeg, Origin& origin, Settings& settings,
                    Notices& notices) {
   for (const auto* saved = jpeg.marker_list; saved != nullptr; saved = saved->next) {
@@ -125,8 +50,12 @@ void read_segments(jpeg_decompress_struct& jpeg, Origin& origin, Settings& setti
     const bool is_written_anew =
         is(14, "Adobe") || (is(2, "ICC_PROFILE") && !origin.metadata.profile.empty());
     if (is(1, kExifPrefix) && origin.metadata.exif_block.empty()) {
-      read_exif_block(data, origin.metadata);
-    } else if (is(1, kXmpPrefix) && origin.metadata.xmp.empty()) {
+      if (read_exif_block(data, origin.metadata)) {
+        continue;
+      }
+      notices.emplace_back("its EXIF is damaged, and was copied as it is");
+    }
+    if (is(1, kXmpPrefix) && origin.metadata.xmp.empty()) {
       origin.metadata.xmp = data.substr(kXmpPrefix.size());
     } else if (!is_written_anew) {
       settings.segments.push_back({saved->marker, std::string(data)});
@@ -169,13 +98,17 @@ void read_trailer(std::string_view file, size_t picture_end, Origin& origin, Set
 }
 
 // Videos are found from the end of the file, and so need no change.
-void append_trailer(Bytes& file, const Settings& settings) {
+void append_trailer(Bytes& file, const Settings& settings, const cv::Mat& samples) {
+  std::string trailer = settings.trailer;
   if (!settings.index.empty()) {
     const IndexPlace place{text_of(file).find(settings.index), file.size()};
     std::ranges::copy(moved_index(settings.index, settings.index_place, place),
                       &file.at(place.start));
+    for (const auto preview : previews_in(trailer, settings.index, settings.index_place)) {
+      renew_preview(preview, samples);
+    }
   }
-  file.insert(file.end(), settings.trailer.begin(), settings.trailer.end());
+  file.insert(file.end(), trailer.begin(), trailer.end());
 }
 
 std::string read_profile(jpeg_decompress_struct& jpeg) {
@@ -233,6 +166,16 @@ void match_components(jpeg_compress_struct& jpeg, const std::vector<Component>& 
   }
 }
 
+std::string with_new_thumbnail(Segment segment, const cv::Mat& samples) {
+  constexpr auto kJfifThumbnail = "JFXX\0\x10"sv;
+  if (segment.marker == JPEG_APP0 && segment.data.starts_with(kJfifThumbnail)) {
+    renew_preview(std::span(segment.data).subspan(kJfifThumbnail.size()), samples);
+  } else if (segment.marker == JPEG_APP0 + 13) {
+    renew_photoshop_thumbnail(segment.data, samples);
+  }
+  return std::move(segment.data);
+}
+
 void write_segments(jpeg_compress_struct& jpeg, const Output& output, Notices& notices) {
   const auto write = [&](int marker, const std::string& data) {
     jpeg_write_marker(&jpeg, marker, bytes_of(data), data.size());
@@ -240,15 +183,18 @@ void write_segments(jpeg_compress_struct& jpeg, const Output& output, Notices& n
   const auto copy_segments = [&](bool jfif) {
     for (const Segment& segment : output.settings<Settings>().segments) {
       if ((segment.marker == JPEG_APP0) == jfif) {
-        write(segment.marker, segment.data);
+        write(segment.marker, with_new_thumbnail(segment, output.samples));
       }
     }
   };
   const Metadata& metadata = output.metadata;
-  const std::string& operation = output.encoding.operation;
   copy_segments(true);
-  write(JPEG_APP0 + 1, std::string(kExifPrefix) + marked_exif(metadata, operation, notices,
-                                                              kSegmentLimit - kExifPrefix.size()));
+  std::string exif = marked_exif(output);
+  if (kExifPrefix.size() + exif.size() > kSegmentLimit) {
+    exif = metadata.exif_block;
+    notices.emplace_back("its EXIF is full, so only its XMP names this tool");
+  }
+  write(JPEG_APP0 + 1, std::string(kExifPrefix) + exif);
   if (kXmpPrefix.size() + metadata.xmp.size() > kSegmentLimit) {
     throw std::runtime_error("its XMP is full, so what this run changes cannot be recorded");
   }
@@ -262,7 +208,7 @@ void write_segments(jpeg_compress_struct& jpeg, const Output& output, Notices& n
 }  // namespace
 
 cv::Mat read_jpeg(std::string_view file, Extent extent, Origin& origin, Notices& notices) {
-  Coder<jpeg_decompress_struct> jpeg(notices);
+  JpegCoder<jpeg_decompress_struct> jpeg(notices);
   jpeg_create_decompress(&jpeg);
   jpeg_mem_src(&jpeg, bytes_of(file), file.size());
   jpeg_save_markers(&jpeg, JPEG_COM, 0xffff);
@@ -314,20 +260,13 @@ Bytes write_jpeg(const Output& output, Notices& notices) {
     throw std::invalid_argument("JPEG cannot hold alpha");
   }
   const auto& settings = output.settings<Settings>();
-  Destination destination;
+  JpegDestination destination;
   destination.bytes.reserve(samples.total());  // pages that are never written cost nothing
-  Coder<jpeg_compress_struct> jpeg(notices);
-  jpeg_create_compress(&jpeg);
-  jpeg.dest = &destination;
-  jpeg.image_width = samples.cols;
-  jpeg.image_height = samples.rows;
-  jpeg.input_components = samples.channels();
-  jpeg.in_color_space = samples.channels() == 1 ? JCS_GRAYSCALE : JCS_RGB;
-  jpeg_set_defaults(&jpeg);
+  JpegCoder<jpeg_compress_struct> jpeg(notices);
+  prepare(jpeg, destination, samples);
   if (settings.is_rgb && samples.channels() == 3) {
     jpeg_set_colorspace(&jpeg, JCS_RGB);
   }
-  jpeg.write_JFIF_header = FALSE;  // the origin's is copied
   jpeg_set_quality(&jpeg, kLeastQuality, TRUE);
   match_components(jpeg, settings.components);
   if (settings.is_progressive) {
@@ -335,12 +274,8 @@ Bytes write_jpeg(const Output& output, Notices& notices) {
   }
   jpeg_start_compress(&jpeg, TRUE);
   write_segments(jpeg, output, notices);
-  for (int y = 0; y < samples.rows; ++y) {
-    auto* row = const_cast<JSAMPROW>(samples.ptr(y));
-    jpeg_write_scanlines(&jpeg, &row, 1);
-  }
-  jpeg_finish_compress(&jpeg);
-  append_trailer(destination.bytes, settings);
+  finish(jpeg, samples);
+  append_trailer(destination.bytes, settings, samples);
   return std::move(destination.bytes);
 }
 

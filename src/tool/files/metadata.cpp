@@ -80,14 +80,6 @@ void notice_lost_tags(const Exiv2::ExifData& wanted, std::string_view written, N
   }
 }
 
-std::string rebuilt_block(Exiv2::ExifData exif, const std::string& software) {
-  const Exiv2Lock lock;
-  exif[kSoftwareKey] = software;
-  Exiv2::Blob block;
-  Exiv2::ExifParser::encode(block, Exiv2::littleEndian, exif);
-  return std::string(text_of(block));
-}
-
 // The usual tag stops at 65535. Exiv2 knows where makers put a higher value and how they encode it,
 // but it looks at the standard tags for one only if another tag says which to use.
 std::optional<float> iso_of(const Metadata& metadata) {
@@ -120,13 +112,20 @@ std::optional<float> apex_stops(const Metadata& metadata, const std::string& nam
 
 }  // namespace
 
-void read_exif_block(std::string_view block, Metadata& metadata) {
+bool read_exif_block(std::string_view block, Metadata& metadata) {
   if (block.starts_with(std::string_view("Exif\0", 5)) && block.size() >= 6) {
     block.remove_prefix(6);
   }
+  // Some writers end the block without the first directory's link to the next.
+  std::string whole = std::string(block).append(has_first_directory(block) ? 0 : 4, '\0');
+  if (!has_first_directory(whole)) {
+    return false;
+  }
+  metadata.exif.clear();
   Exiv2::IptcData stays_in_the_block;
-  decode_tags(block, metadata.exif, stays_in_the_block);
-  metadata.exif_block = block;
+  decode_tags(whole, metadata.exif, stays_in_the_block);
+  metadata.exif_block = std::move(whole);
+  return true;
 }
 
 void read_tiff_tags(std::string_view file, bool is_big, Metadata& metadata,
@@ -193,21 +192,30 @@ std::string software_name(const std::string& operation) {
   return std::string(kTool) + " " + operation;
 }
 
-std::string marked_exif(const Metadata& metadata, const std::string& operation, Notices& notices,
-                        size_t limit) {
-  const std::string software = software_name(operation);
-  if (metadata.exif_block.empty()) {
-    std::string block = rebuilt_block(metadata.exif, software);
-    notice_lost_tags(metadata.exif, block, notices);
-    return block;
+void set_orientation(Metadata& metadata, int orientation) {
+  metadata.exif["Exif.Image.Orientation"] = static_cast<uint16_t>(orientation);
+  if (!metadata.exif_block.empty()) {
+    metadata.exif_block = with_orientation(metadata.exif_block, orientation);
   }
-  try {
-    const std::string block = with_processing_software(metadata.exif_block, software);
-    return block.size() <= limit ? block : metadata.exif_block;
-  } catch (const std::out_of_range&) {
-    notices.emplace_back("its EXIF is damaged, and was copied as it is");
-    return metadata.exif_block;
+}
+
+bool says_adobe_rgb(const Metadata& metadata) {
+  constexpr float kUncalibrated = 65535;
+  const auto index = metadata.exif.findKey(Exiv2::ExifKey("Exif.Iop.InteroperabilityIndex"));
+  return exif_numbers(metadata, "ColorSpace") == std::vector{kUncalibrated} &&
+         index != metadata.exif.end() && index->toString().starts_with("R03");
+}
+
+std::string exif_block_of(const Exiv2::ExifData& tags, Notices& notices) {
+  Exiv2::Blob block;
+  {
+    const Exiv2Lock lock;
+    Exiv2::ExifData all = tags;
+    all[kSoftwareKey] = std::string(kTool);  // Exiv2 writes no block without a tag
+    Exiv2::ExifParser::encode(block, Exiv2::littleEndian, all);
   }
+  notice_lost_tags(tags, text_of(block), notices);
+  return std::string(text_of(block));
 }
 
 Bytes marked_tiff(std::string_view file, const Metadata& metadata, const std::string& operation,

@@ -19,8 +19,8 @@ struct Metadata {
   std::string profile;  // ICC
 };
 
-// A block is kept as it is, however damaged.
-void read_exif_block(std::string_view block, Metadata& metadata);
+// A block is kept as it is. False, with nothing read, if it does not start as EXIF does.
+[[nodiscard]] bool read_exif_block(std::string_view block, Metadata& metadata);
 // Adds a name to `unkeepable` for whatever cannot be written back.
 void read_tiff_tags(std::string_view file, bool is_big, Metadata& metadata,
                     std::set<std::string>& unkeepable);
@@ -32,14 +32,16 @@ std::optional<float> number_within(const Metadata& metadata, const std::string& 
                                    float most);
 Exposure exposure_of(const Metadata& metadata);
 int orientation_of(const Metadata& metadata);
+void set_orientation(Metadata& metadata, int orientation);
+// As cameras do, in place of a profile.
+bool says_adobe_rgb(const Metadata& metadata);
 
 // What an output names as the software that processed it.
 std::string software_name(const std::string& operation);
 bool names_this_tool(const Metadata& metadata);
 
-// The block with the name of the software, unless that would take it over `limit` bytes.
-std::string marked_exif(const Metadata& metadata, const std::string& operation, Notices& notices,
-                        size_t limit = SIZE_MAX);
+// For tags that came in no block, such as a TIFF file's.
+std::string exif_block_of(const Exiv2::ExifData& tags, Notices& notices);
 // The file with all of the metadata. `losses` gets a message if some of it found no place.
 Bytes marked_tiff(std::string_view file, const Metadata& metadata, const std::string& operation,
                   Notices& losses);

@@ -39,6 +39,22 @@ bool lists_further_views(std::string_view index) {
   });
 }
 
+std::vector<std::span<char>> previews_in(std::span<char> trailer, std::string_view index,
+                                         IndexPlace place) {
+  constexpr size_t kPreviewClass = 1;
+  constexpr size_t kMostPreviews = 5;  // there is one kind for each of five sizes
+  const auto load = [&](size_t at) { return load_integer(index, at, 4, endian_of_index(index)); };
+  std::vector<std::span<char>> previews;
+  for (const size_t row : row_places(index)) {
+    const size_t start = place.start + kHeader + load(row + 8) - place.picture_end;
+    if ((load(row) >> 16 & 0xff) == kPreviewClass && start < trailer.size() &&
+        previews.size() < kMostPreviews) {
+      previews.push_back(trailer.subspan(start, std::min(load(row + 4), trailer.size() - start)));
+    }
+  }
+  return previews;
+}
+
 std::string moved_index(std::string index, IndexPlace before, IndexPlace after) {
   const Endian endian = endian_of_index(index);
   const size_t growth = (after.picture_end - after.start) - (before.picture_end - before.start);

@@ -2,8 +2,10 @@
 // is the "MPF" segment of CIPA DC-007.
 #pragma once
 
+#include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace onepass::tool {
 
@@ -14,6 +16,10 @@ struct IndexPlace {
 
 // Whether the pictures are equals, as those of a stereo pair or a panorama are.
 bool lists_further_views(std::string_view index);
+
+// Those of the pictures in `trailer`, all that follows the first, that are small copies of it.
+std::vector<std::span<char>> previews_in(std::span<char> trailer, std::string_view index,
+                                         IndexPlace place);
 
 // The same index for a first picture of another length.
 std::string moved_index(std::string index, IndexPlace before, IndexPlace after);

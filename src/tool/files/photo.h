@@ -19,7 +19,7 @@ namespace onepass::tool {
 
 inline constexpr int64_t kMaxPixels = int64_t{1} << 28;
 
-enum class Format : uint8_t { kJpeg, kPng, kTiff, kWebp, kExr };
+enum class Format : uint8_t { kJpeg, kPng, kTiff, kWebp, kExr, kHeic, kAvif, kRaw };
 
 // By extension, in any letter case. Reading goes by the content instead.
 std::optional<Format> format_of_name(const std::filesystem::path& name);
@@ -49,6 +49,7 @@ struct Description {
   int orientation = 1;  // how a viewer turns the stored picture, as EXIF numbers it from 1 to 8
   // The stored value of white. It is absent for 16-bit samples of which fewer bits may be in use.
   std::optional<int> white = 65535;
+  std::string body;  // the camera's make and model
 };
 
 Description describe(const std::filesystem::path& path);

@@ -11,6 +11,7 @@
 #include <stdexcept>
 
 #include "tool/files/codec.h"
+#include "tool/files/profiles.h"
 
 namespace onepass::tool {
 namespace {
@@ -31,7 +32,8 @@ struct Settings {
   int bits = 0;  // of a sample; 0 for a palette
   bool is_interlaced = false;
   std::string palette;
-  std::vector<size_t> background;  // grey or RGB, out of 65535
+  std::map<std::string, std::string> colour_chunks;  // they are among `chunks` too
+  std::vector<size_t> background;                    // grey or RGB, out of 65535
   std::string trailer;
 };
 
@@ -139,6 +141,12 @@ std::vector<size_t> background_in(std::string_view data, const Settings& setting
   return colour;
 }
 
+void read_exif(std::string_view block, Metadata& metadata) {
+  if (!block.empty() && !read_exif_block(block, metadata)) {
+    throw std::invalid_argument("not EXIF");
+  }
+}
+
 void read_ancillary(std::string_view name, std::string_view data, Origin& origin,
                     Settings& settings, Notices& notices) {
   const bool is_text = is_one_of(name, {"tEXt", "zTXt", "iTXt"});
@@ -146,15 +154,14 @@ void read_ancillary(std::string_view name, std::string_view data, Origin& origin
   const bool is_safe_to_copy = (name[3] & 0x20) != 0;
   Metadata& metadata = origin.metadata;
   if (name == "eXIf") {
-    metadata.exif.clear();  // any from a text chunk, which came before this standard one
-    read_exif_block(data, metadata);
+    read_exif(data, metadata);  // in place of any from a text chunk, which is older
   } else if (name == "iCCP") {
     metadata.profile = text_in(name, data);
   } else if (keyword == kXmpKeyword && metadata.xmp.empty()) {
     metadata.xmp = text_in(name, data);
   } else if (is_one_of(keyword, {"Raw profile type exif", "Raw profile type APP1"}) &&
              metadata.exif_block.empty()) {
-    read_exif_block(raw_profile_in(text_in(name, data)), metadata);
+    read_exif(raw_profile_in(text_in(name, data)), metadata);
   } else if (name == "bKGD") {
     settings.background = background_in(data, settings);
     origin.unportable.insert("background colour");
@@ -164,6 +171,9 @@ void read_ancillary(std::string_view name, std::string_view data, Origin& origin
              is_one_of(name, {"tIME", "sCAL", "sTER", "sPLT", "caBX"})) {
     if (name == "caBX") {
       notices.emplace_back(kStaleCredentials);
+    }
+    if (describes_colour(name)) {
+      settings.colour_chunks.emplace(name, data);
     }
     settings.chunks.push_back({std::string(name), std::string(data)});
     origin.unportable.insert(is_text ? "text" : printable(name));
@@ -214,7 +224,7 @@ Settings read_chunks(std::string_view file, Origin& origin, Notices& notices) {
   }
 }
 
-void write_chunks(png_structp png, const Output& output, int bits, Notices& notices) {
+void write_chunks(png_structp png, const Output& output, int bits) {
   const auto write = [&](std::string_view name, const std::string& data) {
     png_write_chunk(png, bytes_of(name), bytes_of(data), data.size());
   };
@@ -223,7 +233,7 @@ void write_chunks(png_structp png, const Output& output, int bits, Notices& noti
   if (!metadata.profile.empty()) {
     write("iCCP", std::string("ICC profile\0\0"sv) + deflated(metadata.profile));
   }
-  write("eXIf", marked_exif(metadata, output.encoding.operation, notices));
+  write("eXIf", marked_exif(output));
   write("iTXt", std::string(kXmpKeyword) + std::string(5, '\0') + metadata.xmp);
   std::string background;
   for (const size_t value : settings.background) {
@@ -242,7 +252,12 @@ void write_chunks(png_structp png, const Output& output, int bits, Notices& noti
 }  // namespace
 
 cv::Mat read_png(std::string_view file, Extent extent, Origin& origin, Notices& notices) {
-  origin.settings = read_chunks(file, origin, notices);
+  Settings settings = read_chunks(file, origin, notices);
+  origin.implied_profile = profile_of_png(settings.colour_chunks, !origin.metadata.profile.empty());
+  if (settings.bits == 16 && origin.metadata.profile.empty()) {
+    origin.white.reset();
+  }
+  origin.settings = std::move(settings);
   if (extent == Extent::kHeader) {
     return {};
   }
@@ -279,7 +294,7 @@ cv::Mat read_png(std::string_view file, Extent extent, Origin& origin, Notices& 
   return samples;
 }
 
-Bytes write_png(const Output& output, Notices& notices) {
+Bytes write_png(const Output& output, Notices& /*notices*/) {
   constexpr std::array kTypeByChannels{PNG_COLOR_TYPE_GRAY, PNG_COLOR_TYPE_GRAY_ALPHA,
                                        PNG_COLOR_TYPE_RGB, PNG_COLOR_TYPE_RGB_ALPHA};
   const cv::Mat& samples = output.samples;
@@ -300,7 +315,7 @@ Bytes write_png(const Output& output, Notices& notices) {
   png_set_filter(png, PNG_FILTER_TYPE_BASE, PNG_FILTER_PAETH);
   png_set_compression_strategy(png, Z_RLE);
   png_write_info(png, coder.info);
-  write_chunks(png, output, bits, notices);
+  write_chunks(png, output, bits);
   if constexpr (std::endian::native == std::endian::little) {
     png_set_swap(png);
   }

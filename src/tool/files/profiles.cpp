@@ -3,13 +3,21 @@
 #include <lcms2.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <memory>
 #include <stdexcept>
 #include <vector>
 
+#include "tool/files/bytes.h"
+
 namespace onepass::tool {
 namespace {
+
+// The x and y of white, red, green and blue.
+using Chromaticities = std::array<double, 8>;
+
+constexpr Chromaticities kSrgbPrimaries{0.3127, 0.329, 0.64, 0.33, 0.3, 0.6, 0.15, 0.06};
 
 using Curve = std::unique_ptr<cmsToneCurve, decltype(&cmsFreeToneCurve)>;
 
@@ -130,12 +138,38 @@ std::string profile_of_codes(int primaries, int transfer) {
                                                             : saved_profile(xy, curve_of(transfer));
 }
 
-std::string profile_of_gamma(const Chromaticities& primaries, double gamma) {
-  return saved_profile(primaries, gamma == 0 ? srgb_curve() : power_curve(gamma));
+std::string profile_of_png(const std::map<std::string, std::string>& chunks, bool has_profile) {
+  const auto chunk = [&](const char* name, size_t size) {
+    return chunks.contains(name) && chunks.at(name).size() == size ? chunks.at(name) : "";
+  };
+  const auto number = [](const std::string& data, size_t index) {
+    return static_cast<double>(load_integer(data, 4 * index, 4, Endian::kBig)) / 100000;
+  };
+  if (const std::string codes = chunk("cICP", 4); !codes.empty()) {
+    return profile_of_codes(static_cast<uint8_t>(codes[0]), static_cast<uint8_t>(codes[1]));
+  }
+  if (has_profile || chunks.contains("sRGB")) {
+    return {};
+  }
+  Chromaticities xy = kSrgbPrimaries;
+  const std::string stated = chunk("cHRM", 32);
+  for (size_t index = 0; index < stated.size() / 4; ++index) {
+    // Writers round sRGB's own, and put zeros for what they do not know.
+    if (number(stated, index) > 0 && std::abs(number(stated, index) - xy.at(index)) > 0.002) {
+      xy.at(index) = number(stated, index);
+    }
+  }
+  // Writers put 1/2.2 for sRGB's curve.
+  const double exponent = chunk("gAMA", 4).empty() ? 0 : number(chunks.at("gAMA"), 0);
+  if (exponent < 0.1 || exponent > 10 || std::abs(exponent - 1 / 2.2) < 0.01) {
+    return xy == kSrgbPrimaries ? "" : saved_profile(xy, srgb_curve());
+  }
+  return saved_profile(xy, power_curve(1 / exponent));
 }
 
 std::string adobe_rgb_profile() {
-  return profile_of_gamma({0.3127, 0.329, 0.64, 0.33, 0.21, 0.71, 0.15, 0.06}, 563.0 / 256);
+  return saved_profile({0.3127, 0.329, 0.64, 0.33, 0.21, 0.71, 0.15, 0.06},
+                       power_curve(563.0 / 256));
 }
 
 }  // namespace onepass::tool

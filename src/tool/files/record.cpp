@@ -17,6 +17,8 @@ constexpr const char* kOperationKey = "Xmp.onepass.Operation";
 constexpr const char* kPassesKey = "Xmp.onepass.Passes";
 constexpr const char* kConversionKey = "Xmp.onepass.Conversion";
 constexpr const char* kProfileKey = "Xmp.onepass.OriginalProfile";
+constexpr const char* kThumbnailsKey = "Xmp.xmp.Thumbnails";  // of the old picture
+constexpr const char* kOrientationKey = "Xmp.tiff.Orientation";
 
 // EXIF has the shutter time twice, and editors repeat both in XMP.
 struct ShutterTag {
@@ -223,6 +225,13 @@ void bring_up_to_date(Metadata& metadata, Photo& photo, const Encoding& encoding
   }
   for (auto datum = xmp.begin(); !keeps_attachments && datum != xmp.end();) {
     datum = declares_attachment(*datum) ? xmp.erase(datum) : std::next(datum);
+  }
+  for (auto datum = xmp.begin(); datum != xmp.end();) {
+    datum = datum->key().starts_with(kThumbnailsKey) ? xmp.erase(datum) : std::next(datum);
+  }
+  if (!property(xmp, kOrientationKey).empty() && !exif_numbers(metadata, "Orientation").empty() &&
+      !keeps_attachments) {
+    xmp[kOrientationKey] = std::to_string(orientation_of(metadata));
   }
   // Padding of 0 would mean the default, 2 KB.
   std::string packet;

@@ -11,6 +11,7 @@ namespace {
 constexpr size_t kEntrySize = 12;
 constexpr size_t kBigEntrySize = 20;
 constexpr uint16_t kSoftwareTag = 0x000b;
+constexpr uint16_t kOrientationTag = 0x0112;
 constexpr uint16_t kExifTag = 0x8769;
 constexpr auto kDirectoryTags = std::to_array<uint64_t>({kExifTag, 0x8825, 0xa005});
 // Where the strips, tiles and further pictures are, and how long.
@@ -18,6 +19,7 @@ constexpr auto kPixelTags = std::to_array<uint64_t>({0x0111, 0x0117, 0x0144, 0x0
 
 enum Type : uint8_t {
   kAscii = 2,
+  kShort = 3,
   kLong = 4,
   kRational = 5,
   kSignedLong = 9,
@@ -60,6 +62,33 @@ std::string append_directory(std::string& block, const Entries& entries, size_t 
     directory += entry;
   }
   return stored_integer(append(block, directory + stored_integer(next, 4, endian)), 4, endian);
+}
+
+size_t first_directory(std::string_view block) {
+  return load_integer(block, 4, 4, endian_of(block));
+}
+
+// A directory ends with the offset of the next one.
+size_t link_place(std::string_view block, size_t directory) {
+  return directory + 2 + kEntrySize * load_integer(block, directory, 2, endian_of(block));
+}
+
+bool is_whole(std::string_view block, size_t directory) {
+  return directory >= 8 && directory + 2 <= block.size() &&
+         link_place(block, directory) + 4 <= block.size();
+}
+
+// A copy of the first directory, with this tag, goes at the end.
+std::string with_tag(std::string block, size_t tag, size_t type, const std::string& values) {
+  const size_t first = first_directory(block);
+  const size_t next = load_integer(block, link_place(block, first), 4, endian_of(block));
+  Entries entries;
+  for (const auto& [other, at] : entry_places(block, first)) {
+    entries[other] = block.substr(at, kEntrySize);
+  }
+  entries[tag] = entry_for(block, tag, type, values);
+  const std::string offset = append_directory(block, entries, next);
+  return block.replace(4, 4, offset);
 }
 
 std::string narrowed(std::string_view values, bool is_signed, Endian endian) {
@@ -120,19 +149,87 @@ std::map<size_t, size_t> entry_places(std::string_view block, size_t directory) 
   return places;
 }
 
-// A longer copy of the first directory goes at the end.
+bool has_first_directory(std::string_view block) {
+  return is_one_of(block.substr(0, 2), {"II", "MM"}) && block.size() >= 8 &&
+         is_whole(block, first_directory(block));
+}
+
 std::string with_processing_software(std::string block, const std::string& software) {
-  const Endian endian = endian_of(block);
-  const size_t first = load_integer(block, 4, 4, endian);
-  const size_t end = first + 2 + kEntrySize * load_integer(block, first, 2, endian);
-  const size_t next = load_integer(block, end, 4, endian);
-  Entries entries;
-  for (const auto& [tag, at] : entry_places(block, first)) {
-    entries[tag] = block.substr(at, kEntrySize);
+  return with_tag(std::move(block), kSoftwareTag, kAscii, software + '\0');
+}
+
+std::string with_orientation(std::string block, int orientation) {
+  const std::string value = stored_integer(orientation, 2, endian_of(block));
+  return with_tag(std::move(block), kOrientationTag, kShort, value);
+}
+
+std::optional<Thumbnail> thumbnail_of(std::string_view block) {
+  constexpr size_t kStartTag = 0x0201;
+  constexpr size_t kLengthTag = 0x0202;
+  const auto load = [&](size_t at) { return load_integer(block, at, 4, endian_of(block)); };
+  const size_t second = load(link_place(block, first_directory(block)));
+  if (!is_whole(block, second)) {
+    return std::nullopt;
   }
-  entries[kSoftwareTag] = entry_for(block, kSoftwareTag, kAscii, software + '\0');
-  const std::string offset = append_directory(block, entries, next);
-  return block.replace(4, 4, offset);
+  const auto places = entry_places(block, second);
+  if (!places.contains(kStartTag) || !places.contains(kLengthTag)) {
+    return std::nullopt;
+  }
+  const size_t start_place = places.at(kStartTag) + 8;
+  const size_t length_place = places.at(kLengthTag) + 8;
+  const size_t start = std::min(load(start_place), block.size());
+  const std::string_view stated = block.substr(start, load(length_place));
+  const size_t end = stated.rfind("\xff\xd9");  // what follows may belong to other tags
+  if (!stated.starts_with("\xff\xd8") || end == std::string_view::npos) {
+    return std::nullopt;
+  }
+  return Thumbnail{start, end + 2, start_place, length_place};
+}
+
+void set_thumbnail(std::string& block, std::string_view jpeg) {
+  const Endian endian = endian_of(block);
+  const auto store = [&](size_t at, size_t value) {
+    block.replace(at, 4, stored_integer(value, 4, endian));
+  };
+  const auto old = thumbnail_of(block);
+  if (!old || jpeg.empty()) {
+    store(link_place(block, first_directory(block)), 0);
+    return;
+  }
+  block.replace(old->start, old->length, old->length, '\0');
+  if (jpeg.size() <= old->length) {
+    block.replace(old->start, jpeg.size(), jpeg);
+  } else {
+    store(old->start_place, append(block, jpeg));
+  }
+  store(old->length_place, jpeg.size());
+}
+
+bool has_sensor_data(std::string_view file) {
+  constexpr size_t kPhotometricTag = 0x0106;
+  constexpr size_t kSubdirectoriesTag = 0x014a;
+  constexpr size_t kDngVersionTag = 0xc612;
+  constexpr size_t kColourFilterArray = 32803;
+  if (!has_first_directory(file) || load_integer(file, 2, 2, endian_of(file)) != 42) {
+    return false;
+  }
+  const auto load = [&](size_t at, size_t width) {
+    return at + width <= file.size() ? load_integer(file, at, width, endian_of(file)) : 0;
+  };
+  std::vector directories{first_directory(file)};
+  const auto first = entry_places(file, directories[0]);
+  if (const auto entry = first.find(kSubdirectoriesTag); entry != first.end()) {
+    const size_t count = std::min<size_t>(load(entry->second + 4, 4), 8);
+    const size_t list = count == 1 ? entry->second + 8 : load(entry->second + 8, 4);
+    for (size_t index = 0; index < count; ++index) {
+      directories.push_back(load(list + 4 * index, 4));
+    }
+  }
+  return first.contains(kDngVersionTag) || std::ranges::any_of(directories, [&](size_t directory) {
+           const auto places = is_whole(file, directory) ? entry_places(file, directory) : first;
+           return places.contains(kPhotometricTag) &&
+                  load(places.at(kPhotometricTag) + 8, 2) == kColourFilterArray;
+         });
 }
 
 void set_fraction(std::string& block, uint16_t tag, Fraction value, bool is_signed) {

@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -23,7 +24,24 @@ inline Endian endian_of(std::string_view block) {
 // Where each of a directory's entries is, by tag.
 std::map<size_t, size_t> entry_places(std::string_view block, size_t directory);
 
+// Whether the first directory is whole. The functions below need no more than that.
+bool has_first_directory(std::string_view block);
+
 std::string with_processing_software(std::string block, const std::string& software);
+std::string with_orientation(std::string block, int orientation);
+
+struct Thumbnail {
+  size_t start, length;
+  size_t start_place, length_place;  // where the block stores those two
+};
+
+// The JPEG in the second directory.
+std::optional<Thumbnail> thumbnail_of(std::string_view block);
+// Replaces that, or with no JPEG drops the second directory.
+void set_thumbnail(std::string& block, std::string_view jpeg);
+
+// Whether a file that starts as a TIFF does holds a sensor's data, as a DNG or most raw files do.
+bool has_sensor_data(std::string_view file);
 
 // Changes the tag wherever the first directory or the EXIF directory has it.
 void set_fraction(std::string& block, uint16_t tag, Fraction value, bool is_signed);

@@ -1,113 +1,28 @@
 // Through libtiff: OpenCV applies the orientation, mixes up planes and forgets the kind of alpha.
-#include <tiffio.h>
-
 #include <algorithm>
-#include <array>
-#include <cstring>
+#include <bit>
 #include <optional>
 #include <stdexcept>
 
 #include "tool/files/codec.h"
+#include "tool/files/libtiff.h"
 #include "tool/files/no_data.h"
+#include "tool/files/previews.h"
 
 namespace onepass::tool {
 namespace {
 
 constexpr size_t kStripBytes = size_t{1} << 18;
+constexpr int kMostChannels = 8;
 
 struct Settings {
   uint16_t compression = COMPRESSION_ADOBE_DEFLATE;
-  uint16_t alpha_kind = EXTRASAMPLE_UNASSALPHA;
+  // Of each sample after the colours: alpha, or a band such as infrared.
+  std::vector<uint16_t> extra_kinds;
+  std::map<int, cv::Mat> bands;      // those that are not the alpha, by their place in a pixel
+  bool calls_colours_bands = false;  // as GDAL does unless they have 8 bits
   bool is_half = false;
   std::optional<NoData> no_data;
-};
-
-// A TIFF file in memory.
-class Tiff {
- public:
-  // Without a file to read, it writes one.
-  explicit Tiff(std::string_view file = {}) : content_(file), writes_(file.empty()) {
-    const std::unique_ptr<TIFFOpenOptions, decltype(&TIFFOpenOptionsFree)> options(
-        TIFFOpenOptionsAlloc(), TIFFOpenOptionsFree);
-    TIFFOpenOptionsSetErrorHandlerExtR(options.get(), on_error, this);
-    TIFFOpenOptionsSetWarningHandlerExtR(
-        options.get(), [](TIFF*, void*, const char*, const char*, va_list) { return 1; }, nullptr);
-    handle_.reset(TIFFClientOpenExt(
-        "TIFF", writes_ ? "w" : "r", this, read, write, seek, [](void*) { return 0; },
-        [](void* self) -> toff_t { return of(self).content_.size(); }, nullptr, nullptr,
-        options.get()));
-    require(handle_ != nullptr);
-  }
-  Tiff(const Tiff&) = delete;
-  Tiff& operator=(const Tiff&) = delete;
-
-  [[nodiscard]] TIFF* get() const { return handle_.get(); }
-  [[nodiscard]] std::string_view content() const { return content_; }
-
-  void require(bool succeeded) const {
-    if (!succeeded) {
-      throw std::runtime_error((writes_ ? "" : "damaged or unsupported TIFF: ") +
-                               printable(error_.data()));
-    }
-  }
-
-  template <typename Value = uint16_t>
-  [[nodiscard]] Value field(uint32_t tag, Value value = 0) const {
-    TIFFGetFieldDefaulted(get(), tag, &value);
-    return value;
-  }
-
-  [[nodiscard]] std::string block(uint32_t tag) const {
-    uint32_t size = 0;
-    const char* data = nullptr;
-    return TIFFGetField(get(), tag, &size, &data) != 0 ? std::string(data, size) : "";
-  }
-
-  template <typename... Values>
-  void set(uint32_t tag, Values... values) {
-    require(TIFFSetField(get(), tag, values...) != 0);
-  }
-
- private:
-  static Tiff& of(void* self) { return *static_cast<Tiff*>(self); }
-
-  static int on_error(TIFF* /*tiff*/, void* self, const char* /*module*/, const char* format,
-                      va_list arguments) {
-    std::vsnprintf(of(self).error_.data(), of(self).error_.size(), format, arguments);
-    return 1;
-  }
-
-  static tmsize_t read(void* self, void* data, tmsize_t size) {
-    Tiff& tiff = of(self);
-    const size_t count = tiff.content_.copy(static_cast<char*>(data), size,
-                                            std::min(tiff.at_, tiff.content_.size()));
-    tiff.at_ += count;
-    return static_cast<tmsize_t>(count);
-  }
-
-  static tmsize_t write(void* self, void* data, tmsize_t size) {
-    Tiff& tiff = of(self);
-    tiff.written_.resize(std::max(tiff.written_.size(), tiff.at_ + size));
-    std::memcpy(tiff.written_.data() + tiff.at_, data, size);
-    tiff.content_ = tiff.written_;
-    tiff.at_ += size;
-    return size;
-  }
-
-  static toff_t seek(void* self, toff_t offset, int whence) {
-    Tiff& tiff = of(self);
-    if (whence == SEEK_CUR) {
-      return tiff.at_ += offset;
-    }
-    return tiff.at_ = offset + (whence == SEEK_END ? tiff.content_.size() : 0);
-  }
-
-  std::string_view content_;
-  std::string written_;
-  bool writes_;
-  size_t at_ = 0;
-  std::array<char, 256> error_{"its pixels cannot be read"};
-  std::unique_ptr<TIFF, decltype(&TIFFClose)> handle_{nullptr, TIFFClose};
 };
 
 int depth_of(const Tiff& tiff) {
@@ -176,16 +91,60 @@ cv::Mat read_expanded(const Tiff& tiff, cv::Size size, int channels) {
   return samples;
 }
 
-cv::Mat read_samples(const Tiff& tiff, Origin& origin, Notices& notices) {
+// Leaves the colours and the first alpha.
+cv::Mat without_bands(const cv::Mat& stored, int colours, Settings& settings) {
+  std::vector<uint16_t>& kinds = settings.extra_kinds;
+  kinds.insert(kinds.begin(), stored.channels(), EXTRASAMPLE_UNSPECIFIED);
+  kinds.erase(kinds.begin(), kinds.end() - (stored.channels() - colours));
+  if (kinds.empty() || (kinds.size() == 1 && kinds[0] != EXTRASAMPLE_UNSPECIFIED)) {
+    return stored;
+  }
+  std::vector<cv::Mat> planes;
+  cv::split(stored, planes);
+  std::vector<cv::Mat> picture(planes.begin(), planes.begin() + colours);
+  for (int place = colours; place < stored.channels(); ++place) {
+    if (kinds[place - colours] != EXTRASAMPLE_UNSPECIFIED && std::ssize(picture) == colours) {
+      picture.push_back(planes[place]);
+    } else {
+      settings.bands[place] = planes[place];
+    }
+  }
+  cv::Mat samples;
+  cv::merge(picture, samples);
+  return samples;
+}
+
+cv::Mat with_bands(const cv::Mat& samples, const Settings& settings) {
+  if (settings.bands.empty()) {
+    return samples;
+  }
+  std::vector<cv::Mat> planes;
+  cv::split(samples, planes);
+  for (const auto& [place, band] : settings.bands) {
+    if (CV_ELEM_SIZE1(band.depth()) > CV_ELEM_SIZE1(samples.depth()) ||
+        (band.depth() == CV_16F) != (samples.depth() == CV_16F)) {
+      throw std::runtime_error("an output of this depth would lose its further bands");
+    }
+    band.convertTo(*planes.emplace(planes.begin() + place), samples.depth());
+  }
+  cv::Mat stored;
+  cv::merge(planes, stored);
+  return stored;
+}
+
+cv::Mat read_samples(const Tiff& tiff, Origin& origin, Settings& settings, Notices& notices) {
   const int depth = depth_of(tiff);
   const int bits = tiff.field(TIFFTAG_BITSPERSAMPLE);
   const int channels = tiff.field(TIFFTAG_SAMPLESPERPIXEL);
   const int model = tiff.field<uint16_t>(TIFFTAG_PHOTOMETRIC, PHOTOMETRIC_MINISBLACK);
   const bool is_grey = model == PHOTOMETRIC_MINISBLACK || model == PHOTOMETRIC_MINISWHITE;
-  const int extra = channels - (is_grey ? 1 : 3);
+  settings.calls_colours_bands = model == PHOTOMETRIC_MINISBLACK && channels >= 3;
+  const int colours = is_grey && !settings.calls_colours_bands ? 1 : 3;
+  // With more bands and no colour model, nothing tells which of them are colours.
+  const int most = model == PHOTOMETRIC_RGB ? kMostChannels : 4;
   if ((model == PHOTOMETRIC_MINISBLACK || model == PHOTOMETRIC_RGB) && bits >= 8 &&
-      (extra == 0 || extra == 1)) {
-    return read_as_stored(tiff, origin.size, depth, channels);
+      channels >= colours && channels <= most) {
+    return without_bands(read_as_stored(tiff, origin.size, depth, channels), colours, settings);
   }
   if (is_grey && channels == 1 && depth == CV_16U) {
     return ~read_as_stored(tiff, origin.size, depth, channels);
@@ -234,6 +193,21 @@ void read_metadata(const Tiff& tiff, Origin& origin, Notices& notices) {
   }
 }
 
+// Some writers put each picture's own largest value in the tag, so only a whole number of bits
+// counts.
+std::optional<int> white_of(const Tiff& tiff, const Metadata& metadata) {
+  if (tiff.field(TIFFTAG_BITSPERSAMPLE) != 16 ||
+      tiff.field(TIFFTAG_SAMPLEFORMAT) == SAMPLEFORMAT_IEEEFP) {
+    return 65535;
+  }
+  uint16_t most = 0;
+  TIFFGetField(tiff.get(), TIFFTAG_MAXSAMPLEVALUE, &most);
+  if (most >= 1023 && std::has_single_bit(most + 1U)) {
+    return most;
+  }
+  return metadata.profile.empty() ? std::nullopt : std::optional(65535);
+}
+
 Settings settings_of(const Tiff& tiff) {
   Settings settings;
   const int compression = tiff.field(TIFFTAG_COMPRESSION);
@@ -246,10 +220,39 @@ Settings settings_of(const Tiff& tiff) {
   uint16_t count = 0;
   const uint16_t* kinds = nullptr;
   if (TIFFGetField(tiff.get(), TIFFTAG_EXTRASAMPLES, &count, &kinds) != 0 && count > 0) {
-    settings.alpha_kind = kinds[0];
+    settings.extra_kinds.assign(kinds, kinds + count);
   }
   settings.is_half = depth_of(tiff) == CV_16F;
   return settings;
+}
+
+void set_meanings(Tiff& tiff, const Output& output, int channels) {
+  const auto& settings = output.settings<Settings>();
+  const bool is_rgb = output.samples.channels() >= 3 && !settings.calls_colours_bands;
+  tiff.set(TIFFTAG_PHOTOMETRIC, is_rgb ? PHOTOMETRIC_RGB : PHOTOMETRIC_MINISBLACK);
+  std::vector<uint16_t> kinds = settings.extra_kinds;
+  kinds.insert(kinds.begin(), settings.calls_colours_bands ? 2 : 0, EXTRASAMPLE_UNSPECIFIED);
+  kinds.resize(channels - (is_rgb ? 3 : 1), EXTRASAMPLE_UNASSALPHA);
+  if (!kinds.empty()) {
+    tiff.set(TIFFTAG_EXTRASAMPLES, static_cast<int>(kinds.size()), kinds.data());
+  }
+  if (output.samples.depth() == CV_16U) {
+    tiff.set(TIFFTAG_MAXSAMPLEVALUE, output.white);
+  }
+}
+
+Metadata with_new_thumbnail(Metadata metadata, const cv::Mat& samples) {
+  const auto tag = metadata.exif.findKey(Exiv2::ExifKey("Exif.Image.ImageResources"));
+  if (tag != metadata.exif.end()) {
+    Bytes resources(tag->size());
+    tag->copy(resources.data(), Exiv2::bigEndian);
+    renew_photoshop_thumbnail({reinterpret_cast<char*>(resources.data()), resources.size()},
+                              samples);
+    const Exiv2::DataValue value(resources.data(), std::ssize(resources), Exiv2::bigEndian,
+                                 tag->typeId());
+    tag->setValue(&value);
+  }
+  return metadata;
 }
 
 // Exiv2 counts these among a file's layout, and will not add them afterwards.
@@ -288,14 +291,20 @@ cv::Mat read_tiff(std::string_view file, Extent extent, Origin& origin, Notices&
   origin.is_float = tiff.field(TIFFTAG_SAMPLEFORMAT) == SAMPLEFORMAT_IEEEFP;
   Settings settings = settings_of(tiff);
   read_metadata(tiff, origin, notices);
+  origin.white = white_of(tiff, origin.metadata);
   if (extent == Extent::kHeader) {
     return {};
   }
-  cv::Mat samples = read_samples(tiff, origin, notices);
+  cv::Mat samples = read_samples(tiff, origin, settings, notices);
+  if (!settings.bands.empty()) {
+    origin.unportable.insert("further bands, such as infrared");
+  }
   if (settings.is_half) {
     samples.convertTo(samples, CV_32F);
   }
-  origin.is_premultiplied = has_alpha(samples) && settings.alpha_kind == EXTRASAMPLE_ASSOCALPHA;
+  const auto alpha_kind = std::ranges::find_if(
+      settings.extra_kinds, [](uint16_t kind) { return kind != EXTRASAMPLE_UNSPECIFIED; });
+  origin.is_premultiplied = has_alpha(samples) && *alpha_kind == EXTRASAMPLE_ASSOCALPHA;
   settings.no_data = NoData::find(origin.metadata, samples);
   origin.settings = settings;
   return samples;
@@ -306,7 +315,8 @@ Bytes write_tiff(const Output& output, Notices& notices) {
   const bool is_float = output.samples.depth() == CV_32F;
   const cv::Mat marked =
       settings.no_data ? settings.no_data->marked(output.samples) : output.samples;
-  const cv::Mat samples = is_float && settings.is_half ? to_half(marked, notices) : marked;
+  const cv::Mat samples =
+      with_bands(is_float && settings.is_half ? to_half(marked, notices) : marked, settings);
   const auto strip_rows = static_cast<int>(kStripBytes / (samples.cols * samples.elemSize()) + 1);
   Tiff tiff;
   tiff.set(TIFFTAG_IMAGEWIDTH, samples.cols);
@@ -314,15 +324,12 @@ Bytes write_tiff(const Output& output, Notices& notices) {
   tiff.set(TIFFTAG_SAMPLESPERPIXEL, samples.channels());
   tiff.set(TIFFTAG_BITSPERSAMPLE, static_cast<int>(8 * samples.elemSize1()));
   tiff.set(TIFFTAG_SAMPLEFORMAT, is_float ? SAMPLEFORMAT_IEEEFP : SAMPLEFORMAT_UINT);
-  tiff.set(TIFFTAG_PHOTOMETRIC, samples.channels() >= 3 ? PHOTOMETRIC_RGB : PHOTOMETRIC_MINISBLACK);
+  set_meanings(tiff, output, samples.channels());
   tiff.set(TIFFTAG_PLANARCONFIG, PLANARCONFIG_CONTIG);
   tiff.set(TIFFTAG_ROWSPERSTRIP, std::min(strip_rows, samples.rows));
   tiff.set(TIFFTAG_COMPRESSION, settings.compression);
   if (settings.compression != COMPRESSION_NONE && settings.compression != COMPRESSION_PACKBITS) {
     tiff.set(TIFFTAG_PREDICTOR, is_float ? PREDICTOR_FLOATINGPOINT : PREDICTOR_HORIZONTAL);
-  }
-  if (has_alpha(samples)) {
-    tiff.set(TIFFTAG_EXTRASAMPLES, 1, &settings.alpha_kind);
   }
   set_layout_tags(tiff, output);
   cv::Mat strip;  // a copy, since libtiff may apply the predictor in place
@@ -334,7 +341,8 @@ Bytes write_tiff(const Output& output, Notices& notices) {
   }
   tiff.require(TIFFFlush(tiff.get()) != 0);
   Notices losses;
-  Bytes file = marked_tiff(tiff.content(), output.metadata, output.encoding.operation, losses);
+  Bytes file = marked_tiff(tiff.content(), with_new_thumbnail(output.metadata, output.samples),
+                           output.encoding.operation, losses);
   if (output.origin != nullptr && !losses.empty()) {
     throw std::runtime_error(losses.front());
   }

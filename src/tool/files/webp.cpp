@@ -36,15 +36,15 @@ Settings read_chunks(std::string_view file, Origin& origin) {
     if (data.size() < size) {
       throw std::runtime_error("damaged WebP: the file is truncated");
     }
-    if (name == "EXIF" && metadata.exif_block.empty()) {
-      read_exif_block(data, metadata);
-    } else if (name == "XMP " && metadata.xmp.empty()) {
+    const bool is_exif =
+        name == "EXIF" && metadata.exif_block.empty() && read_exif_block(data, metadata);
+    if (name == "XMP " && metadata.xmp.empty()) {
       metadata.xmp = data;
     } else if (name == "ICCP") {
       metadata.profile = data;
     } else if (name == "VP8 ") {
       settings.is_lossless = false;
-    } else if (!name.starts_with("VP8") && name != "ALPH") {
+    } else if (!is_exif && !name.starts_with("VP8") && name != "ALPH") {
       settings.other_chunks.append(file.substr(at, 8 + size)).append(size % 2, '\0');
       origin.unportable.insert(printable(name));
     }
@@ -108,7 +108,7 @@ cv::Mat read_webp(std::string_view file, Extent extent, Origin& origin, Notices&
   return samples;
 }
 
-Bytes write_webp(const Output& output, Notices& notices) {
+Bytes write_webp(const Output& output, Notices& /*notices*/) {
   const auto& settings = output.settings<Settings>();
   const Bytes bare = encode_pixels(output.samples, settings.is_lossless);
   const WebPData image{bare.data(), bare.size()};
@@ -119,7 +119,7 @@ Bytes write_webp(const Output& output, Notices& notices) {
     require(data.empty() || WebPMuxSetChunk(mux.get(), name.c_str(), &chunk, 1) == WEBP_MUX_OK);
   };
   add("ICCP", output.metadata.profile);
-  add("EXIF", marked_exif(output.metadata, output.encoding.operation, notices));
+  add("EXIF", marked_exif(output));
   add("XMP ", output.metadata.xmp);
   WebPData file{};
   const std::unique_ptr<WebPData, decltype(&WebPDataClear)> assembled(&file, WebPDataClear);
