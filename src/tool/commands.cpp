@@ -1,16 +1,13 @@
 #include "tool/commands.h"
 
-#include <algorithm>
-
 #include "tool/batch.h"
 #include "tool/calibration_file.h"
 #include "tool/develop.h"
-#include "tool/error.h"
 #include "tool/exposures.h"
 #include "tool/files/bytes.h"
-#include "tool/fitting.h"
+#include "tool/look/calibrate.h"
+#include "tool/look/correction.h"
 #include "tool/lut.h"
-#include "tool/name_index.h"
 #include "tool/names.h"
 #include "tool/outputs.h"
 
@@ -21,79 +18,51 @@ namespace fs = std::filesystem;
 using calibration::Calibration;
 using calibration::Look;
 
-template <typename Named>
-const Named& named(const std::vector<Named>& items, const std::string& name, const char* option) {
-  const auto place = NameIndex(items).find(as_text(name));
-  if (!place) {
-    std::vector<std::string> names(items.size());
-    std::ranges::transform(items, names.begin(), &Named::name);
-    stop(option, " ", name, " is not one of: ", listed(names));
+// A trainer's calibration knows nothing of profiles, and takes their difference for one of colour.
+void warn_of_unmanaged_profiles(const Batch& batch, Report& report) {
+  const Input* first = nullptr;
+  for (const Input& input : batch.inputs) {
+    if (input.is_skipped) {
+      continue;
+    }
+    first = first != nullptr ? first : &input;
+    const std::string& usual = first->description.profile;
+    const std::string& own = input.description.profile;
+    if (own != usual && !ColorSpace::of(own)->is_like(*ColorSpace::of(usual))) {
+      report.warn(first->name + " and " + input.name +
+                  " have different colour profiles, which this calibration does not allow for; one "
+                  "from `onepass-isp fit` on these photos would");
+      return;
+    }
   }
-  return items[*place];
 }
 
-// The look of each photo in a calibration, unless --frame or --camera chooses one for all.
-class Looks {
- public:
-  Looks(const Calibration& calibration, const Options& options)
-      : calibration_(&calibration), images_(calibration.images) {
-    if (!options.frame.empty()) {
-      chosen_ = look_of(calibration, named(calibration.images, options.frame, "--frame"));
-    } else if (!options.camera.empty()) {
-      const auto& camera = named(calibration.cameras, options.camera, "--camera");
-      chosen_ = Look{camera, {}};
-      // The name of one of its photos tells whether they hold linear light.
-      const auto image = std::ranges::find(calibration.images, &camera - calibration.cameras.data(),
-                                           &calibration::Image::camera);
-      chosen_->frame.name = image != calibration.images.end() ? image->name : "";
-    }
-  }
-
-  [[nodiscard]] const std::optional<Look>& chosen() const { return chosen_; }
-
-  [[nodiscard]] bool has(const std::string& name) const { return chosen_ || images_.find(name); }
-
-  [[nodiscard]] Look of(const std::string& name) const {
-    if (chosen_) {
-      return *chosen_;
-    }
-    const auto place = images_.find(name);
-    if (!place) {
-      stop("it is not in the calibration, which has names such as ", calibration_->images[0].name);
-    }
-    return look_of(*calibration_, calibration_->images[*place]);
-  }
-
- private:
-  const Calibration* calibration_;
-  NameIndex images_;
-  std::optional<Look> chosen_;
-};
-
-// `wanted` has a look for each group.
-void write_corrected(Batch& batch, const Looks& looks, const std::map<int64_t, Look>& wanted) {
-  const auto wanted_for = [&](const Look& own) {
-    return shared_look(own, wanted.at(own.frame.group));
-  };
-  std::vector<Brightening> changes(batch.inputs.size());
+void write_corrected(Batch& batch, const Correction& correction, Report& report) {
+  const std::vector<Input>& inputs = batch.inputs;
+  std::vector<Brightening> changes(inputs.size());
   for (size_t index = 0; index < changes.size(); ++index) {
-    if (const Input& input = batch.inputs[index]; !input.is_skipped && looks.has(input.name)) {
-      const Look own = looks.of(input.name);
-      changes[index] = {input.description.exposure, own.frame.group,
-                        wanted_for(own).frame.exposure - own.frame.exposure};
+    if (const Input& input = inputs[index]; !input.is_skipped && correction.has(input.name)) {
+      changes[index] = {input.description.exposure, correction.group_of(input.name),
+                        correction.stops_of(input.name)};
     }
   }
   const auto shutter_seconds = agreeing_shutter_seconds(changes);
+  std::vector<Harm> harms(inputs.size());
   batch.write([&](int32_t index, Photo& photo) {
-    const Look own = looks.of(batch.inputs[index].name);
-    const Look shared = wanted_for(own);
-    if (is_left_alone(photo, own, shared)) {
-      return false;
+    const Outcome outcome = correction.correct(inputs[index].name, photo);
+    harms[index] = outcome.harm;
+    if (outcome.is_changed) {
+      photo.shutter_seconds = shutter_seconds[index];
     }
-    correct(photo, own, shared);
-    photo.shutter_seconds = shutter_seconds[index];
-    return true;
+    return outcome.is_changed;
   });
+  SetHarm harm;
+  for (size_t index = 0; index < inputs.size(); ++index) {
+    if (!inputs[index].is_skipped) {
+      harm.add(inputs[index].name, harms[index]);
+    }
+  }
+  report.measured_harm(harm);
 }
 
 // Renders that all get one look agree as corrected photos do, so their tags should too.
@@ -114,6 +83,21 @@ std::vector<std::optional<double>> shutter_seconds_for(const Look& chosen, const
 
 int depth_in(Format format) { return format == Format::kExr ? CV_32F : CV_16U; }
 
+cv::Size resolution_for(const Look& look, const Options& options, Report& report) {
+  if (options.resolution) {
+    return *options.resolution;
+  }
+  if (const auto [width, height] = look.camera.size; width > 0 && width <= kMaxPixels / height) {
+    return {static_cast<int>(width), static_cast<int>(height)};
+  }
+  if (look.camera.vignetting != calibration::Camera().vignetting) {
+    report.warn(
+        "the calibration does not give the photos' size, so the vignetting image is 1920x1080; "
+        "pass --resolution if they have another shape");
+  }
+  return {1920, 1080};
+}
+
 }  // namespace
 
 void run_correct(const Options& options, Report& report) {
@@ -127,14 +111,12 @@ void run_correct(const Options& options, Report& report) {
       named(batch.inputs, options.reference, "--reference");  // before the fit takes its time
     }
     calibration =
-        fit_photos(batch.inputs, options, [](int32_t, const Photo&) {}, report).calibration;
+        calibrate(batch.inputs, options, [](int32_t, const Photo&) {}, report).calibration;
   }
-  auto wanted = average_looks(calibration);
-  if (!options.reference.empty()) {
-    const auto& reference = named(calibration.images, options.reference, "--reference");
-    wanted[reference.group] = look_of(calibration, reference);
+  if (!calibration.is_color_managed) {
+    warn_of_unmanaged_profiles(batch, report);
   }
-  write_corrected(batch, Looks(calibration, options), wanted);
+  write_corrected(batch, Correction(calibration, options), report);
 }
 
 void run_fit(const Options& options, Report& report) {
@@ -144,7 +126,7 @@ void run_fit(const Options& options, Report& report) {
   outputs.claim(output);
   outputs.write(output,
                 calibration_text(
-                    fit_photos(inputs, options, [](int32_t, const Photo&) {}, report).calibration));
+                    calibrate(inputs, options, [](int32_t, const Photo&) {}, report).calibration));
   report.wrote(as_text(options.output));
 }
 
@@ -158,7 +140,7 @@ void run_apply(const Options& options, Report& report) {
   }
   batch.write([&](int32_t index, Photo& photo) {
     photo.shutter_seconds = shutter_seconds[index];
-    apply(photo, looks.of(batch.inputs[index].name),
+    apply(photo, looks.of(batch.inputs[index].name), calibration.is_color_managed,
           options.format ? depth_in(*options.format) : photo.pixels.depth());
     return true;
   });
@@ -170,13 +152,12 @@ void run_undo(const Options& options, Report& report) {
   const Format format = options.format.value_or(Format::kExr);
   Batch batch(options, {format, "undo", false}, report);
   batch.write([&](int32_t index, Photo& photo) {
-    undo(photo, looks.of(batch.inputs[index].name), depth_in(format));
+    undo(photo, looks.of(batch.inputs[index].name), calibration.is_color_managed, depth_in(format));
     return true;
   });
 }
 
 void run_lut(const Options& options, Report& report) {
-  constexpr double kVisibleError = 2.0 / 255;
   const Calibration calibration = read_calibration(options.calibration);
   const Look look = Looks(calibration, options).of({});
   const Destination table{options.output, OutputKind::kCube, {}};
@@ -188,15 +169,17 @@ void run_lut(const Options& options, Report& report) {
 
   const Cube cube =
       cube_of(look, options.frame + options.camera, options.lut_size, options.lut_gamma);
-  Photo vignetting = vignetting_of(look, options.resolution, options.lut_gamma);
+  Photo vignetting = vignetting_of(look, resolution_for(look, options, report), options.lut_gamma);
   outputs.write(picture, text_of(encode(vignetting, {Format::kPng, "lut"})));
   report.wrote(as_text(picture.file));
   outputs.write(table, cube.text);
   report.wrote(as_text(options.output));
   report.measured_lut(cube.largest_error);
-  if (cube.largest_error > kVisibleError) {
-    report.warn(std::string("the table's steps may show; try a larger --size") +
-                (options.lut_gamma == 1 ? ", or --gamma 2.2 for finer steps near black" : ""));
+  if (cube.largest_error > kVisibleLutError) {
+    report.warn(options.lut_size || options.lut_gamma < calibration::kUsualGamma
+                    ? "the table's steps may show; try a larger --size or --gamma"
+                    : "the table's steps may show, since this look reaches white in few entries; "
+                      "make one for a darker frame, and multiply the radiance instead");
   }
 }
 

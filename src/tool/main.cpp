@@ -15,7 +15,8 @@ constexpr const char* kFooter = R"(Examples:
   onepass-isp fit photos -o calibration.json
   onepass-isp undo photos -o linear --calibration calibration.json
 
-It reads JPEG, PNG, TIFF, WebP and EXR files of up to 268 megapixels.
+It reads JPEG, PNG, TIFF, WebP, EXR, HEIC, AVIF, camera raw and DNG files of up to 268 megapixels,
+and takes frames from videos such as MP4, MOV and MKV.
 `onepass-isp COMMAND --help` lists a command's options.
 
 Exit codes: 0 done; 1 failed; 2 bad arguments; 3 done, but some photos were skipped.)";
@@ -93,9 +94,12 @@ class CommandLine {
   }
 
   void add_photos(CLI::App* command, const char* name) {
-    add_text(command, name, options_.photos, "PATH", "A folder, with its subfolders, or one file")
+    add_text(command, name, options_.photos, "PATH",
+             "A folder, with its subfolders, or one photo or video")
         ->required();
-    command->add_option("--fps", options_.fps, "Frames to take from each second of a video")
+    command
+        ->add_option("--fps", options_.fps,
+                     "Take the sharpest frame of each 1/FPS seconds of a video")
         ->check(CLI::Range(0.001, 1000.0))
         ->capture_default_str();
   }
@@ -128,7 +132,7 @@ class CommandLine {
     add_output_folder(command);
     add_correspondences(command);
     add_text(command, "--reference", options_.reference, "NAME",
-             "The photo whose look all get; by default the set's average");
+             "The photo whose look all get; by default the set's average, at the set's brightness");
     add_text(command, "--calibration", options_.calibration, "FILE", "Use this, and fit nothing")
         ->excludes("--colmap", "--tripod");
   }
@@ -170,9 +174,10 @@ class CommandLine {
              "Such as look.cube; the image is then look.vignetting.png")
         ->required();
     add_choice_of_look(command);
-    command->add_option("--size", options_.lut_size, "Entries along each side")
-        ->check(CLI::Range(2, 129))
-        ->capture_default_str();
+    command
+        ->add_option("--size", options_.lut_size,
+                     "Entries along each side; by default 65, or 129 if that is too coarse")
+        ->check(CLI::Range(2, 129));
     command->add_option("--gamma", options_.lut_gamma, "Both take radiance ^ (1 / gamma)")
         ->check(CLI::Range(1.0, 4.0))
         ->capture_default_str();
@@ -180,7 +185,7 @@ class CommandLine {
         ->add_option_function<std::string>(
             "--resolution",
             [this](const std::string& text) { options_.resolution = parse_resolution(text); },
-            "The image's size, which must have the photos' shape; by default 1920x1080")
+            "The image's size, which must have the photos' shape; by default theirs")
         ->type_name("WxH");
     command->parse_complete_callback([this] {
       if (options_.frame.empty() && options_.camera.empty()) {

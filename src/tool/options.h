@@ -19,9 +19,9 @@ struct Options {
   std::string frame, camera;
   std::optional<Format> format;
 
-  int lut_size = 65;
-  float lut_gamma = 1;
-  cv::Size resolution{1920, 1080};
+  std::optional<int> lut_size;
+  float lut_gamma = 2.2F;
+  std::optional<cv::Size> resolution;
 };
 
 }  // namespace onepass::tool

@@ -6,6 +6,7 @@
 #include <iomanip>
 #include <iostream>
 #include <nlohmann/json.hpp>
+#include <sstream>
 #include <system_error>
 
 #include "tool/names.h"
@@ -43,6 +44,32 @@ Json to_json(const FitSummary& fit) {
           {"held_out_points", fit.held_out_points},
           {"iterations", fit.iterations},
           {"disagreement", disagreement}};
+}
+
+Json to_json(const WorstPhoto& worst) {
+  return {{"share", worst.share}, {"photo", worst.name.empty() ? Json() : Json(worst.name)}};
+}
+
+Json to_json(const SetHarm& harm) {
+  return {{"clipped", to_json(harm.clipped)},
+          {"crushed", to_json(harm.crushed)},
+          {"brightness", {{"before", 255 * harm.level_before}, {"after", 255 * harm.level_after}}}};
+}
+
+std::string text_of(const WorstPhoto& worst) {
+  std::ostringstream text;
+  text << std::fixed << std::setprecision(2) << "at most " << 100 * worst.share << "% of a photo ("
+       << without_controls(worst.name) << ")";
+  return worst.name.empty() ? "nothing" : text.str();
+}
+
+std::string text_of(const SetHarm& harm) {
+  std::ostringstream text;
+  text << "Newly clipped to white: " << text_of(harm.clipped) << ".\n"
+       << "Newly crushed to black: " << text_of(harm.crushed) << ".\n"
+       << std::fixed << std::setprecision(1) << "Mean level out of 255: " << 255 * harm.level_before
+       << " before, " << 255 * harm.level_after << " after.\n";
+  return text.str();
 }
 
 }  // namespace
@@ -93,6 +120,11 @@ void Report::fitted(FitSummary summary) {
   fit_ = std::move(summary);
 }
 
+void Report::measured_harm(SetHarm harm) {
+  const std::scoped_lock lock(mutex_);
+  harm_ = std::move(harm);
+}
+
 void Report::measured_lut(double largest_error) {
   const std::scoped_lock lock(mutex_);
   lut_error_ = largest_error;
@@ -115,6 +147,7 @@ void Report::print_json() const {
                      {"notices", to_json(notices_)},
                      {"warnings", warnings_},
                      {"fit", fit_ ? to_json(*fit_) : Json()},
+                     {"harm", harm_ ? to_json(*harm_) : Json()},
                      {"lut_error", lut_error_ ? Json(*lut_error_) : Json()},
                      {"error", error_ ? Json(*error_) : Json()}};
   std::cout << summary.dump(1, ' ', false, Json::error_handler_t::replace) << "\n";
@@ -131,6 +164,9 @@ void Report::print_text() const {
                 << " held-out points: " << disagreement->before << " before, "
                 << disagreement->after << " after.\n";
     }
+  }
+  if (harm_) {
+    std::cout << text_of(*harm_);
   }
   if (lut_error_) {
     std::cout << "Between its entries the table is out by up to " << *lut_error_ << ".\n";

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "onepass/calibration/fit/fit.h"
+#include "tool/look/harm.h"
 
 namespace onepass::tool {
 
@@ -31,6 +32,7 @@ class Report {
   void notice(const std::string& photo, const std::string& message);
   void skip(const std::string& photo, const std::string& reason);
   void fitted(FitSummary summary);
+  void measured_harm(SetHarm harm);
   void measured_lut(double largest_error);
   void wrote(const std::string& file);
   void fail(const std::string& message);
@@ -51,6 +53,7 @@ class Report {
   std::vector<std::string> warnings_, written_;
   std::multimap<std::string, std::string> notices_, skipped_;
   std::optional<FitSummary> fit_;
+  std::optional<SetHarm> harm_;
   std::optional<double> lut_error_;
   std::optional<std::string> error_;
 };

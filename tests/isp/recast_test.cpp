@@ -48,8 +48,8 @@ std::vector<float> photo_of(const CpuContext& context, const Buffer& light, cons
 }
 
 template <typename T>
-void recast(const CpuContext& context, std::vector<T>& photo, bool keeps_white) {
-  isp::recast(context, {source_look().tables(), target_look().tables(), keeps_white},
+void recast(const CpuContext& context, std::vector<T>& photo, bool has_limits) {
+  isp::recast(context, {source_look().tables(), target_look().tables(), has_limits},
               isp::Raster<T>{photo.data(), kWidth, kHeight});
 }
 
@@ -100,6 +100,29 @@ TEST_P(CpuKernels, RecastOfBytesWithOneVignettingGivesWhatTheOtherCameraTakes) {
   const std::vector<float> expected = photo_of(context(), light, target_look());
   for (int64_t index = 0; index < kValues; ++index) {
     ASSERT_NEAR(bytes[index], 255 * expected[index], 1.5) << index;  // it is rounded twice
+  }
+}
+
+// Bytes skip the limits in blocks that seem not to need them, and floats never do.
+TEST_P(CpuKernels, RecastOfBytesSkipsNoLimit) {
+  for (const float stops : {-3.0F, 0.0F, 1.5F, 7.0F}) {
+    for (int level = 0; level < 256; level += 3) {
+      Look target = target_look();
+      target.frame.exposure = stops;
+      const isp::RecastConstants constants(source_look().tables(), target.tables(), true,
+                                           {.black = {.noise = 8.0F / 255}});
+      std::vector<uint8_t> bytes(kValues);
+      std::vector<float> floats(kValues);
+      for (int64_t index = 0; index < kValues; ++index) {
+        bytes[index] = level - level * (index % 3) / 16;
+        floats[index] = static_cast<float>(bytes[index]) / 255;
+      }
+      isp::recast(context(), constants, isp::Raster<uint8_t>{bytes.data(), kWidth, kHeight});
+      isp::recast(context(), constants, isp::Raster<float>{floats.data(), kWidth, kHeight});
+      for (int64_t index = 0; index < kValues; ++index) {
+        ASSERT_NEAR(bytes[index], 255 * floats[index], 0.65) << stops << " stops at " << level;
+      }
+    }
   }
 }
 

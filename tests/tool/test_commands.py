@@ -59,6 +59,10 @@ def test_a_fit_starts_a_trainer_and_comes_back_unchanged(tmp_path):
     module.load_calibration(tmp_path / "fit.json", list(beach.places))
     assert np.corrcoef(module.exposure_params.tolist(), list(beach.stops.values()))[0, 1] > 0.99
     module.save_calibration(tmp_path / "saved.json", list(beach.places))
+    fitted = json.loads((tmp_path / "fit.json").read_text())
+    # A module keeps the tables, and not what the tool measured in the photos.
+    del fitted["look_stops"], fitted["cameras"]["camera_1"]["size"]
+    (tmp_path / "fit.json").write_text(json.dumps(fitted))
     for name in "fit", "saved":
         calibration = tmp_path / f"{name}.json"
         run("correct", beach.photos, "-o", tmp_path / name, "--calibration", calibration)
@@ -161,6 +165,52 @@ def test_opencolorio_gets_the_frames_look_from_the_table(trained, tmp_path, fram
     assert errors.max() < reported < 4 / 255
 
 
+@pytest.mark.parametrize("exposure", [-3, 0.5, 2])
+def test_a_default_table_is_within_two_levels_in_both_formats(tmp_path, exposure):
+    ocio = reader("PyOpenColorIO")
+    frame = {"exposure": exposure, "color": [0] * 6 + [1.5, -1]}
+    saved = write_calibration(tmp_path / "c.json", {"a.png": frame}, falloff=-1)
+    document = json.loads(saved.read_text())
+    document["cameras"]["only"]["size"] = [HEIGHT, WIDTH]  # upright
+    saved.write_text(json.dumps(document))
+    summary = run("lut", "--calibration", saved, "-o", tmp_path / "a.cube", "--frame", "a.png")
+    assert summary["warnings"] == []
+    assert summary["lut_error"] < 2 / 255
+
+    greys = torch.linspace(0, 1.1, WIDTH)[:, None, None] ** 2.2
+    light = 2.0**-exposure * greys * (0.3 + torch.rand(WIDTH, HEIGHT, 3))
+    module = PPISP(1, 1, PPISPConfig(use_controller=False), device="cpu")
+    module.load_calibration(saved, ["a.png"])
+    expected = module(light, camera_idx=0, frame_idx=0).detach().numpy()
+    inputs = light.numpy() ** (1 / 2.2) * read_words(tmp_path / "a.vignetting.png")
+    values = inputs.astype(np.float32)
+    ocio.ClearAllCaches()
+    table = ocio.FileTransform(str(tmp_path / "a.cube"), interpolation=ocio.INTERP_LINEAR)
+    ocio.Config.CreateRaw().getProcessor(table).getDefaultCPUProcessor().applyRGB(values)
+    assert np.abs(values - expected).max() < 2 / 255
+    # TITLE and DOMAIN_MAX are Adobe's alone, and LUT_3D_INPUT_RANGE is Resolve's.
+    lines = (tmp_path / "a.cube").read_text().splitlines()
+    assert [line.split()[0] for line in lines if line[0].isalpha()] == ["LUT_3D_SIZE"]
+
+
+def test_a_look_too_bright_for_any_table_is_warned_of(tmp_path):
+    saved = write_calibration(tmp_path / "c.json", {"a": {"exposure": 6}})
+    options = "--calibration", saved, "--frame", "a", "--resolution", "4x3"
+    (warning,) = run("lut", *options, "-o", tmp_path / "a.cube")["warnings"]
+    assert "make one for a darker frame" in warning
+
+
+def test_a_fit_gives_the_vignetting_image_its_size_and_a_trainer_a_warning(trained, tmp_path):
+    beach = Beach(tmp_path, places_on_grid(2, 2))
+    run("fit", beach.photos, "-o", tmp_path / "fit.json", "--colmap", beach.model)
+    for name, frame, size in ("fit", "00.png", (360, 240)), ("trained", "a.jpg", (1920, 1080)):
+        options = "--calibration", tmp_path / f"{name}.json", "--frame", frame, "--size", 2
+        warnings = run("lut", *options, "-o", tmp_path / f"{name}.cube")["warnings"]
+        assert any("--resolution" in warning for warning in warnings) == (name == "trained")
+        with Image.open(tmp_path / f"{name}.vignetting.png") as image:
+            assert image.size == size
+
+
 def test_the_table_reaches_white_in_every_channel(tmp_path):
     file = write_calibration(
         tmp_path / "c.json", {"a": {"exposure": -1, "color": [0] * 6 + [4, 0]}}
@@ -173,11 +223,11 @@ def test_the_table_reaches_white_in_every_channel(tmp_path):
 def test_a_name_stays_text_in_the_tables_title(tmp_path):
     name = 'a"\nLUT_3D_SIZE 9.jpg'
     calibration = write_calibration(tmp_path / "c.json", {name: {}})
-    options = "--frame", name, "--size", 2
+    options = "--frame", name, "--size", 2, "--gamma", 1
     summary = run("lut", "--calibration", calibration, "-o", tmp_path / "a.cube", *options)
     assert "try a larger --size" in summary["warnings"][0]
     title, _, size, *entries = (tmp_path / "a.cube").read_text().splitlines()
-    assert (title.count('"'), size, len(entries)) == (2, "LUT_3D_SIZE 2", 8)
+    assert (title[:4], size, len(entries)) == ('# a"', "LUT_3D_SIZE 2", 8)
 
 
 @pytest.mark.parametrize(

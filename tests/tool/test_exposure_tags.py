@@ -118,8 +118,10 @@ def test_corrected_photos_have_one_exposure_by_their_tags_too(tmp_path):
         retag(beach.photos / name, settings | {Tag.ExposureTime: seconds * 2 ** draw(-0.1, 0.1)})
     before = [stops_of(beach.photos / name) for name in beach.places]
     command = "correct", beach.photos, "-o", tmp_path / "out", "--colmap", beach.model
+    fitted_stops(beach, tmp_path)
+    (dimming,) = json.loads((tmp_path / "fit.json").read_text())["look_stops"]
     for options, wanted, play in (
-        ((), np.mean(before), 0.1),
+        ((), np.mean(before) + dimming, 0.1),
         (("--reference", "03.png"), before[3], 1e-3),
     ):
         run(*command, *options, "--force")

@@ -72,7 +72,7 @@ def test_clipped_white_stays_white(tmp_path, exposure):
 
 
 def test_brightening_that_clips_or_shows_noise_is_noticed(tmp_path):
-    Image.fromarray(np.uint8([[5, 5, 100, 255]])).save(tmp_path / "a.png")
+    Image.fromarray(np.uint8([[5, 100, 253, 255]])).save(tmp_path / "a.png")
     clipped, noisy = correct(tmp_path / "a.png", tmp_path, ["a.png"], exposure=-5)["notices"]
     assert "clipped about 25% of its pixels" in clipped["message"]
     assert "brightened by 5 stops" in noisy["message"]
@@ -144,7 +144,10 @@ def test_every_sample_format_is_dimmed_and_otherwise_the_same(tmp_path):
         finite = np.isfinite(old).all(-1)
         assert np.array_equal(new[~finite], old[~finite], equal_nan=True), name
         # Past 1, floats have no response; near white, whole numbers stay white.
-        plain = finite & ((old <= alpha).all(-1) if is_float else (old < 0.9 * alpha).any(-1))
+        if is_float:
+            plain = finite & (old <= alpha).all(-1)
+        else:
+            plain = (old**2.2 - (215 / 255 * alpha) ** 2.2).mean(-1) < 0
         error = new[plain] - DIMMED * old[plain]
         if name.endswith((".jpg", ".webp")):
             assert rms(error) < 3 / 255, name

@@ -68,7 +68,8 @@ def test_corrected_photos_agree_and_keep_their_contrast(beach, tmp_path):
     run("correct", beach.photos, "-o", tmp_path, "--colmap", beach.model)
     assert beach.mismatch(beach.photos) > 25
     assert beach.mismatch(tmp_path) < 1.5
-    stops = np.mean(list(beach.stops.values()))
+    (dimming,) = fit(beach.photos, tmp_path, "--colmap", beach.model)[1]["look_stops"]
+    stops = np.mean(list(beach.stops.values())) + dimming
     ideal = expose(beach.light[:HEIGHT, :WIDTH], stops, 0, 0).numpy()
     assert rms(pixels(tmp_path / "00.png") - ideal) < 2.5
 

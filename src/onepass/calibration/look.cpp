@@ -2,7 +2,10 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <vector>
+
+#include "onepass/isp/pixel_math.h"
 
 namespace onepass::calibration {
 namespace {
@@ -23,6 +26,25 @@ Look average_look(const Calibration& calibration, const std::vector<const Image*
   mean.camera =
       std::ranges::max_element(photos, {}, [](const auto& entry) { return entry.second; })->first;
   return look_of(calibration, mean);
+}
+
+// The change of exposure that dims an even grey as much, on average, as the lens does.
+float stops_of_vignetting(const Camera& camera) {
+  constexpr int kSteps = 24;
+  constexpr float kLeastShare = 1.0F / 8;  // a polynomial falls to 0 where nothing was measured
+  const auto [width, height] = camera.size[0] > 0 ? camera.size : std::array<int64_t, 2>{3, 2};
+  const isp::SensorMapping to_sensor(width, height);
+  const isp::Falloff lens = isp::channel_constants(Look{camera, {}}.tables(), 0, 1).falloff;
+  const auto along = [](int step, int64_t side) {
+    return (static_cast<float>(step) + 0.5F) / kSteps * static_cast<float>(side);
+  };
+  float sum = 0;
+  for (int place = 0; place < kSteps * kSteps; ++place) {
+    const auto position = to_sensor(along(place % kSteps, width), along(place / kSteps, height));
+    const float share = isp::VignettingStage<float>(lens, position).factor;
+    sum += std::pow(std::max(share, kLeastShare), 1 / kUsualGamma);
+  }
+  return kUsualGamma * std::log2(sum / (kSteps * kSteps));
 }
 
 }  // namespace
@@ -52,6 +74,25 @@ std::map<int64_t, Look> average_looks(const Calibration& calibration) {
   std::map<int64_t, Look> looks;
   for (const auto& [group, images] : groups) {
     looks.emplace(group, average_look(calibration, images));
+  }
+  return looks;
+}
+
+std::map<int64_t, Look> default_looks(const Calibration& calibration) {
+  std::vector<float> of_camera(calibration.cameras.size());
+  std::ranges::transform(calibration.cameras, of_camera.begin(), stops_of_vignetting);
+  std::map<int64_t, std::vector<float>> estimates;
+  for (const Image& image : calibration.images) {
+    estimates[image.group].push_back(of_camera[image.camera]);
+  }
+  std::map<int64_t, Look> looks = average_looks(calibration);
+  for (auto& [group, look] : looks) {
+    if (group < std::ssize(calibration.look_stops)) {
+      look.frame.exposure += calibration.look_stops[group];
+    } else if (const std::vector<float>& stops = estimates[group]; stops.size() > 1) {
+      look.frame.exposure +=
+          std::reduce(stops.begin(), stops.end()) / static_cast<float>(stops.size());
+    }
   }
   return looks;
 }

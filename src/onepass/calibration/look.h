@@ -32,6 +32,11 @@ Look linear_look();
 // For each group, its mean exposure and colour, through the camera that took most of its photos.
 std::map<int64_t, Look> average_looks(const Calibration& calibration);
 
+// What `correct` brings each group to: its average look, at the exposure that keeps its brightness
+// once the vignetting is gone. Where the calibration has no `look_stops`, the vignetting alone
+// gives an estimate of them. A group of one photo keeps its exposure.
+std::map<int64_t, Look> default_looks(const Calibration& calibration);
+
 // What a photo that has `own` becomes when its set is corrected to `wanted`. A linear camera's
 // photos stay linear, and the others do not become so.
 Look shared_look(const Look& own, Look wanted);

@@ -10,11 +10,15 @@
 
 namespace onepass::isp {
 
+// For each channel, the camera model's value that each byte stands for. They must not fall.
+using ByteLevels = Rgb<std::array<float, 256>>;
+
 // Interleaved RGB with no gap between rows. T is uint8_t, uint16_t or float.
 template <typename T>
 struct Raster {
   T* data;
   int64_t width, height;
+  const ByteLevels* levels = nullptr;  // for bytes that are not 255 times the model's values
 };
 
 // In place. Floats outside [0, 1] pass both responses unchanged, and a pixel that is not finite

@@ -1,7 +1,6 @@
 // Tabulates the responses for bytes, and spreads a photo's rows over threads.
 #include <algorithm>
 #include <bit>
-#include <cmath>
 #include <type_traits>
 
 #include "onepass/isp/recast.h"
@@ -11,19 +10,36 @@ namespace {
 
 constexpr int64_t kPixelsPerThread = 1 << 16;
 
-void tabulate(const RecastConstants& constants, ByteResponses& responses) {
+// The first entry whose middle is `light` or more. Entry 0 is kept for black, and the last for
+// white.
+uint32_t first_entry_from(float light) {
   constexpr uint32_t kMiddle = 1U << (ByteResponses::kDroppedBits - 1);
+  if (!(light > ByteResponses::kDarkest)) {
+    return 1;
+  }
+  const uint32_t bits = std::bit_cast<uint32_t>(std::min(light, 1.0F)) + kMiddle - 1;
+  return std::max(1U, (bits >> ByteResponses::kDroppedBits) - ByteResponses::kFirstEntry);
+}
+
+void tabulate(const RecastConstants& constants, const ByteLevels* levels,
+              ByteResponses& responses) {
   for (int c = 0; c < 3; ++c) {
+    const auto level = [&](int byte) {
+      return levels != nullptr ? (*levels)[c][byte] : static_cast<float>(byte) / 255;
+    };
+    auto& bytes = responses.bytes[c];
+    uint32_t first = 0;
     for (int byte = 0; byte < 256; ++byte) {
-      const float photo = static_cast<float>(byte) / 255;
-      responses.linear[c][byte] = InverseResponse<float>(constants.source[c].curve, photo).output();
-    }
-    responses.bytes[c][0] = 0;
-    for (uint32_t entry = 1; entry < ByteResponses::kEntries; ++entry) {
-      const uint32_t bits = (entry + ByteResponses::kFirstEntry) << ByteResponses::kDroppedBits;
-      const ResponseStage<float> response(constants.target[c],
-                                          std::bit_cast<float>(bits | kMiddle));
-      responses.bytes[c][entry] = static_cast<uint8_t>(std::lround(255 * response.output()));
+      responses.linear[c][byte] =
+          InverseResponse<float>(constants.source[c].curve, level(byte)).output();
+      uint32_t end = ByteResponses::kEntries;
+      if (byte < 255) {
+        const float halfway = (level(byte) + level(byte + 1)) / 2;
+        end = std::max(
+            first, first_entry_from(InverseResponse<float>(constants.target[c], halfway).output()));
+      }
+      std::fill(bytes.begin() + first, bytes.begin() + end, static_cast<uint8_t>(byte));
+      first = end;
     }
   }
 }
@@ -53,7 +69,7 @@ void recast(const CpuContext& context, const RecastConstants& constants, const R
   ByteResponses* responses = nullptr;
   if constexpr (std::is_same_v<T, uint8_t>) {
     responses = context.scratch.array<ByteResponses>(1);
-    tabulate(constants, *responses);
+    tabulate(constants, photo.levels, *responses);
     condense(*responses);
   }
   const auto loop = with_isa(context.isa, [](auto isa) { return RecastLoops<isa, T>::row; });

@@ -3,8 +3,34 @@
 
 #include "onepass/isp/inverse_math.h"
 #include "onepass/isp/pixel_math.h"
+#include "onepass/isp/recast_limits.h"
 
 namespace onepass::isp {
+
+using Matrix = Rgb<Rgb<float>>;  // [output channel][input channel]
+
+inline constexpr Matrix kIdentity{{{1, 0, 0}, {0, 1, 0}, {0, 0, 1}}};
+
+ONEPASS_INLINE Matrix product(const Matrix& second, const Matrix& first) {
+  Matrix both{};
+  for (int row = 0; row < 3; ++row) {
+    for (int column = 0; column < 3; ++column) {
+      both[row][column] = dot(second[row], {first[0][column], first[1][column], first[2][column]});
+    }
+  }
+  return both;
+}
+
+// What a recast should know of the photo itself.
+struct PhotoTraits {
+  // Between its primaries and those in which the looks' colours are given. The responses work in
+  // its own, so a colour outside the others' gamut is not clipped.
+  Matrix to_shared = kIdentity, from_shared = kIdentity;
+  BlackLevel black;
+  float ceiling = kLowestCeiling;
+  // Vignetting is taken to pass at least this much of the light.
+  float least_share = 1.0F / 256;
+};
 
 struct RecastConstants {
   FrameConstants unmix, mix;
@@ -13,86 +39,89 @@ struct RecastConstants {
   FrameConstants remix{};
   Rgb<ChannelConstants> source;
   Rgb<Curve> target;
-  // Takes each linear channel to how nearly it has clipped, from 0 to 1.
-  Rgb<float> white_start{}, white_slope{};
+  // What each of the photo's channels adds to the intensity, which a change of colour keeps.
+  Rgb<float> weights{};
+  float least_share;
+  bool has_limits;
+  RecastLimits limits;
 
-  // Each argument has one frame and one camera. With `keeps_white`, what was white stays so: how
-  // much brighter it really was is unknown, and correcting it would give grey or pink.
+  // `from` and `to` each have one frame and one camera. Without `has_limits` the result is the
+  // camera models' own, which suits linear light and nothing that can clip.
   ONEPASS_INLINE RecastConstants(const Tables<const float>& from, const Tables<const float>& to,
-                                 bool keeps_white)
-      : unmix(ToRadiance::of_frame(from, 0)), mix(ToPhoto::of_frame(to, 0)) {
-    constexpr float kNearlyWhite = 0.92F;
-    constexpr float kWhite = 0.99F;
-    remix.gain = mix.gain / unmix.gain;
+                                 bool has_limits, const PhotoTraits& photo = {})
+      : unmix(ToRadiance::of_frame(from, 0)),
+        mix(ToPhoto::of_frame(to, 0)),
+        least_share(photo.least_share),
+        has_limits(has_limits) {
+    unmix.mix = product(unmix.mix, photo.to_shared);
+    mix.mix = product(photo.from_shared, mix.mix);
+    remix = {mix.gain / unmix.gain, product(mix.mix, unmix.mix)};
     for (int c = 0; c < 3; ++c) {
       source[c] = channel_constants(from, 0, c);
       target[c] = channel_constants(to, 0, c).curve;
-      for (int k = 0; k < 3; ++k) {
-        remix.mix[c][k] = dot(mix.mix[c], {unmix.mix[0][k], unmix.mix[1][k], unmix.mix[2][k]});
-      }
+      weights[c] = photo.to_shared[0][c] + photo.to_shared[1][c] + photo.to_shared[2][c];
       for (int value = 0; value < kVignettingValues; ++value) {
         has_one_falloff &= from.vignetting[c * kVignettingValues + value] == from.vignetting[value];
       }
-      if (keeps_white) {
-        white_start[c] = InverseResponse<float>(source[c].curve, kNearlyWhite).output();
-        const float end = InverseResponse<float>(source[c].curve, kWhite).output();
-        white_slope[c] = 1 / at_least(end - white_start[c], 1e-6F);
-      }
     }
+    limits = RecastLimits(source[1].curve, target[1], remix.gain, photo.ceiling, photo.black);
+  }
+
+  template <typename V>
+  [[nodiscard]] ONEPASS_INLINE V intensity(const Rgb<V>& pixel) const {
+    return weights[0] * pixel[0] + weights[1] * pixel[1] + weights[2] * pixel[2];
+  }
+
+  template <typename V>
+  [[nodiscard]] ONEPASS_INLINE V share_of_light(int channel, const Position<V>& position) const {
+    const V share = VignettingStage<V>(source[channel].falloff, position).polynomial;
+    return at_least(at_most(share, 1.0F), least_share);
   }
 };
 
-// The colour stage's scale, without its 1e-5, which the two directions would nearly cancel. It is
-// times gain / share too, since division is the slowest step here.
-template <typename V>
-ONEPASS_INLINE V scale_of(const Rgb<V>& pixel, const Rgb<V>& mixed, float gain, const V& share) {
-  const V before = pixel[0] + pixel[1] + pixel[2];
-  const V after = mixed[0] + mixed[1] + mixed[2];
-  const auto has_ratio = V(0.0F) < before * after;
-  return select(has_ratio, gain * before, gain) / select(has_ratio, share * after, share);
-}
-
-template <typename V>
-ONEPASS_INLINE V share_of_light(const ChannelConstants& channel, const Position<V>& position) {
-  constexpr float kLeast = 1.0F / 256;
-  return at_least(at_most(VignettingStage<V>(channel.falloff, position).polynomial, 1.0F), kLeast);
-}
-
-// What happens between the two responses.
-template <typename V>
-ONEPASS_INLINE Rgb<V> relit(const RecastConstants& constants, const Rgb<V>& linear,
-                            const Position<V>& position, bool may_be_white = true) {
-  const float gain = constants.remix.gain;
-  const V red = share_of_light(constants.source[0], position);
-  Rgb<V> light;
-  if (constants.has_one_falloff) {
-    light = mixed_by(constants.remix, linear);
-    light = times(light, scale_of(linear, light, gain, red));
+// The colour stage's scale, from the intensities around it, without its 1e-5, which the two
+// directions would nearly cancel. It is times gain / share too, since division is the slowest step.
+// Light from bytes is never negative, which saves a few steps.
+template <bool kMayBeNegative = true, typename V>
+ONEPASS_INLINE V scale_of(const V& before, const V& after, float gain, const V& share) {
+  if constexpr (kMayBeNegative) {
+    const auto has_ratio = V(0.0F) < before * after;
+    return select(has_ratio, gain * before, gain) / select(has_ratio, share * after, share);
   } else {
-    const V green = share_of_light(constants.source[1], position);
-    const V blue = share_of_light(constants.source[2], position);
-    const Rgb<V> dim = mixed_by(constants.unmix, linear);
-    const V scale = scale_of(linear, dim, gain, red * green * blue);
-    // The scale goes on last, so that nothing waits for its division.
-    const Rgb<V> even{dim[0] * (green * blue), dim[1] * (red * blue), dim[2] * (red * green)};
-    light = mixed_by(constants.mix, even);
-    light = times(light, scale * scale_of(even, light, 1.0F, V(1.0F)));
+    return gain * before / at_least(share * after, 1e-30F);
   }
-  if (!may_be_white) {
-    return light;
+}
+
+// What the camera models do between the two responses, with one vignetting for all channels.
+template <bool kMayBeNegative, typename V>
+ONEPASS_INLINE Rgb<V> relit(const RecastConstants& constants, const Rgb<V>& linear,
+                            const V& share) {
+  const Rgb<V> light = mixed_by(constants.remix, linear);
+  return times(light,
+               scale_of<kMayBeNegative>(constants.intensity(linear), constants.intensity(light),
+                                        constants.remix.gain, share));
+}
+
+// The same with one for each.
+template <bool kMayBeNegative, typename V>
+ONEPASS_INLINE Rgb<V> relit(const RecastConstants& constants, const Rgb<V>& linear,
+                            const Rgb<V>& shares) {
+  const auto& [red, green, blue] = shares;
+  const Rgb<V> dim = mixed_by(constants.unmix, linear);
+  // The scale goes on last, so that nothing waits for its division.
+  const Rgb<V> even{dim[0] * (green * blue), dim[1] * (red * blue), dim[2] * (red * green)};
+  const Rgb<V> light = mixed_by(constants.mix, even);
+  const Rgb<V> steps{constants.intensity(linear), dim[0] + dim[1] + dim[2],
+                     even[0] + even[1] + even[2]};
+  const float gain = constants.remix.gain;
+  const V share = red * (green * blue);
+  if constexpr (kMayBeNegative) {  // or so large that products of intensities would overflow
+    return times(light, scale_of(steps[0], steps[1], gain, share) *
+                            scale_of(steps[2], constants.intensity(light), 1.0F, V(1.0F)));
+  } else {
+    return times(light, scale_of<false>(steps[0] * steps[2], steps[1] * constants.intensity(light),
+                                        gain, share));
   }
-  V whiteness = 1.0F;
-  ONEPASS_UNROLL
-  for (int c = 0; c < 3; ++c) {
-    whiteness =
-        at_most((linear[c] - constants.white_start[c]) * constants.white_slope[c], whiteness);
-  }
-  whiteness = at_least(whiteness, 0.0F);
-  ONEPASS_UNROLL
-  for (int c = 0; c < 3; ++c) {
-    light[c] += whiteness * whiteness * at_least(linear[c] - light[c], 0.0F);
-  }
-  return light;
 }
 
 template <typename V>
@@ -104,7 +133,11 @@ ONEPASS_INLINE Rgb<V> recast_pixel(const RecastConstants& constants, const Rgb<V
     const V linear = InverseResponse<V>(constants.source[c].curve, photo[c]).output();
     pixel[c] = select(clamp_to_unit(photo[c]) == photo[c], linear, photo[c]);
   }
-  pixel = relit(constants, pixel, position);
+  const auto share = [&](int channel) { return constants.share_of_light(channel, position); };
+  const Rgb<V> light = constants.has_one_falloff
+                           ? relit<true>(constants, pixel, share(0))
+                           : relit<true>(constants, pixel, Rgb<V>{share(0), share(1), share(2)});
+  pixel = constants.has_limits ? constants.limits.limited(pixel, light) : light;
   const auto is_finite = photo[0] * 0.0F + photo[1] * 0.0F + photo[2] * 0.0F == 0.0F;
   ONEPASS_UNROLL
   for (int c = 0; c < 3; ++c) {

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "onepass/isp/image_constants.h"
+#include "tool/look/sample.h"
 
 namespace onepass::tool {
 namespace {
@@ -22,7 +23,26 @@ float value_at(const cv::Mat& image, int x, int y, int channel) {
                                  : image.ptr<float>(y)[column];
 }
 
+// A fourth band, such as infrared, is often labelled as alpha. Then hardly any pixel is opaque, and
+// only those at 0 are outside the picture.
+float least_alpha_of(const cv::Mat& alpha) {
+  constexpr int kSide = 64;
+  constexpr double kFewOpaque = 0.1;
+  if (alpha.empty()) {
+    return 0;
+  }
+  const cv::Mat sample = sample_of(alpha, kSide);
+  const int opaque = cv::countNonZero(sample >= kClipped * full_scale(alpha.depth()));
+  return opaque < kFewOpaque * cv::countNonZero(sample) ? kSmallestNormal : kClipped;
+}
+
 }  // namespace
+
+Patches::Patches(const Photo& photo, int32_t index)
+    : photo_(&photo),
+      index_(index),
+      space_(ColorSpace::of(profile_of(photo))),
+      least_alpha_(least_alpha_of(photo.alpha)) {}
 
 float Patches::usual_radius() const {
   return std::max(3.0F, static_cast<float>(std::max(size().width, size().height)) / 350);
@@ -36,6 +56,7 @@ std::optional<calibration::Observation> Patches::at(cv::Point2f centre, float ra
     return std::nullopt;
   }
   const bool is_linear = pixels.depth() == CV_32F;
+  const bool has_curves = !is_linear && !space_->has_srgb_curves();
   const cv::Point first(cvFloor(centre.x - radius), cvFloor(centre.y - radius));
   const cv::Point last(cvFloor(centre.x + radius), cvFloor(centre.y + radius));
   const int step = cvCeil(radius / kSamplesAlongRadius);
@@ -50,22 +71,27 @@ std::optional<calibration::Observation> Patches::at(cv::Point2f centre, float ra
       if (weight <= 0) {
         continue;
       }
-      const cv::Vec3d color(value_at(pixels, x, y, 0), value_at(pixels, x, y, 1),
-                            value_at(pixels, x, y, 2));
+      cv::Vec3d color(value_at(pixels, x, y, 0), value_at(pixels, x, y, 1),
+                      value_at(pixels, x, y, 2));
       if ((!is_linear && std::max({color[0], color[1], color[2]}) >= kClipped) ||
-          (!photo_->alpha.empty() && value_at(photo_->alpha, x, y, 0) < kClipped)) {
+          (!photo_->alpha.empty() && value_at(photo_->alpha, x, y, 0) < least_alpha_)) {
         return std::nullopt;
+      }
+      for (int c = 0; has_curves && c < 3; ++c) {
+        color[c] = space_->to_model(static_cast<float>(color[c]), c);
       }
       area += weight;
       sums += weight * color;
       squares += weight * color.dot(color);
     }
   }
-  const cv::Vec3f mean = sums / area;
+  const cv::Vec3f own = sums / area;
+  const cv::Vec3f mean = is_linear ? space_->to_srgb() * own : space_->in_srgb(own);
   const auto texture =
       static_cast<float>(std::sqrt(std::abs(squares / area - sums.dot(sums) / (area * area)) / 3));
   const float least = is_linear ? 1e-12F : kBlack;
-  if (!std::isfinite(texture) || std::min({mean[0], mean[1], mean[2]}) < least) {
+  if (!std::isfinite(texture) || std::ranges::min(mean.val) < least ||
+      (!is_linear && std::ranges::max(mean.val) >= 1)) {
     return std::nullopt;
   }
   const auto position = isp::SensorMapping(pixels.cols, pixels.rows)(centre.x, centre.y);

@@ -1,0 +1,143 @@
+// What a recast does near white and near black, where a photo's values say little about the light.
+// It scales a pixel's three channels together, or moves them towards the colour that they had, so
+// it brings in no hue. `V` is float or Lanes. docs/photo-look.md describes each rule.
+#pragma once
+
+#include "onepass/isp/inverse_math.h"
+#include "onepass/isp/pixel_math.h"
+
+namespace onepass::isp {
+
+// In a photo's values, from 0 to 1.
+struct BlackLevel {
+  float noise = 0;     // nothing this dark is brightened
+  float surround = 0;  // nor is anything this dark darkened
+};
+
+// Brightened highlights stay under a line that runs from this value, for black, to white. With the
+// lowest, they keep about two fifths of their contrast in a photo that is a stop too dark.
+inline constexpr float kLowestCeiling = 205.0F / 255;
+
+// Goes from 0 to 1 between two amounts of light. It stays at 0 if they are the same.
+struct Ramp {
+  float slope = 0, offset = 0;
+
+  ONEPASS_INLINE static Ramp between(float start, float end) {
+    const float slope = fabsf(end - start) < 1e-12F ? 0 : 1 / (end - start);
+    return {slope, -start * slope};
+  }
+
+  template <typename V>
+  ONEPASS_INLINE V operator()(const V& light) const {
+    return light * slope + offset;
+  }
+};
+
+template <typename V>
+ONEPASS_INLINE V strongest(const Rgb<V>& pixel) {
+  return at_least(at_least(pixel[0], pixel[1]), pixel[2]);
+}
+
+// All in linear light. A pixel is measured by its strongest channel.
+struct RecastLimits {
+  // A pixel stays under a line from `ceiling` at black to `top` at white.
+  float ceiling = 0, top = 1, rounding = 0;
+  // Of the sum of the channels, the middle channel and the strongest channel.
+  Ramp whiteness, clipping, blackness;
+  // No pixel between these is on a ramp.
+  float dark = 0, bright = 0;
+  float by_noise_squared = 0, surround = 0;
+  // The gain that leaves black's value as it is, since the two responses may differ.
+  float black_gain = 1;
+
+  RecastLimits() = default;
+
+  ONEPASS_INLINE RecastLimits(const Curve& source, const Curve& target, float gain,
+                              float ceiling_value, const BlackLevel& black) {
+    constexpr float kNearlyWhite = 215.0F / 255;
+    constexpr float kNearlyClipped = 225.0F / 255;
+    // JPEG's ringing spreads a clipped value over the few levels below white.
+    constexpr float kClipped = 250.0F / 255;
+    const auto light = [](const Curve& curve, float value) {
+      return at_least(InverseResponse<float>(curve, value).output(), 1e-12F);
+    };
+    const float clipped = light(source, kClipped);
+    ceiling = light(target, ceiling_value);
+    // A target with a longer shoulder would turn the source's last levels white.
+    top = ceiling + (1 - ceiling) * at_most(light(target, kClipped) / clipped, 1.0F);
+    rounding = 0.4F * light(target, kLowestCeiling);
+    // The more a photo is darkened, the sooner its run to white starts, so that on average it takes
+    // no more than three levels for one.
+    const float darkened =
+        ResponseStage<float>(target, gain * light(source, kNearlyWhite)).output();
+    bright = light(
+        source, 2 * kClipped / at_least(3 - darkened / kNearlyWhite, 2 * kClipped / kNearlyWhite));
+    whiteness = Ramp::between(3 * bright, 3 * clipped);
+    clipping = Ramp::between(light(source, kNearlyClipped), clipped);
+
+    const float level = at_least(black.noise, black.surround);
+    const float noise = light(source, level);
+    dark = light(source, 2 * level);
+    blackness = Ramp::between(dark, noise);
+    by_noise_squared = 1 / (noise * noise);
+    black_gain = light(target, level) / noise;
+    surround = black.surround > 0 ? light(source, black.surround) : 0;
+  }
+
+  // A pixel's height against the ceiling, from its strongest channel before and after.
+  template <typename V>
+  [[nodiscard]] ONEPASS_INLINE V height(const V& before, const V& after) const {
+    return after - before * (top - ceiling);
+  }
+
+  // Positive if `limited` might change one of some pixels, from their extremes.
+  template <typename V>
+  [[nodiscard]] ONEPASS_INLINE V urgency(const V& darkest, const V& brightest, const V& highest,
+                                         const V& largest_gain) const {
+    const V over_noise = largest_gain - darkest * darkest * (by_noise_squared * black_gain);
+    const V on_ramp = at_least(brightest - bright, dark - darkest);
+    return at_least(at_least(highest - (ceiling - rounding), over_noise),
+                    at_least(on_ramp, surround));
+  }
+
+  // `light` is what the camera models make of the photo's `linear`.
+  template <typename V>
+  [[nodiscard]] ONEPASS_INLINE Rgb<V> limited(const Rgb<V>& linear, const Rgb<V>& light) const {
+    constexpr float kLeast = 1e-15F;
+    const V before = at_least(strongest(linear), kLeast);
+    const V after = at_least(strongest(light), kLeast);
+
+    // The gain that is allowed grows with the signal's distance from the noise.
+    const V kept = before * black_gain;
+    V wanted = at_most(after, kept * at_least(before * before * by_noise_squared, 1.0F));
+    const V by_both = 1.0F / (before * after);
+    const V by_before = by_both * after;
+    if (surround > 0) {
+      wanted += at_least(kept - after, 0.0F) * at_most(by_before * surround, 1.0F);
+    }
+
+    // The lesser of that and the ceiling, with the corner rounded. With no gain there is no corner.
+    const V limit = before * (top - ceiling) + ceiling;
+    const V width = at_most(at_least(after - before * top, 1e-9F), rounding);
+    const V lesser = at_most(wanted, limit);
+    const V nearness = at_least(width + lesser - at_least(wanted, limit), 0.0F);
+    wanted = lesser - nearness * nearness / (4.0F * width);
+
+    // How much brighter than white the scene was is unknown, so darkening fades out towards it.
+    V white = clamp_to_unit(whiteness(linear[0] + linear[1] + linear[2]));
+    white = white * white;
+    wanted += white * at_least(before * (top + white * (1 - top)) - wanted, 0.0F);
+
+    // So is the hue once two channels have clipped, or all are lost in noise.
+    const V middle =
+        at_least(at_most(linear[0], linear[1]), at_most(at_least(linear[0], linear[1]), linear[2]));
+    const V unknown = clamp_to_unit(at_least(clipping(middle), blackness(before)));
+    const V of_linear = unknown * wanted * by_before;
+    const V of_light = (1.0F - unknown) * wanted * (by_both * before);
+    return {linear[0] * of_linear + light[0] * of_light,
+            linear[1] * of_linear + light[1] * of_light,
+            linear[2] * of_linear + light[2] * of_light};
+  }
+};
+
+}  // namespace onepass::isp
