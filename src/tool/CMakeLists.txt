@@ -1,6 +1,6 @@
 # Debian ships OpenCV's own CMake files only with all of its modules, and their many dependencies.
 find_path(OPENCV_INCLUDE_DIR opencv2/core.hpp PATH_SUFFIXES opencv4 REQUIRED)
-foreach(module core imgproc flann features2d calib3d)
+foreach(module core imgproc)
   find_library(OPENCV_${module}_LIBRARY opencv_${module} REQUIRED)
   add_library(opencv_${module} UNKNOWN IMPORTED)
   set_target_properties(opencv_${module} PROPERTIES
@@ -20,7 +20,7 @@ add_executable(onepass-isp ${sources})
 target_compile_definitions(onepass-isp PRIVATE ONEPASS_VERSION="${PROJECT_VERSION}")
 target_link_libraries(onepass-isp PRIVATE
   onepass_camera_kernels onepass_fit onepass_photo_files onepass_video
-  opencv_calib3d opencv_features2d opencv_flann opencv_imgproc
+  opencv_imgproc
   CLI11::CLI11 nlohmann_json::nlohmann_json Threads::Threads)
 set_target_properties(onepass-isp PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")
 install(TARGETS onepass-isp RUNTIME)

@@ -21,7 +21,7 @@ int64_t bytes_needed(const Description& photo, int64_t bytes_per_pixel) {
 
 // As many as there are cores and memory for, but with at most kMaxPixels in hand.
 int64_t photos_at_once(const std::vector<Input>& inputs, int64_t bytes_per_pixel) {
-  constexpr int64_t kBytesOfAnyPhoto = int64_t{1} << 28;  // to find its features, however small
+  constexpr int64_t kBytesOfAnyPhoto = int64_t{1} << 26;  // to find its features, however small
   int64_t pixels = 1;
   int64_t bytes = 0;
   for (const Input& input : inputs) {

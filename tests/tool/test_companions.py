@@ -4,10 +4,13 @@ import json
 import os
 import shutil
 
+import numpy as np
 import pytest
 from PIL import Image
 
 from assets.make_photo_set import places_on_grid
+from clips import numbered, write_clip
+from heif_files import heic
 from photo_tool import (
     SOME_SKIPPED,
     Beach,
@@ -18,6 +21,7 @@ from photo_tool import (
     run,
     write_calibration,
 )
+from raw_files import write_dng
 
 pytestmark = needs_tool
 
@@ -39,6 +43,28 @@ def test_a_picture_that_cannot_be_read_is_named(tmp_path):
         (photos / name).write_bytes(b"not what it seems" * 9)
     summary = correct(photos, tmp_path, ["a.jpg"], code=SOME_SKIPPED)
     assert [entry["photo"] for entry in summary["skipped"]] == sorted(contents(photos))[1:]
+
+
+def test_what_a_phone_and_a_camera_write_is_read_together(tmp_path):
+    photos = make_pictures(tmp_path / "in", "pair.jpg")
+    (photos / "live.HEIC").write_bytes(heic(numbered(1)[0].copy()))
+    for name in "pair.dng", "alone.dng":
+        write_dng(photos / name, np.full((64, 96, 3), 0.1))
+    shutil.copy(write_clip(photos / "film.mp4", numbered(5, [2])), photos / "live.MOV")
+    names = ["alone.dng", "film_000002.jpg", "live.HEIC", "pair.dng", "pair.jpg"]
+    assert "live.MOV" in correct(photos, tmp_path, names)["warnings"][0]
+    written = contents(tmp_path / "out")
+    outputs = ["alone.tif", "film_000002.jpg", "live.HEIC", "pair.dng.tif", "pair.jpg"]
+    assert sorted(written) == outputs
+    # Nothing was to change, but a raw file's bytes are no TIFF picture.
+    assert written["pair.jpg"] == (photos / "pair.jpg").read_bytes()
+    assert written["alone.tif"] != (photos / "alone.dng").read_bytes()
+
+    # A calibration of the outputs, as a trainer would write it, names the originals too.
+    correct(photos, tmp_path, outputs, options=["--force"])
+    summary = run("fit", tmp_path, "-o", tmp_path / "fit.json")
+    assert "out/pair.dng.tif" in summary["warnings"][0]
+    assert summary["fit"]["photos"] == len(names)
 
 
 def test_only_the_photos_of_a_scene_change(tmp_path):

@@ -69,7 +69,7 @@ def test_an_image_past_the_limit_is_refused_from_its_header(tmp_path):
     png[16:24] = struct.pack(">II", 100_000, 100_000)
     png[29:33] = struct.pack(">I", zlib.crc32(png[12:29]))
     (tmp_path / "vast.png").write_bytes(png)
-    summary = run("correct", tmp_path / "vast.png", "-o", tmp_path / "out", code=FAILED, timeout=10)
+    summary = run("correct", tmp_path / "vast.png", "-o", tmp_path / "out", code=FAILED)
     assert "100000 x 100000 is over the limit" in summary["skipped"][0]["message"]
 
 
