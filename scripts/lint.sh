@@ -37,4 +37,17 @@ if nvcc=$(command -v nvcc); then
 else
   echo "No nvcc, so clang-tidy passes over the CUDA code."
 fi
-files '*.cpp' | tidy -isystem/usr/include/{eigen3,Imath,opencv4,OpenEXR} -DONEPASS_VERSION='""'
+
+# Parsing torch takes nearly all of the time, so each folder of that layer is one unit, as in the build.
+units() {
+  local source
+  rm -rf build/lint
+  mkdir -p build/lint
+  for source in $(files 'src/onepass/torch/*.cpp'); do
+    echo "#include \"${source#src/}\"  // NOLINT(bugprone-suspicious-include)" \
+      >>"build/lint/$(basename "$(dirname "$source")").cpp"
+  done
+  ls -S build/lint/*.cpp
+  files '*.cpp' ':!src/onepass/torch'
+}
+units | tidy -isystem/usr/include/{eigen3,Imath,opencv4,OpenEXR} -DONEPASS_VERSION='""'
