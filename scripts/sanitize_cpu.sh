@@ -15,6 +15,9 @@ check_tool() {
   cmake --build "$folder" --parallel "$(nproc)" --target onepass-isp fit_tests
   # The test that is left out only measures time and memory.
   "$folder/tests/cpp/fit/fit_tests" --gtest_filter='-*Thousand*'
+  # x265 leaks a few kilobytes for each picture that it encodes.
+  echo leak:libx265.so >"$folder/known_leaks"
+  export LSAN_OPTIONS=suppressions=$folder/known_leaks:print_suppressions=0
   # A finding must not look like one of the tool's own exit codes.
   ASAN_OPTIONS=exitcode=99 UBSAN_OPTIONS=exitcode=99 ONEPASS_TOOL=$folder/onepass-isp \
     python -m pytest tests/tool "$@"

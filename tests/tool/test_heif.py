@@ -19,6 +19,7 @@ from photo_tool import (
     reader,
     rms,
     run,
+    run_plainly,
     write_calibration,
 )
 
@@ -190,6 +191,18 @@ def test_in_another_format_it_is_turned_once_as_its_own_boxes_say(tmp_path, quar
         np.flip(np.rot90(stored, quarters), mirror[0]) if mirror else np.rot90(stored, quarters)
     )
     assert rms(shown(tmp_path / "out/a.jpg")[0] - upright) < 3
+
+
+def test_a_decoder_prints_nothing_about_damaged_data(tmp_path):
+    file = avif(PICTURE)
+    data = first_box(file, b"mdat")[8:]
+    (tmp_path / "a.avif").write_bytes(file.replace(data, bytes(len(data))))
+    saved = write_calibration(tmp_path / "c.json", {"a.avif": {}})
+    result = run_plainly(
+        "undo", tmp_path / "a.avif", "-o", tmp_path / "out", "--calibration", saved
+    )
+    assert "damaged" in result.stderr
+    assert "OBU" not in result.stderr
 
 
 def built(add):

@@ -4,6 +4,7 @@
 #include <array>
 #include <opencv2/imgproc.hpp>
 #include <stdexcept>
+#include <utility>
 
 #include "tool/files/heif.h"
 
@@ -17,13 +18,21 @@ using heif::Sampling;
 constexpr int kQuantizer = 8;  // from 0, which is lossless, to 63
 constexpr int kSpeed = 9;
 
+void require_memory(avifResult result) {
+  if (result == AVIF_RESULT_OUT_OF_MEMORY) {
+    throw std::bad_alloc();
+  }
+}
+
 void require_read(avifResult result) {
+  require_memory(result);
   if (result != AVIF_RESULT_OK) {
     heif::fail(avifResultToString(result));
   }
 }
 
 void require(avifResult result) {
+  require_memory(result);
   if (result != AVIF_RESULT_OK) {
     throw std::runtime_error(std::string("libavif could not encode it: ") +
                              avifResultToString(result));
@@ -64,7 +73,7 @@ cv::Mat decode(const heif::Container& container, Sampling sampling, cv::Size til
   require_read(avifDecoderParse(decoder.get()));
   require_read(avifDecoderNextImage(decoder.get()));
   const avifImage* image = decoder->image;
-  if (static_cast<int>(image->depth) != sampling.bits) {
+  if (std::cmp_not_equal(image->depth, sampling.bits)) {
     heif::fail("its samples are not of the depth that its header says");
   }
   colour.primaries = image->colorPrimaries;

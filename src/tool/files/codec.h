@@ -64,9 +64,9 @@ struct Codec {
   bool (*has_signature)(std::string_view file);
   Reader* read;  // null in a build without its library
   Writer* write;
-  int depths;                  // a bit for each OpenCV depth that it writes
-  Format written_as = format;  // another if it has no writer. A reader may choose for one file.
-  std::string_view package{};  // Debian's, if the library is optional
+  int depths;                     // a bit for each OpenCV depth that it writes
+  Format written_as = format;     // another if it has no writer. A reader may choose for one file.
+  const char* package = nullptr;  // Debian's, if the library is optional
 };
 
 const Codec& codec_of(Format format);

@@ -3,6 +3,7 @@
 
 #include <array>
 #include <mutex>
+#include <set>
 #include <stdexcept>
 
 #include "tool/files/heif.h"
@@ -22,13 +23,22 @@ using Owned = std::unique_ptr<Object, decltype([](Object* object) { kRelease(obj
 using Context = Owned<heif_context, heif_context_free>;
 using Image = Owned<heif_image, heif_image_release>;
 
+void require_memory(heif_error error) {
+  if (error.code == heif_error_Memory_allocation_error &&
+      error.subcode != heif_suberror_Security_limit_exceeded) {
+    throw std::bad_alloc();
+  }
+}
+
 void require_read(heif_error error) {
+  require_memory(error);
   if (error.code != heif_error_Ok) {
     heif::fail(printable(error.message));
   }
 }
 
 void require(heif_error error) {
+  require_memory(error);
   if (error.code != heif_error_Ok) {
     throw std::runtime_error("libheif could not encode it: " + printable(error.message));
   }
@@ -128,7 +138,7 @@ std::string encode_now(const cv::Mat& samples, Sampling sampling, const Colour& 
   require(heif_encoder_set_lossy_quality(encoder, kQuality));
   require(heif_encoder_set_lossless(encoder, static_cast<int>(colour.matrix == 0)));
   constexpr std::array kChromaNames{"420", "420", "422", "444"};
-  const std::map<const char*, const char*> parameters{
+  const std::vector<std::pair<const char*, const char*>> parameters{
       {"chroma", kChromaNames.at(static_cast<size_t>(sampling.chroma))},
       {"preset", "ultrafast"},
       {"tune", "psnr"},

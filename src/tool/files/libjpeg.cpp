@@ -18,6 +18,9 @@ std::string last_message(j_common_ptr codec) {
 
 // libjpeg expects this not to return, and holds nothing that jpeg_destroy would not free.
 void on_jpeg_error(j_common_ptr codec) {
+  if (codec->err->msg_code == JERR_OUT_OF_MEMORY) {
+    throw std::bad_alloc();
+  }
   throw std::runtime_error((codec->is_decompressor != 0 ? "damaged or unsupported JPEG: " : "") +
                            last_message(codec));
 }

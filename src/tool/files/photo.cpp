@@ -4,6 +4,7 @@
 #include <stdexcept>
 
 #include "tool/files/codec.h"
+#include "tool/files/library_messages.h"
 #include "tool/files/mapped_file.h"
 #include "tool/files/previews.h"
 #include "tool/files/profiles.h"
@@ -24,7 +25,11 @@ cv::Mat read_file(const std::filesystem::path& path, Extent extent, Origin& orig
   origin.format = codec.format;
   origin.written_as = codec.written_as;
   origin.white = 65535;
+  LibraryMessages messages;
   cv::Mat samples = codec.read(file.content(), extent, origin, notices);
+  if (const std::string message = messages.first_line(); !message.empty()) {
+    notices.push_back("may be damaged (" + printable(message) + ")");
+  }
   if (origin.format == Format::kJpeg && origin.metadata.profile.empty() &&
       says_adobe_rgb(origin.metadata)) {
     origin.implied_profile = adobe_rgb_profile();

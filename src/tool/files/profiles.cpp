@@ -98,6 +98,7 @@ Chromaticities chromaticities_of(int primaries) {
     case 7:
       return {0.3127, 0.329, 0.63, 0.34, 0.31, 0.595, 0.155, 0.07};
     case 8:
+      // NOLINTNEXTLINE(modernize-use-std-numbers): 0.319 is not 1/pi
       return {0.31, 0.316, 0.681, 0.319, 0.243, 0.692, 0.145, 0.049};
     case 9:
       return {0.3127, 0.329, 0.708, 0.292, 0.17, 0.797, 0.131, 0.046};

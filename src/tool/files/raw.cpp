@@ -1,7 +1,6 @@
 // Camera raw and DNG, through LibRaw. Every photo is developed alike, to sRGB in the sensor's
 // layout, so that a set differs afterwards only as its exposures did.
-#include <libraw.h>
-#include <omp.h>
+#include <libraw/libraw.h>
 
 #include <algorithm>
 #include <array>
@@ -12,6 +11,9 @@
 
 #include "tool/files/codec.h"
 #include "tool/files/exiv2_lock.h"
+
+// Of the OpenMP library that LibRaw runs on. Its header belongs to one compiler.
+extern "C" void omp_set_num_threads(int count);
 
 namespace onepass::tool {
 namespace {

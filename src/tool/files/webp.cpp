@@ -79,8 +79,13 @@ Bytes encode_pixels(const cv::Mat& samples, bool is_lossless) {
   picture.writer = WebPMemoryWrite;
   picture.custom_ptr = &writer;
   const auto load = has_alpha(samples) ? WebPPictureImportRGBA : WebPPictureImportRGB;
-  require(load(&picture, samples.data, static_cast<int>(samples.step)) != 0);
-  require(WebPEncode(&config, &picture) != 0);
+  const bool succeeded = load(&picture, samples.data, static_cast<int>(samples.step)) != 0 &&
+                         WebPEncode(&config, &picture) != 0;
+  if (picture.error_code == VP8_ENC_ERROR_OUT_OF_MEMORY ||
+      picture.error_code == VP8_ENC_ERROR_BITSTREAM_OUT_OF_MEMORY) {
+    throw std::bad_alloc();
+  }
+  require(succeeded);
   return {writer.mem, writer.mem + writer.size};
 }
 
