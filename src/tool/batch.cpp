@@ -73,7 +73,7 @@ void Batch::write(const Change& change) {
     first_is_settled.set_value();
   };
   // The result, and its file. A format that was asked for holds 16 bits or floats.
-  const int64_t bytes_per_pixel = encoding_.format ? 20 : 4;
+  const int64_t bytes_per_pixel = encoding_.format ? 32 : 4;
   for_each_photo(inputs, "Writing photos", *report_, write_in_turn, bytes_per_pixel);
   carry_sidecars(inputs, encoding_.format, folder_, *report_);
   warn_of_other_frames(inputs, names_, folder_, *report_);

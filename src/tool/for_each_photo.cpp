@@ -11,12 +11,18 @@
 namespace onepass::tool {
 namespace {
 
-// A description does not tell 8 bits from 16, but for these formats.
+// The libraries of these formats may hang when memory runs out, or blame the file.
+bool needs_memory_first(const Description& photo) {
+  return photo.format == Format::kHeic || photo.format == Format::kAvif ||
+         photo.format == Format::kRaw;
+}
+
+// A description does not tell 8 bits from 16, but for some formats.
 int64_t bytes_needed(const Description& photo, int64_t bytes_per_pixel) {
   const bool is_8_bit = photo.format == Format::kJpeg || photo.format == Format::kWebp;
   const int64_t sample = photo.is_float ? 4 : 2 - static_cast<int>(is_8_bit);
-  constexpr int64_t kSamplesHeld = 8;  // four channels, twice
-  return photo.size.area() * (kSamplesHeld * sample + bytes_per_pixel);
+  const int64_t samples_held = photo.format == Format::kRaw ? 12 : 8;
+  return photo.size.area() * (samples_held * sample + bytes_per_pixel);
 }
 
 // As many as there are cores and memory for, but with at most kMaxPixels in hand.
@@ -36,14 +42,13 @@ int64_t photos_at_once(const std::vector<Input>& inputs, int64_t bytes_per_pixel
 
 std::string megabytes(int64_t bytes) { return std::to_string(bytes / 1'000'000 + 1) + " MB"; }
 
-std::string reason_for(const std::exception& error, const Description& photo,
-                       int64_t bytes_per_pixel) {
+std::string reason_for(const std::exception& error, const Description& photo, int64_t needed,
+                       int64_t free) {
   std::string reason = message_of(error);
   if (is_out_of_memory(error) && !photo.size.empty()) {
     reason += ": its " + std::to_string(photo.size.width) + " x " +
-              std::to_string(photo.size.height) + " pixels need about " +
-              megabytes(bytes_needed(photo, bytes_per_pixel)) + ", and " +
-              megabytes(free_memory()) + " are free";
+              std::to_string(photo.size.height) + " pixels need about " + megabytes(needed) +
+              ", and " + megabytes(free) + " are free";
   }
   return reason;
 }
@@ -69,6 +74,7 @@ void for_each_photo(std::vector<Input>& inputs, const std::string& stage, Report
   std::atomic<int32_t> next = 0;
   std::atomic_flag has_conflict;
   std::exception_ptr conflict;
+  const int64_t free = free_memory();
   run_on_threads(photos_at_once(inputs, bytes_per_pixel), [&] {
     for (int32_t index = next++; index < std::ssize(inputs) && !has_conflict.test();
          index = next++) {
@@ -76,7 +82,11 @@ void for_each_photo(std::vector<Input>& inputs, const std::string& stage, Report
       if (input.is_skipped) {
         continue;
       }
+      const int64_t needed = bytes_needed(input.description, bytes_per_pixel);
       try {
+        if (needed > free && needs_memory_first(input.description)) {
+          throw std::bad_alloc();
+        }
         task(index);
       } catch (const Conflict&) {
         if (!has_conflict.test_and_set()) {
@@ -85,7 +95,7 @@ void for_each_photo(std::vector<Input>& inputs, const std::string& stage, Report
         return;
       } catch (const std::exception& error) {
         input.is_skipped = true;
-        report.skip(input.name, reason_for(error, input.description, bytes_per_pixel));
+        report.skip(input.name, reason_for(error, input.description, needed, free));
       }
       report.advance();
     }

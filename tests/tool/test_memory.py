@@ -6,11 +6,13 @@ import re
 import resource
 import struct
 
+import numpy as np
 import pytest
 from PIL import Image
 
 from clips import numbered, write_clip
 from photo_tool import FAILED, SOME_SKIPPED, needs_tool, run, write_calibration
+from raw_files import write_dng
 
 pytestmark = [
     needs_tool,
@@ -53,6 +55,13 @@ def test_a_photo_too_large_for_the_memory_is_named_with_its_need(tmp_path, one_l
             r"memory: its 16320 x 12240 pixels need about (\d+) MB", skipped["message"]
         )
         assert int(need[1]) > 600
+
+
+def test_a_raw_file_is_not_started_without_the_memory_for_it(tmp_path, one_look):
+    write_dng(tmp_path / "a.dng", np.full((1500, 2000, 3), 0.1))
+    command = "undo", tmp_path / "a.dng", "-o", tmp_path / "out", *one_look
+    (skipped,) = run(*command, code=FAILED, **limited(DATA=120 * MB))["skipped"]
+    assert "2000 x 1500 pixels need about" in skipped["message"]
 
 
 def test_a_table_too_large_for_the_memory_gets_plain_words(tmp_path, one_look):
