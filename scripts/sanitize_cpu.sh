@@ -13,8 +13,7 @@ check_tool() {
   cmake -S . -B "$folder" -G Ninja -DONEPASS_TESTS=ON -DCMAKE_BUILD_TYPE=None \
     -DCMAKE_CXX_FLAGS="$flags"
   cmake --build "$folder" --parallel "$(nproc)" --target onepass-isp fit_tests
-  # The test that is left out only measures time and memory.
-  "$folder/tests/cpp/fit/fit_tests" --gtest_filter='-*Thousand*'
+  "$folder/tests/calibration/fit/fit_tests"
   # x265 leaks a few kilobytes for each picture that it encodes.
   echo leak:libx265.so >"$folder/known_leaks"
   export LSAN_OPTIONS=suppressions=$folder/known_leaks:print_suppressions=0

@@ -1,6 +1,7 @@
 find_package(GTest REQUIRED)
 
-add_executable(fit_tests EXCLUDE_FROM_ALL fit_test.cpp descriptors_test.cpp
+file(GLOB sources CONFIGURE_DEPENDS *_test.cpp)
+add_executable(fit_tests EXCLUDE_FROM_ALL ${sources}
   ${PROJECT_SOURCE_DIR}/src/tool/tracks/descriptors.cpp)
 target_link_libraries(fit_tests PRIVATE onepass_camera_kernels onepass_fit GTest::gtest_main)
 
