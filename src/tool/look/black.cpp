@@ -82,7 +82,7 @@ Black black_of(const Levels& levels, int depth) {
   const std::array<Corner, 4> corners{{{levels, 0}, {levels, 1}, {levels, 2}, {levels, 3}}};
   const auto [darkest, lightest] = std::ranges::minmax(corners, {}, &Corner::mean);
   const float most = std::ranges::max(corners, {}, &Corner::most).most;
-  if (!(lightest.mean - darkest.mean <= kFlat && most <= kBrightestSurround)) {
+  if (lightest.mean - darkest.mean > kFlat || most > kBrightestSurround) {
     return black;
   }
   // Four corners that are equally black show the noise, whatever the depth.

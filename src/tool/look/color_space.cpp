@@ -18,6 +18,9 @@ constexpr int kCurveSteps = 4096;
 constexpr float kSameValue = 0.5F / 255;
 constexpr float kSamePrimary = 0.004F;
 
+// False for NaN too.
+bool is_between_ends(float value) { return value > 0 && value < 1; }
+
 using Profile = std::unique_ptr<void, decltype(&cmsCloseProfile)>;
 
 Profile linear_srgb() {
@@ -193,7 +196,7 @@ bool ColorSpace::is_like(const ColorSpace& other) const {
 }
 
 float ColorSpace::to_model(float value, int channel) const {
-  if (has_srgb_curves() || !(value > 0 && value < 1)) {
+  if (has_srgb_curves() || !is_between_ends(value)) {
     return value;
   }
   const float place = value * kCurveSteps;
@@ -203,7 +206,7 @@ float ColorSpace::to_model(float value, int channel) const {
 }
 
 float ColorSpace::from_model(float value, int channel) const {
-  if (has_srgb_curves() || !(value > 0 && value < 1)) {
+  if (has_srgb_curves() || !is_between_ends(value)) {
     return value;
   }
   const auto above = std::ranges::upper_bound(curves_[channel], value);
