@@ -54,17 +54,15 @@ def _print_agreement(photos: Path, model: Path, has_peers: bool) -> None:
             print(f"| {name} | {figures} | {seconds:.1f} |", flush=True)
 
 
-def _print_fitting(photos: Path, other: Path | None, work: Path) -> None:
+def _print_fitting(photos: Path, other: Path | None) -> None:
     _print_heading("Fitting with no model", "CPU time a photo", "Times as long", "Peak memory")
-    costs = {
-        tool: cost.of_fitting(tool, photos, work / "fit.json") for tool in (TOOL, other) if tool
-    }
+    costs = {tool: cost.of_fitting(tool, photos) for tool in (TOOL, other) if tool}
     for tool, own in costs.items():
         figures = f"{own.milliseconds_a_photo:.0f} ms | {own.seconds / costs[TOOL].seconds:.1f}"
         print(f"| {tool} | {figures} | {own.peak_bytes / 1e6:.0f} MB |", flush=True)
 
 
-def _print_growth(photos: Path, largest: int, work: Path) -> None:
+def _print_growth(photos: Path, largest: int) -> None:
     _print_heading("Generated set", "Photos", "CPU time a photo", "Peak memory", "Disagreement")
     for name, write, most in (
         ("Survey", large_sets.write_survey, largest),
@@ -73,7 +71,7 @@ def _print_growth(photos: Path, largest: int, work: Path) -> None:
         for count in most // 10, most:
             with tempfile.TemporaryDirectory() as folder:
                 write(photos, count, Path(folder))
-                own = cost.of_fitting(TOOL, Path(folder), work / "fit.json")
+                own = cost.of_fitting(TOOL, Path(folder))
             figures = f"{own.milliseconds_a_photo:.0f} ms | {own.peak_bytes / 1e6:.0f} MB"
             change = "{before:.3f} to {after:.3f}".format(**own.summary["fit"]["disagreement"])
             print(f"| {name} | {count} | {figures} | {change} |", flush=True)
@@ -106,9 +104,9 @@ def main() -> None:
         if {"agreement", "peers"} & set(options.only):
             _print_agreement(photos, model, "peers" in options.only)
         if "fitting" in options.only:
-            _print_fitting(photos, options.against, Path(work))
+            _print_fitting(photos, options.against)
         if "growth" in options.only:
-            _print_growth(photos, options.photos, Path(work))
+            _print_growth(photos, options.photos)
         if "applying" in options.only:
             _print_applying(photos, model, Path(work))
 

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -28,12 +29,13 @@ class Cost:
         return 1e3 * self.seconds / int(self.summary["fit"]["photos"])
 
 
-def of_fitting(tool: Path, photos: Path, calibration: Path) -> Cost:
+def of_fitting(tool: Path, photos: Path) -> Cost:
     """With no model."""
-    command = [tool, "fit", photos, "-o", calibration, "--force", "--json"]
-    result = subprocess.run(
-        [sys.executable, "-c", _METER, *map(str, command)], capture_output=True, text=True
-    )
+    with tempfile.TemporaryDirectory() as work:
+        command = [tool, "fit", photos, "-o", Path(work, "fit.json"), "--json"]
+        result = subprocess.run(
+            [sys.executable, "-c", _METER, *map(str, command)], capture_output=True, text=True
+        )
     if result.returncode != 0:
         raise RuntimeError(f"{tool} failed:\n{result.stderr}")
     seconds, peak = result.stderr.splitlines()[-1].split()

@@ -33,7 +33,7 @@ struct Group {
 
 using Groups = std::vector<Group>;
 
-std::string medium_of(const Input& input) {
+const char* medium_of(const Input& input) {
   const Description& photo = input.description;
   if (photo.is_float) {
     return "float";
