@@ -24,4 +24,4 @@ target_link_libraries(onepass-isp PRIVATE
   CLI11::CLI11 nlohmann_json::nlohmann_json Threads::Threads)
 set_target_properties(onepass-isp PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")
 install(TARGETS onepass-isp RUNTIME)
-include(page/page.cmake OPTIONAL)
+include(page/page.cmake)

@@ -10,6 +10,7 @@
 #include "tool/lut.h"
 #include "tool/names.h"
 #include "tool/outputs.h"
+#include "tool/page/page.h"
 
 namespace onepass::tool {
 namespace {
@@ -37,7 +38,7 @@ void warn_of_unmanaged_profiles(const Batch& batch, Report& report) {
   }
 }
 
-void write_corrected(Batch& batch, const Correction& correction, Report& report) {
+void write_corrected(Batch& batch, const Correction& correction, Page& page, Report& report) {
   const std::vector<Input>& inputs = batch.inputs;
   std::vector<Brightening> changes(inputs.size());
   for (size_t index = 0; index < changes.size(); ++index) {
@@ -49,7 +50,9 @@ void write_corrected(Batch& batch, const Correction& correction, Report& report)
   const auto shutter_seconds = agreeing_shutter_seconds(changes);
   std::vector<Harm> harms(inputs.size());
   batch.write([&](int32_t index, Photo& photo) {
+    page.add_before(index, photo);
     const Outcome outcome = correction.correct(inputs[index].name, photo);
+    page.add_after(index, photo, outcome);
     harms[index] = outcome.harm;
     if (outcome.is_changed) {
       photo.shutter_seconds = shutter_seconds[index];
@@ -106,17 +109,20 @@ void run_correct(const Options& options, Report& report) {
     calibration = read_calibration(options.calibration);
   }
   Batch batch(options, {std::nullopt, "correct"}, report);
+  Page page(options, batch.inputs, resolved_folder(options.output));
+  std::optional<FittedPhotos> fitted;
   if (options.calibration.empty()) {
     if (!options.reference.empty()) {
       named(batch.inputs, options.reference, "--reference");  // before the fit takes its time
     }
-    calibration =
-        calibrate(batch.inputs, options, [](int32_t, const Photo&) {}, report).calibration;
+    fitted = calibrate(batch.inputs, options, [](int32_t, const Photo&) {}, report);
+    calibration = fitted->calibration;
   }
   if (!calibration.is_color_managed) {
     warn_of_unmanaged_profiles(batch, report);
   }
-  write_corrected(batch, Correction(calibration, options), report);
+  write_corrected(batch, Correction(calibration, options), page, report);
+  page.write(calibration, fitted ? &*fitted : nullptr, report);
 }
 
 void run_fit(const Options& options, Report& report) {
@@ -124,10 +130,14 @@ void run_fit(const Options& options, Report& report) {
   Outputs outputs(options, inputs);
   const Destination output{options.output, OutputKind::kCalibration, {}};
   outputs.claim(output);
-  outputs.write(output,
-                calibration_text(
-                    calibrate(inputs, options, [](int32_t, const Photo&) {}, report).calibration));
+  Page page(options, inputs, fs::path(options.output).replace_extension());
+  const FittedPhotos fitted = calibrate(
+      inputs, options, [&](int32_t index, const Photo& photo) { page.add_before(index, photo); },
+      report);
+  outputs.write(output, calibration_text(fitted.calibration));
   report.wrote(as_text(options.output));
+  page.preview(Correction(fitted.calibration, options));
+  page.write(fitted.calibration, &fitted, report);
 }
 
 void run_apply(const Options& options, Report& report) {

@@ -118,6 +118,19 @@ class CommandLine {
         ->excludes(colmap);
   }
 
+  void add_report(CLI::App* command) {
+    auto* report = add_text(command, "--report", options_.report, "FILE",
+                            "Where to write the HTML report; by default beside the output");
+    // So that it cannot take the name of a photo that is still to be written.
+    report->check([](const std::string& name) {
+      return name.ends_with(".html") ? "" : std::string("its name must end in .html");
+    });
+    command
+        ->add_flag_callback(
+            "--no-report", [this] { options_.writes_report = false; }, "Write no HTML report")
+        ->excludes(report);
+  }
+
   void add_choice_of_look(CLI::App* command) {
     auto* frame = add_text(command, "--frame", options_.frame, "NAME", "Use this photo's look");
     add_text(command, "--camera", options_.camera, "NAME",
@@ -131,6 +144,7 @@ class CommandLine {
     add_photos(command, "PHOTOS");
     add_output_folder(command);
     add_correspondences(command);
+    add_report(command);
     add_text(command, "--reference", options_.reference, "NAME",
              "The photo whose look all get; by default the set's average, at the set's brightness");
     add_text(command, "--calibration", options_.calibration, "FILE", "Use this, and fit nothing")
@@ -143,6 +157,7 @@ class CommandLine {
     add_photos(command, "PHOTOS");
     add_text(command, "-o,--output", options_.output, "FILE", "The JSON file")->required();
     add_correspondences(command);
+    add_report(command);
   }
 
   void add_apply_and_undo() {

@@ -16,6 +16,9 @@ struct Options {
   std::string colmap, reference;
   bool is_tripod = false;
 
+  std::string report;
+  bool writes_report = true;
+
   std::string frame, camera;
   std::optional<Format> format;
 

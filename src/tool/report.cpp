@@ -135,14 +135,25 @@ void Report::wrote(const std::string& file) {
   written_.push_back(file);
 }
 
+void Report::wrote_page(const std::string& file) {
+  const std::scoped_lock lock(mutex_);
+  page_ = file;
+}
+
 void Report::fail(const std::string& message) {
   const std::scoped_lock lock(mutex_);
   error_ = message;
   print("error: " + message);
 }
 
-void Report::print_json() const {
+std::string Report::as_json() {
+  const std::scoped_lock lock(mutex_);
+  return json();
+}
+
+std::string Report::json() const {
   const Json summary{{"written", written_},
+                     {"report", page_ ? Json(*page_) : Json()},
                      {"skipped", to_json(skipped_)},
                      {"notices", to_json(notices_)},
                      {"warnings", warnings_},
@@ -150,7 +161,7 @@ void Report::print_json() const {
                      {"harm", harm_ ? to_json(*harm_) : Json()},
                      {"lut_error", lut_error_ ? Json(*lut_error_) : Json()},
                      {"error", error_ ? Json(*error_) : Json()}};
-  std::cout << summary.dump(1, ' ', false, Json::error_handler_t::replace) << "\n";
+  return summary.dump(1, ' ', false, Json::error_handler_t::replace);
 }
 
 void Report::print_text() const {
@@ -178,6 +189,9 @@ void Report::print_text() const {
       std::cout << "Wrote " << without_controls(file) << "\n";
     }
   }
+  if (page_) {
+    std::cout << "The report is " << without_controls(*page_) << "\n";
+  }
   if (!skipped_.empty()) {
     std::cout << "Skipped " << counted(std::ssize(skipped_), "photo") << ".\n";
   }
@@ -187,7 +201,11 @@ ExitCode Report::finish(bool as_json) {
   const std::scoped_lock lock(mutex_);
   std::cerr << (is_terminal() ? kClearLine : "");
   std::ranges::sort(written_);
-  as_json ? print_json() : print_text();
+  if (as_json) {
+    std::cout << json() << "\n";
+  } else {
+    print_text();
+  }
   if (!std::cout.flush()) {
     print("error: cannot write the summary: " + std::generic_category().message(errno));
     return kFailed;

@@ -35,14 +35,18 @@ class Report {
   void measured_harm(SetHarm harm);
   void measured_lut(double largest_error);
   void wrote(const std::string& file);
+  void wrote_page(const std::string& file);
   void fail(const std::string& message);
+
+  // The summary so far.
+  [[nodiscard]] std::string as_json();
 
   // Prints the summary on standard output.
   ExitCode finish(bool as_json);
 
  private:
   void show_progress();
-  void print_json() const;
+  [[nodiscard]] std::string json() const;
   void print_text() const;
 
   std::mutex mutex_;
@@ -55,7 +59,7 @@ class Report {
   std::optional<FitSummary> fit_;
   std::optional<SetHarm> harm_;
   std::optional<double> lut_error_;
-  std::optional<std::string> error_;
+  std::optional<std::string> page_, error_;
 };
 
 }  // namespace onepass::tool
