@@ -12,16 +12,15 @@ find_package(nlohmann_json 3.9 REQUIRED)
 find_package(Threads REQUIRED)
 
 add_subdirectory(files)
-add_subdirectory(video)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" *.cpp)
 list(FILTER sources EXCLUDE REGEX "^(files|video)/")
 add_executable(onepass-isp ${sources})
 target_compile_definitions(onepass-isp PRIVATE ONEPASS_VERSION="${PROJECT_VERSION}")
 target_link_libraries(onepass-isp PRIVATE
-  onepass_camera_kernels onepass_fit onepass_photo_files onepass_video
-  opencv_imgproc
+  onepass_camera_kernels onepass_fit onepass_photo_files opencv_imgproc
   CLI11::CLI11 nlohmann_json::nlohmann_json Threads::Threads)
 set_target_properties(onepass-isp PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")
 install(TARGETS onepass-isp RUNTIME)
+add_subdirectory(video)
 include(page/page.cmake)

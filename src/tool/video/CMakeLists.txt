@@ -5,11 +5,23 @@ if(ONEPASS_VIDEO)
   pkg_check_modules(FFMPEG IMPORTED_TARGET libavformat>=59 libavcodec libavutil libswscale)
 endif()
 
-if(ONEPASS_VIDEO AND FFMPEG_FOUND)
-  file(GLOB sources CONFIGURE_DEPENDS ffmpeg/*.cpp)
-  add_library(onepass_video STATIC ${sources} light.cpp tags.cpp)
-  target_link_libraries(onepass_video PRIVATE PkgConfig::FFMPEG)
-else()
-  add_library(onepass_video STATIC without_ffmpeg.cpp)
+if(NOT (ONEPASS_VIDEO AND FFMPEG_FOUND))
+  target_sources(onepass-isp PRIVATE without_ffmpeg.cpp)
+  return()
 endif()
-target_link_libraries(onepass_video PUBLIC onepass_photo_files)
+
+# A module, which calls back into the program: see module.h.
+file(GLOB sources CONFIGURE_DEPENDS ffmpeg/*.cpp)
+add_library(onepass-video MODULE ${sources} light.cpp tags.cpp)
+target_include_directories(onepass-video PRIVATE "${PROJECT_SOURCE_DIR}/src")
+target_link_libraries(onepass-video PRIVATE PkgConfig::FFMPEG opencv_core)
+set_target_properties(onepass-video PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}")
+install(TARGETS onepass-video LIBRARY DESTINATION lib/onepass)
+
+target_sources(onepass-isp PRIVATE module.cpp)
+add_dependencies(onepass-isp onepass-video)
+target_link_libraries(onepass-isp PRIVATE ${CMAKE_DL_LIBS})
+set_target_properties(onepass-isp PROPERTIES
+  ENABLE_EXPORTS ON BUILD_RPATH "$ORIGIN" INSTALL_RPATH "$ORIGIN/../lib/onepass")
+# The newer kind of search path is not used when a sanitizer stands between the program and dlopen.
+target_link_options(onepass-isp PRIVATE LINKER:--disable-new-dtags)

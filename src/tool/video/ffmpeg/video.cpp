@@ -7,6 +7,7 @@
 
 #include "tool/video/ffmpeg/decoder.h"
 #include "tool/video/ffmpeg/picture.h"
+#include "tool/video/module.h"
 
 namespace onepass::tool {
 namespace {
@@ -204,9 +205,9 @@ class FfmpegVideo final : public Video {
 };
 
 }  // namespace
-
-std::shared_ptr<Video> open_video(const std::filesystem::path& path, double fps) {
-  return std::make_shared<FfmpegVideo>(path, fps);
-}
-
 }  // namespace onepass::tool
+
+void onepass_open_video(const std::filesystem::path& path, double fps,
+                        std::shared_ptr<onepass::tool::Video>& video) {
+  video = std::make_shared<onepass::tool::FfmpegVideo>(path, fps);
+}
