@@ -1,9 +1,8 @@
 // onepass._C. Importing it loads the operators, which Python reaches through torch.ops; bound here
-// are what involves no tensor, shortcuts to two operators, and the optimiser's batches.
+// are what involves no tensor and the optimiser's batches.
 #include <pybind11/pybind11.h>
 
 #include "calibration.h"
-#include "direct_call.h"
 #include "onepass/core/cpu_isa.h"
 #include "onepass/core/host_memory.h"
 #include "onepass/torch/build.h"
@@ -20,6 +19,5 @@ PYBIND11_MODULE(_C, module) {
   module.def("refuse_comparison", &onepass::ops::refuse_comparison,
              pybind11::call_guard<pybind11::gil_scoped_release>());
   onepass::bind_calibration(module);
-  onepass::bind_direct_call(module);
   onepass::bind_optimizer(module);
 }

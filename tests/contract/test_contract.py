@@ -276,6 +276,16 @@ def test_other_kinds_of_derivative_raise(row):
         row.call(forward_ad.make_dual(first.detach(), first.detach()), *others)
 
 
+@with_gradients
+def test_each_gradient_can_be_asked_for_alone(row):
+    args = row.make(5, "cpu", F32)
+    expected = iter(step(row.call, copies(args))[1:])
+    for position in (index for index, arg in enumerate(args) if arg.requires_grad):
+        alone = [arg.detach().clone() for arg in args]
+        alone[position].requires_grad_()
+        torch.testing.assert_close(step(row.call, alone)[1], next(expected))
+
+
 def test_11_errors_name_the_argument(row, device):
     for args, exception, pattern in row.bad_calls(row.make(5, device, F32)):
         with pytest.raises(exception, match=pattern):

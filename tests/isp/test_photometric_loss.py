@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torch.autograd import forward_ad
 
 from contract_row import Row, assert_all_blocks_equal
 from onepass.isp import photometric_loss, ssim
@@ -266,3 +267,9 @@ def test_bad_options_are_named(options, exception, pattern):
 def test_channels_first_is_refused():
     with pytest.raises(ValueError, match=r"isp.ssim: pred has shape \[1, 3, 20, 20\], .* last"):
         ssim(torch.rand(1, 3, 20, 20), torch.rand(1, 3, 20, 20))
+
+
+def test_a_forward_mode_tangent_of_the_target_is_refused():
+    pred, target = torch.rand(2, 12, 12, 3)
+    with forward_ad.dual_level(), pytest.raises(ValueError, match="target requires a gradient"):
+        ssim(pred, forward_ad.make_dual(target, torch.ones_like(target)))

@@ -1,18 +1,21 @@
 from collections.abc import Callable, Sequence
-from functools import partial
 
 from torch import Tensor
 
 from onepass._arguments import check_tensor
-from onepass._native import call_directly, ops
-from onepass.isp._arguments import as_index, as_resolution
+from onepass._native import ops
+from onepass.isp._arguments import as_view
 
 Index = int | Tensor
 """-1 skips the stages."""
 
+_TENSOR_NAMES = "rgb", "exposure", "vignetting", "color", "crf"
+
 
 def placement(camera: Index, frame: Index) -> tuple[Tensor | None, Tensor | None, int, int]:
     """As the operators take them. A schema has no unions, so an index is a tensor and a number."""
+    if isinstance(camera, int) and isinstance(frame, int):
+        return None, None, camera, frame
     cameras, camera = (None, camera) if isinstance(camera, int) else (camera, -1)
     frames, frame = (None, frame) if isinstance(frame, int) else (frame, -1)
     return cameras, frames, camera, frame
@@ -27,16 +30,13 @@ def _run_stages(
     pixel_coords: Tensor | None,
     resolution: Sequence[int] | None,
 ) -> Tensor:
-    for name, tensor in zip(
-        ("rgb", "exposure", "vignetting", "color", "crf"), tensors, strict=True
-    ):
-        check_tensor(op, name, tensor)
-    rows = placement(as_index(op, "camera_idx", camera_idx), as_index(op, "frame_idx", frame_idx))
-    sensor = as_resolution(op, pixel_coords, resolution)
-    return operator(*tensors, pixel_coords, *rows, sensor, False)
-
-
-_apply_operator = partial(call_directly, "isp_apply")
+    # A small step is bound by the host, so the names are looked at only for an error.
+    for tensor in tensors:
+        if not isinstance(tensor, Tensor):
+            for name, given in zip(_TENSOR_NAMES, tensors, strict=True):
+                check_tensor(op, name, given)
+    camera, frame, sensor = as_view(op, camera_idx, frame_idx, pixel_coords, resolution)
+    return operator(*tensors, pixel_coords, *placement(camera, frame), sensor)
 
 
 def apply(
@@ -71,7 +71,7 @@ def apply(
     """
     tensors = rgb, exposure, vignetting, color, crf
     return _run_stages(
-        "isp.apply", _apply_operator, tensors, camera_idx, frame_idx, pixel_coords, resolution
+        "isp.apply", ops.isp_apply.default, tensors, camera_idx, frame_idx, pixel_coords, resolution
     )
 
 

@@ -10,14 +10,14 @@ from torch.compiler import is_compiling
 from onepass._arguments import as_integer, number_as_tensor, wrong_type
 
 
-def as_index(op: str, name: str, value: object) -> int | Tensor:
+def _as_index(op: str, name: str, value: object) -> int | Tensor:
     """None becomes -1."""
     if isinstance(value, (int, Tensor)):
         return value
     return -1 if value is None else as_integer(op, name, value, "an integer, a tensor or None")
 
 
-def as_resolution(op: str, pixel_coords: object, resolution: Any) -> Sequence[int]:  # noqa: ANN401
+def _as_resolution(op: str, pixel_coords: object, resolution: Any) -> Sequence[int]:  # noqa: ANN401
     """Checks the pair of arguments that place pixels on the sensor. None becomes ()."""
     if pixel_coords is not None and not isinstance(pixel_coords, Tensor):
         expected = "a tensor or None; pass camera_idx and frame_idx by keyword"
@@ -29,6 +29,18 @@ def as_resolution(op: str, pixel_coords: object, resolution: Any) -> Sequence[in
         return as_integer(op, "width", width), as_integer(op, "height", height)
     except (TypeError, ValueError):
         raise wrong_type(op, "resolution", resolution, "two integers: (width, height)") from None
+
+
+def as_view(
+    op: str, camera: object, frame: object, pixel_coords: object, resolution: object
+) -> tuple[int | Tensor, int | Tensor, Sequence[int]]:
+    """`camera_idx`, `frame_idx` and `resolution`, checked."""
+    # A small step is bound by the host, so the usual arguments cost no further call.
+    is_whole = pixel_coords is None and resolution is None
+    sensor = () if is_whole else _as_resolution(op, pixel_coords, resolution)
+    if isinstance(camera, int) and isinstance(frame, int):
+        return camera, frame, sensor
+    return _as_index(op, "camera_idx", camera), _as_index(op, "frame_idx", frame), sensor
 
 
 def as_prior(op: str, name: str, prior: object, rgb: Tensor) -> Tensor | None:

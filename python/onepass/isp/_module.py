@@ -12,11 +12,11 @@ from typing_extensions import Unpack
 
 from onepass._arguments import as_integer, check_constant, check_tensor, wrong_type
 from onepass._files import PathLike
-from onepass._native import _C, call_directly, ops
+from onepass._native import _C, ops
 from onepass.isp import _calibration
 from onepass.isp._adam import Adam, ModuleCondition
 from onepass.isp._apply import placement
-from onepass.isp._arguments import as_index, as_prior, as_resolution, as_ssim_weight
+from onepass.isp._arguments import as_prior, as_ssim_weight, as_view
 from onepass.isp._config import ConfigLike, as_config
 from onepass.isp._controller import Controller
 from onepass.isp._layout import check_path
@@ -28,6 +28,8 @@ from onepass.isp._schedule import DeviceSchedule, HostSchedule
 Stage = Literal["exposure", "vignetting", "color", "crf"]
 _STAGES = get_args(Stage)
 _Self = TypeVar("_Self", bound="PPISP")
+_APPLY = ops.isp_apply.default
+_CAMERA_LOSS = ops.isp_camera_loss.default
 
 # The raw toe, shoulder, gamma and centre of a straight line.
 LINEAR_RESPONSE = (*(math.log(math.expm1(1 - least)) for least in (0.3, 0.3, 0.1)), 0.0)
@@ -127,8 +129,7 @@ class PPISP(PhasedModule):
         """
         op = "isp.PPISP"
         check_tensor(op, "rgb", rgb)
-        sensor = as_resolution(op, pixel_coords, resolution)
-        camera, frame = as_index(op, "camera_idx", camera_idx), as_index(op, "frame_idx", frame_idx)
+        camera, frame, sensor = as_view(op, camera_idx, frame_idx, pixel_coords, resolution)
         prior = as_prior(op, "exposure_prior", exposure_prior, rgb)
         views = self._predicted_views(rgb, sensor, frame)
         rgb, exposure, vignetting, color, crf = self._inputs_to_train(rgb, views)
@@ -137,9 +138,7 @@ class PPISP(PhasedModule):
                 self.controllers, views, exposure, color, rgb, sensor, camera, frame, prior
             )
         tensors = rgb, exposure, vignetting, color, crf, pixel_coords
-        photo: Tensor = call_directly(
-            "isp_apply", *tensors, *placement(camera, frame), sensor, True
-        )
+        photo: Tensor = _APPLY(*tensors, *placement(camera, frame), sensor, True)
         return photo
 
     @overload
@@ -184,8 +183,7 @@ class PPISP(PhasedModule):
         op = "isp.PPISP.loss"
         check_tensor(op, "rgb", rgb)
         check_comparison(op, target, mask, padding)
-        sensor = as_resolution(op, pixel_coords, resolution)
-        camera, frame = as_index(op, "camera_idx", camera_idx), as_index(op, "frame_idx", frame_idx)
+        camera, frame, sensor = as_view(op, camera_idx, frame_idx, pixel_coords, resolution)
         weight, weight_tensor = as_ssim_weight(op, ssim_weight, rgb)
         if _has_extra_channels(rgb, target):
             rgb = rgb[..., :3]
@@ -193,8 +191,9 @@ class PPISP(PhasedModule):
         weights: list[Tensor] = []
         if views != "none":
             weights, camera = controller_weights(self.controllers, camera)
-        loss, terms, image, *_ = call_directly(
-            "isp_camera_loss",
+        # torch.ops spends host time on each argument that it is given, so defaults are left out.
+        is_usual = weight_tensor is None and views != "novel"
+        results = _CAMERA_LOSS(
             *self._inputs_to_train(rgb, views),
             pixel_coords,
             *placement(camera, frame),
@@ -206,11 +205,13 @@ class PPISP(PhasedModule):
             weight,
             padding,
             self._regularizer_weights(),
-            False,
-            weight_tensor,
-            views == "novel",
+            *(() if is_usual else (False, weight_tensor, views == "novel")),
         )
-        return (loss, LossDetails(image, *terms.unbind())) if return_details else loss
+        loss: Tensor = results[0]
+        if not return_details:
+            return loss
+        _, terms, image, *_ = results
+        return loss, LossDetails(image, *terms.unbind())
 
     def get_regularization_loss(self) -> Tensor:
         tables = self._tables_to_regularize()
@@ -343,6 +344,7 @@ class PPISP(PhasedModule):
 
 def _has_extra_channels(rgb: Tensor, target: Tensor) -> bool:
     """Such as depth or alpha. An image with its channels first is left whole, to be refused."""
-    if rgb.dim() < 3 or rgb.shape[-1] <= 3 or target.shape[-1:] != (3,):
+    shape = rgb.shape
+    if len(shape) < 3 or shape[-1] <= 3 or target.shape[-1:] != (3,):
         return False
-    return rgb.shape[-3] > 4 or rgb.shape[-3:-1] == target.shape[-3:-1]
+    return shape[-3] > 4 or shape[-3:-1] == target.shape[-3:-1]

@@ -64,6 +64,8 @@ class PhasedModule(nn.Module):
     def _predicted_views(self, rgb: Tensor, sensor: Sequence[int], frame: Index) -> Views:
         if self._is_controller_phase() and self.training and _may_be_differentiated():
             return "all"
+        if isinstance(frame, int) and frame != -1:  # the usual step, with no further call
+            return "none"
         if is_on_host(frame):
             if not has_novel_view(frame):
                 return "none"

@@ -33,8 +33,10 @@ class LossDetails(NamedTuple):
 
 
 def check_comparison(op: str, target: object, mask: object, padding: object) -> None:
-    check_tensor(op, "target", target)
-    check_optional_tensor(op, "mask", mask)
+    if not isinstance(target, Tensor):
+        raise wrong_type(op, "target", target, "a tensor")
+    if mask is not None:
+        check_optional_tensor(op, "mask", mask)
     if not isinstance(padding, str):
         raise wrong_type(op, "padding", padding, '"same" or "valid"')
 

@@ -42,9 +42,13 @@ const Argument& Argument::is_single() const {
 }
 
 const Argument& Argument::needs_no_gradient() const {
-  TORCH_CHECK_VALUE(!tensor_.requires_grad() || !c10::GradMode::is_enabled(), label(),
+  TORCH_CHECK_VALUE(!is_differentiated(tensor_), label(),
                     " requires a gradient, which this operator does not give; detach it");
   return *this;
+}
+
+bool is_differentiated(const at::Tensor& tensor) {
+  return (tensor.requires_grad() && c10::GradMode::is_enabled()) || tensor._fw_grad(0).defined();
 }
 
 void check_saved(const char* op, const char* name, const at::Tensor& tensor,

@@ -43,6 +43,9 @@ class Argument {
   const at::Tensor& tensor_;
 };
 
+// Whether it requires a gradient now, or has a forward-mode tangent.
+bool is_differentiated(const at::Tensor& tensor);
+
 // For a float32 tensor that forward made for backward, which is an operator that anyone can call.
 void check_saved(const char* op, const char* name, const at::Tensor& tensor,
                  c10::SymIntArrayRef sizes, at::Device device);

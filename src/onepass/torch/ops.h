@@ -1,5 +1,7 @@
 // The operators, for libtorch programs. They go through torch's dispatcher, so they have gradients,
 // and behave as the Python functions of the same names: see docs/.
+//
+// An operator needs no entry here. It gets one when C++ programs are to call it.
 #pragma once
 
 #include <ATen/core/Tensor.h>

@@ -3,15 +3,13 @@
 #include <ATen/ExpandUtils.h>
 
 #include <tuple>
+#include <utility>
 #include <vector>
 
 #include "onepass/torch/checks.h"
 #include "onepass/torch/registration.h"
 
 namespace onepass::ops {
-
-using at::Tensor;
-using c10::SymInt;
 
 namespace {
 
@@ -105,26 +103,31 @@ isp::RowChoice IndexArgument::read(Call& call, int64_t rows, const Tensor& rgb) 
                                           : isp::RowChoice{rows, indices[0]};
 }
 
-Placement::Placement(const CameraOptions& options) {
-  std::tie(camera_idx, camera_indices) = number_or_tensor(options.camera_idx, int64_t{-1});
-  std::tie(frame_idx, frame_indices) = number_or_tensor(options.frame_idx, int64_t{-1});
+CameraArguments CameraArguments::of(const Tensor& rgb, CameraTables tables,
+                                    const CameraOptions& options) {
+  CameraArguments args{rgb, std::move(tables), options.pixel_coords};
+  std::tie(args.camera_idx, args.camera_indices) =
+      number_or_tensor(options.camera_idx, int64_t{-1});
+  std::tie(args.frame_idx, args.frame_indices) = number_or_tensor(options.frame_idx, int64_t{-1});
   if (options.resolution.has_value()) {
-    resolution.assign(options.resolution->begin(), options.resolution->end());
+    args.resolution.append(options.resolution->begin(), options.resolution->end());
   }
+  return args;
 }
 
-void CameraArguments::check_positions() const {
-  TORCH_CHECK_VALUE(
-      resolution.empty() || (resolution.size() == 2 && resolution[0] > 0 && resolution[1] > 0),
-      "onepass.", op, ": resolution is ", resolution, ", expected a positive (width, height)");
+void CameraArguments::check_positions(const char* op) const {
+  const c10::SymIntArrayRef sensor = resolution;
+  TORCH_CHECK_VALUE(sensor.empty() || (sensor.size() == 2 && sensor[0] > 0 && sensor[1] > 0),
+                    "onepass.", op, ": resolution is ", sensor,
+                    ", expected a positive (width, height)");
   if (rgb.dim() == 2) {
-    const bool has_camera = camera.tensor.has_value() || camera.number != -1;
+    const bool has_camera = camera_indices.has_value() || camera_idx != -1;
     TORCH_CHECK_VALUE(!has_camera || (pixel_coords.has_value() && !resolution.empty()), "onepass.",
                       op, ": rgb holds rays, of shape ", rgb.sym_sizes(),
                       ", so vignetting needs both pixel_coords and resolution");
   } else if (!pixel_coords.has_value() && !resolution.empty()) {
-    TORCH_CHECK_VALUE(resolution.equals({rgb.sym_size(-2), rgb.sym_size(-3)}), "onepass.", op,
-                      ": resolution is ", resolution, ", expected rgb's own (width, height), [",
+    TORCH_CHECK_VALUE(sensor.equals({rgb.sym_size(-2), rgb.sym_size(-3)}), "onepass.", op,
+                      ": resolution is ", sensor, ", expected rgb's own (width, height), [",
                       rgb.sym_size(-2), ", ", rgb.sym_size(-3),
                       "], with its channels last; a crop needs pixel_coords too");
   }
@@ -146,7 +149,7 @@ void CameraArguments::check_positions() const {
   }
 }
 
-void CameraArguments::check() const {
+void CameraArguments::check(const char* op) const {
   Argument(op, "rgb", rgb)
       .is_float()
       .has_shape(rgb.dim() >= 2 && rgb.dim() <= 4 && rgb.sym_size(-1) >= 3,
@@ -155,13 +158,13 @@ void CameraArguments::check() const {
   if (!pixel_coords.has_value() && resolution.empty()) {
     check_channels_are_last(op, rgb);
   }
-  check_tables(op, tables(), rgb, "rgb");
-  camera.check(rgb);
-  frame.check(rgb);
-  check_positions();
+  check_tables(op, tables, rgb, "rgb");
+  camera(op).check(rgb);
+  frame(op).check(rgb);
+  check_positions(op);
 }
 
-isp::ApplyInputs CameraArguments::read(Call& call) const {
+isp::ApplyInputs CameraArguments::read(const char* op, Call& call, bool has_neutral_frame) const {
   isp::ApplyInputs inputs;
   inputs.rgb = call.read_strided<4>(rgb);
   if (pixel_coords.has_value()) {
@@ -170,15 +173,15 @@ isp::ApplyInputs CameraArguments::read(Call& call) const {
   const bool is_own_size = resolution.empty();
   inputs.sensor_width = is_own_size ? inputs.rgb.sizes[2] : resolution[0].expect_int();
   inputs.sensor_height = is_own_size ? inputs.rgb.sizes[1] : resolution[1].expect_int();
-  inputs.tables = {call.read_floats(exposure), call.read_floats(vignetting),
-                   call.read_floats(color), call.read_floats(crf)};
-  inputs.camera = camera.read(call, crf.size(0), rgb);
-  inputs.frame = frame.read(call, exposure.size(0), rgb);
-  inputs.has_neutral_frame = neutral_frame;
+  inputs.tables = {call.read_floats(tables.exposure), call.read_floats(tables.vignetting),
+                   call.read_floats(tables.color), call.read_floats(tables.crf)};
+  inputs.camera = camera(op).read(call, tables.crf.size(0), rgb);
+  inputs.frame = frame(op).read(call, tables.exposure.size(0), rgb);
+  inputs.has_neutral_frame = has_neutral_frame;
   return inputs;
 }
 
-std::array<double, 6> as_weights(const RegularizerOptions& options) {
+NumberList<double> as_weights(const RegularizerOptions& options) {
   return {options.exposure_mean, options.vig_center, options.vig_channel,
           options.vig_non_pos,   options.color_mean, options.crf_channel};
 }
@@ -238,7 +241,7 @@ isp::PhotometricInputs TargetArguments::read(Call& call, const Tensor& image,
           weights};
 }
 
-bool parse_padding(const char* op, SchemaString padding) {
+bool parse_padding(const char* op, const std::string& padding) {
   TORCH_CHECK_VALUE(padding == "same" || padding == "valid", "onepass.", op, ": padding is \"",
                     padding, "\", expected \"same\" or \"valid\"");
   return padding == "same";

@@ -5,19 +5,43 @@
 
 #include <array>
 #include <optional>
+#include <string>
 
 #include "onepass/isp/apply.h"
 #include "onepass/isp/photometric.h"
 #include "onepass/isp/regularizer.h"
+#include "onepass/torch/fields.h"
 #include "onepass/torch/ops.h"
 #include "onepass/torch/ownership.h"
-#include "onepass/torch/schema_string.h"
 
 namespace onepass::ops {
 
 struct CameraTables {
-  const at::Tensor &exposure, &vignetting, &color, &crf;
+  ONEPASS_FIELDS((Tensor, exposure), (Tensor, vignetting), (Tensor, color), (Tensor, crf));
 };
+
+// Where a kernel writes the tables' gradients.
+struct TableResults {
+  Result exposure, vignetting, color, crf;
+
+  // One `result_like(table)` for each.
+  template <typename ResultLike>
+  static TableResults of(const CameraTables& tables, const ResultLike& result_like) {
+    return {result_like(tables.exposure), result_like(tables.vignetting), result_like(tables.color),
+            result_like(tables.crf)};
+  }
+
+  [[nodiscard]] isp::Tables<float> floats() const {
+    return {exposure.data<float>(), vignetting.data<float>(), color.data<float>(),
+            crf.data<float>()};
+  }
+  [[nodiscard]] CameraTables tensors() const {
+    return {exposure.tensor(), vignetting.tensor(), color.tensor(), crf.tensor()};
+  }
+};
+
+// Whether backward is to find the image's gradient, and whether the tables'.
+using ImageAndTables = std::array<bool, 2>;
 
 // `beside` is the argument whose device they must share.
 void check_tables(const char* op, const CameraTables& tables, const at::Tensor& beside,
@@ -25,6 +49,8 @@ void check_tables(const char* op, const CameraTables& tables, const at::Tensor& 
 
 // Refuses a shape such as [3, H, W], which would pass for a thin image with W channels.
 void check_channels_are_last(const char* op, const at::Tensor& rgb);
+
+inline SymInt count_images(const Tensor& rgb) { return rgb.dim() == 4 ? rgb.sym_size(0) : 1; }
 
 // The tensor, where there is one, replaces the number.
 struct IndexArgument {
@@ -39,57 +65,30 @@ struct IndexArgument {
   isp::RowChoice read(Call& call, int64_t rows, const at::Tensor& rgb) const;
 };
 
-#define ONEPASS_CAMERA_INPUTS                                                                \
-  "Tensor rgb, Tensor exposure, Tensor vignetting, Tensor color, Tensor crf, "               \
-  "Tensor? pixel_coords, Tensor? camera_indices, Tensor? frame_indices, SymInt camera_idx, " \
-  "SymInt frame_idx, SymInt[] resolution"
-
-// CameraOptions as that schema takes them.
-struct Placement {
-  std::optional<at::Tensor> camera_indices, frame_indices;
-  int64_t camera_idx = -1, frame_idx = -1;
-  c10::SymDimVector resolution;
-
-  explicit Placement(const CameraOptions& options);
-};
-
-// Those of isp.apply.
+// Those of isp.apply. `op` names the operator in errors.
 struct CameraArguments {
-  const char* op;
-  const at::Tensor &rgb, &exposure, &vignetting, &color, &crf;
-  const std::optional<at::Tensor>& pixel_coords;
-  IndexArgument camera, frame;
-  c10::SymIntArrayRef resolution;  // empty for the image's own
-  bool neutral_frame;
+  ONEPASS_FIELDS((Tensor, rgb), (CameraTables, tables), (OptionalTensor, pixel_coords),
+                 (OptionalTensor, camera_indices), (OptionalTensor, frame_indices),
+                 (SymInt, camera_idx), (SymInt, frame_idx),
+                 (NumberList<SymInt>, resolution));  // empty for the image's own
 
-  CameraArguments(const char* op, const at::Tensor& rgb, const at::Tensor& exposure,
-                  const at::Tensor& vignetting, const at::Tensor& color, const at::Tensor& crf,
-                  const std::optional<at::Tensor>& pixel_coords,
-                  const std::optional<at::Tensor>& camera_indices,
-                  const std::optional<at::Tensor>& frame_indices, const c10::SymInt& camera_idx,
-                  const c10::SymInt& frame_idx, c10::SymIntArrayRef resolution, bool neutral_frame)
-      : op(op),
-        rgb(rgb),
-        exposure(exposure),
-        vignetting(vignetting),
-        color(color),
-        crf(crf),
-        pixel_coords(pixel_coords),
-        camera{op, camera_indices, camera_idx, "camera_idx", "cameras"},
-        frame{op, frame_indices, frame_idx, "frame_idx", "frames"},
-        resolution(resolution),
-        neutral_frame(neutral_frame) {}
+  static CameraArguments of(const Tensor& rgb, CameraTables tables, const CameraOptions& options);
 
-  [[nodiscard]] CameraTables tables() const { return {exposure, vignetting, color, crf}; }
-  void check() const;
-  isp::ApplyInputs read(Call& call) const;
+  [[nodiscard]] IndexArgument camera(const char* op) const {
+    return {op, camera_indices, camera_idx, "camera_idx", "cameras"};
+  }
+  [[nodiscard]] IndexArgument frame(const char* op) const {
+    return {op, frame_indices, frame_idx, "frame_idx", "frames"};
+  }
+  void check(const char* op) const;
+  isp::ApplyInputs read(const char* op, Call& call, bool has_neutral_frame) const;
 
  private:
-  void check_positions() const;
+  void check_positions(const char* op) const;
 };
 
 // Weights are in the order of isp::RegularizerWeights.
-std::array<double, 6> as_weights(const RegularizerOptions& options);
+NumberList<double> as_weights(const RegularizerOptions& options);
 void check_regularizer_weights(const char* op, at::ArrayRef<double> weights);
 isp::RegularizerInputs read_regularizer(Call& call, const CameraTables& tables,
                                         at::ArrayRef<double> weights);
@@ -107,7 +106,7 @@ struct TargetArguments {
 };
 
 // Whether `padding` is "same".
-bool parse_padding(const char* op, SchemaString padding);
+bool parse_padding(const char* op, const std::string& padding);
 
 // The tensor, where there is one, replaces the number.
 struct SsimWeightArgument {

@@ -1,29 +1,53 @@
 // The controller's kernels with their checks, for an operator that runs it as one of its steps.
-// With no `camera_indices`, the first sixteen parameters serve every image.
 #pragma once
 
-#include <ATen/core/Tensor.h>
-
-#include <cstdint>
-#include <optional>
-#include <tuple>
 #include <vector>
+
+#include "onepass/torch/fields.h"
 
 namespace onepass::ops {
 
-// The exposures, the colours, and the activations that backward needs.
-std::tuple<at::Tensor, at::Tensor, at::Tensor> run_controller(
-    const at::Tensor& rgb, const std::optional<at::Tensor>& prior, at::TensorList parameters,
-    const std::optional<at::Tensor>& camera_indices, bool skips_untrained);
+// Sixteen parameters for each camera, and which camera took each image.
+struct Controllers {
+  ONEPASS_FIELDS((TensorList, parameters), (OptionalTensor, camera_indices), (SymInt, camera_idx),
+                 (bool, skips_untrained, false));
+};
 
-// Each image's gradient by its prior, and those of all the parameters in one tensor.
-std::tuple<at::Tensor, at::Tensor> run_controller_backward(
-    const at::Tensor& grad_exposure, const at::Tensor& grad_color, const at::Tensor& activations,
-    const at::Tensor& rgb, at::TensorList parameters,
-    const std::optional<at::Tensor>& camera_indices, bool skips_untrained);
+struct ControllerArguments {
+  ONEPASS_FIELDS((Tensor, rgb), (OptionalTensor, prior), (Controllers, controllers));
+};
 
-// Appends a view of that one tensor for each parameter.
-void append_controller_gradients(const at::Tensor& all_gradients, int64_t parameters,
-                                 std::vector<at::Tensor>& gradients);
+// With a row for each image.
+struct FrameValues {
+  ONEPASS_FIELDS((Tensor, exposure), (Tensor, color));
+};
+
+struct ControllerResults {
+  ONEPASS_FIELDS((FrameValues, predicted), (Tensor, activations));
+};
+
+struct ControllerSaved {
+  ONEPASS_FIELDS((Tensor, activations), (Tensor, rgb), (Controllers, controllers));
+};
+
+struct ControllerBackwardArguments {
+  ONEPASS_FIELDS((Tensor, grad_exposure), (Tensor, grad_color), (ControllerSaved, saved));
+};
+
+// The arguments that get gradients, or those gradients.
+struct ControllerTensors {
+  ONEPASS_FIELDS((Tensor, prior), (std::vector<Tensor>, parameters));
+};
+
+struct ControllerGradients {
+  // The prior's has a value for each image. Autograd sums them for a prior that the images share.
+  ONEPASS_FIELDS((Tensor, prior), (Tensor, all_parameters));
+
+  // With a view of `all_parameters` for each parameter.
+  [[nodiscard]] ControllerTensors by_tensor(TensorList parameters) const;
+};
+
+ControllerResults run_controller(const ControllerArguments& args);
+ControllerGradients run_controller_backward(const ControllerBackwardArguments& args);
 
 }  // namespace onepass::ops

@@ -1,9 +1,7 @@
 // The camera model's regulariser: checks, dispatch and autograd.
 #include "onepass/isp/regularizer.h"
 
-#include <array>
-#include <tuple>
-
+#include "onepass/torch/autograd_node.h"
 #include "onepass/torch/checks.h"
 #include "onepass/torch/isp/arguments.h"
 #include "onepass/torch/ops.h"
@@ -12,25 +10,26 @@
 
 namespace onepass::ops {
 namespace {
-
-using at::Tensor;
-using Weights = at::ArrayRef<double>;
+namespace regularizer_op {
 
 constexpr const char* kName = "isp.PPISP.get_regularization_loss";
 
-void check(const CameraTables& tables, Weights weights) {
-  check_tables(kName, tables, tables.exposure, "exposure");
-  check_regularizer_weights(kName, weights);
+struct Arguments {
+  ONEPASS_FIELDS((CameraTables, tables), (NumberList<double>, weights));
+};
+
+// Returns the tables' device.
+at::Device check(const Arguments& args) {
+  check_tables(kName, args.tables, args.tables.exposure, "exposure");
+  check_regularizer_weights(kName, args.weights);
+  return args.tables.exposure.device();
 }
 
-Tensor forward_kernel(const Tensor& exposure, const Tensor& vignetting, const Tensor& color,
-                      const Tensor& crf, Weights weights) {
-  const CameraTables tables{exposure, vignetting, color, crf};
-  check(tables, weights);
-  Call call(exposure.device());
+Tensor forward_kernel(const Arguments& args) {
+  Call call(check(args));
   const Result loss = call.result({}, at::kFloat);
   if (call.has_data()) {
-    const isp::RegularizerInputs inputs = read_regularizer(call, tables, weights);
+    const isp::RegularizerInputs inputs = read_regularizer(call, args.tables, args.weights);
     call.run([&](const auto& context) {
       isp::regularizer_forward(context, inputs, loss.data<float>());
     });
@@ -38,76 +37,62 @@ Tensor forward_kernel(const Tensor& exposure, const Tensor& vignetting, const Te
   return loss.tensor();
 }
 
-std::tuple<Tensor, Tensor, Tensor, Tensor> backward_kernel(const Tensor& grad_loss,
-                                                           const Tensor& exposure,
-                                                           const Tensor& vignetting,
-                                                           const Tensor& color, const Tensor& crf,
-                                                           Weights weights) {
-  const CameraTables tables{exposure, vignetting, color, crf};
-  check(tables, weights);
-  Argument(kName, "grad_loss", grad_loss)
-      .is_float()
-      .is_single()
-      .is_on(exposure.device(), "exposure");
-  Call call(exposure.device());
-  const auto like = [&](const Tensor& table) {
+struct BackwardArguments {
+  ONEPASS_FIELDS((Tensor, grad_loss), (Arguments, forward));
+};
+
+CameraTables backward_kernel(const BackwardArguments& args) {
+  const auto& [tables, weights] = args.forward;
+  const at::Device device = check(args.forward);
+  Argument(kName, "grad_loss", args.grad_loss).is_float().is_single().is_on(device, "exposure");
+  Call call(device);
+  const TableResults grads = TableResults::of(tables, [&](const Tensor& table) {
     return call.result(table.sym_sizes(), table.scalar_type());
-  };
-  const std::array grads{like(exposure), like(vignetting), like(color), like(crf)};
+  });
   if (call.has_data()) {
     const isp::RegularizerInputs inputs = read_regularizer(call, tables, weights);
-    const float* upstream = call.read_floats(grad_loss);
-    const isp::RegularizerGradients gradients{grads[0].elements(), grads[1].elements(),
-                                              grads[2].elements(), grads[3].elements()};
+    const float* upstream = call.read_floats(args.grad_loss);
+    const isp::RegularizerGradients gradients{grads.exposure.elements(),
+                                              grads.vignetting.elements(), grads.color.elements(),
+                                              grads.crf.elements()};
     call.run([&](const auto& context) {
       isp::regularizer_backward(context, inputs, upstream, gradients);
     });
   }
-  return {grads[0].tensor(), grads[1].tensor(), grads[2].tensor(), grads[3].tensor()};
+  return grads.tensors();
 }
 
-#define ONEPASS_REGULARIZER_INPUTS \
-  "Tensor exposure, Tensor vignetting, Tensor color, Tensor crf, float[] weights"
+constexpr Operator<forward_kernel> kForward("isp_regularizer");
+constexpr Operator<backward_kernel> kBackward("isp_regularizer_backward");
 
-constexpr Operator<forward_kernel> kForward("isp_regularizer",
-                                            "(" ONEPASS_REGULARIZER_INPUTS ") -> Tensor");
-constexpr Operator<backward_kernel> kBackward("isp_regularizer_backward",
-                                              "(Tensor grad_loss, " ONEPASS_REGULARIZER_INPUTS
-                                              ") -> (Tensor, Tensor, Tensor, Tensor)");
+struct Regularizer : Node<Regularizer> {
+  using Inputs = CameraTables;
+  using Outputs = Tensor;
+  using Saved = Arguments;
 
-struct Regularizer : torch::autograd::Function<Regularizer> {
-  static Tensor forward(AutogradContext* ctx, const Tensor& exposure, const Tensor& vignetting,
-                        const Tensor& color, const Tensor& crf, Weights weights) {
-    ctx->save_for_backward({exposure, vignetting, color, crf});
-    ctx->saved_data["weights"] = weights;
-    return kForward.below_autograd(exposure, vignetting, color, crf, weights);
-  }
-
-  static variable_list backward(AutogradContext* ctx, const variable_list& upstream) {
-    const variable_list saved = ctx->get_saved_variables();
-    variable_list grads(5);
-    std::tie(grads[0], grads[1], grads[2], grads[3]) =
-        kBackward.from_backward(upstream[0], saved[0], saved[1], saved[2], saved[3],
-                                ctx->saved_data["weights"].toDoubleVector());
-    return grads;
+  static Inputs gradients(const Saved& saved, const Tensor& upstream,
+                          const Needs<Inputs>& /*needs*/) {
+    return kBackward.from_backward({upstream, saved});
   }
 };
 
-Tensor autograd_kernel(const Tensor& exposure, const Tensor& vignetting, const Tensor& color,
-                       const Tensor& crf, Weights weights) {
-  return Regularizer::apply(exposure, vignetting, color, crf, weights);
+Tensor autograd_kernel(const Arguments& args) {
+  Tensor loss = kForward.below_autograd(args);
+  add_node<Regularizer>(args.tables, loss, args);
+  return loss;
 }
 
-}  // namespace
-
 TORCH_LIBRARY_FRAGMENT(onepass, library) {
-  kForward.define(library, autograd_kernel);
+  kForward.define<autograd_kernel>(library);
   kBackward.define_without_gradient(library);
 }
 
+}  // namespace regularizer_op
+}  // namespace
+
 Tensor isp_regularizer(const Tensor& exposure, const Tensor& vignetting, const Tensor& color,
                        const Tensor& crf, const RegularizerOptions& options) {
-  return kForward(exposure, vignetting, color, crf, as_weights(options));
+  return regularizer_op::kForward({{exposure, vignetting, color, crf}, as_weights(options)});
 }
 
 }  // namespace onepass::ops

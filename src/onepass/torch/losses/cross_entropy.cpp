@@ -4,8 +4,7 @@
 #include <ATen/SavedTensorHooks.h>
 #include <ATen/TensorSubclassLikeUtils.h>
 
-#include <tuple>
-
+#include "onepass/torch/autograd_node.h"
 #include "onepass/torch/checks.h"
 #include "onepass/torch/losses/number_gradient.h"
 #include "onepass/torch/losses/settings.h"
@@ -16,29 +15,38 @@
 
 namespace onepass::ops {
 namespace {
+namespace cross_entropy_op {
 
-using at::Tensor;
+struct Targets {
+  ONEPASS_FIELDS((Tensor, target), (OptionalTensor, weight), (OptionalTensor, numbers));
+};
 
-// The loss, the entropies, the shards' layout, and then the two tensors that backward needs.
-using Outputs = std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor>;
+struct Arguments {
+  ONEPASS_FIELDS((Tensor, input), (Targets, targets), (bool, inplace_backward),
+                 (LossSettings, settings));
+};
+
+// `layout` is that of the shards.
+struct Results {
+  ONEPASS_FIELDS((LossAndEntropies, outputs), (Tensor, layout), (LossSummaries, found));
+};
 
 const char* name_of(const LossSettings& settings) {
   return settings.logprobs ? "losses.token_logprobs" : "losses.cross_entropy";
 }
 
-LossArguments check(const Tensor& input, const Tensor& target, const OptionalTensor& weight,
-                    const OptionalTensor& numbers, const LossSettings& settings) {
+LossArguments check(const Tensor& input, const Targets& targets, const LossSettings& settings) {
   Argument(name_of(settings), "input", input)
       .is_float()
       .has_shape(input.dim() >= 1 && input.sym_size(-1) >= 1, "[..., classes], with 1 or more");
+  const auto& [target, weight, numbers] = targets;
   return {name_of(settings), settings, input, input.sym_size(-1), target, weight, numbers};
 }
 
-template <typename... Settings>
-Outputs forward_kernel(const Tensor& input, const Tensor& target, const OptionalTensor& weight,
-                       const OptionalTensor& numbers, bool /*inplace_backward*/, Settings... pack) {
-  LossSettings settings{std::move(pack)...};
-  const LossArguments args = check(input, target, weight, numbers, settings);
+Results forward_kernel(const Arguments& given) {
+  const Tensor& input = given.input;
+  LossSettings settings = given.settings;  // the shards may complete it
+  const LossArguments args = check(input, given.targets, settings);
   Call call(input.device());
   const Result loss = call.result(args.loss_shape(), at::kFloat);
   const Result entropies = call.result_if(settings.has_entropies(), args.token_shape(), at::kFloat);
@@ -65,80 +73,101 @@ Outputs forward_kernel(const Tensor& input, const Tensor& target, const Optional
           [&](const auto& context) { losses::cross_entropy_forward(context, inputs, outputs); });
     }
   }
-  return {loss.tensor(), entropies.tensor(), shards.layout(), summaries.tensor(),
-          normalizers.tensor()};
+  return {{loss.tensor(), entropies.tensor()},
+          shards.layout(),
+          {summaries.tensor(), normalizers.tensor()}};
 }
 
-#define ONEPASS_BACKWARD_SCHEMA                                                                   \
-  "Tensor grad_loss, Tensor? grad_entropy, Tensor summaries, Tensor normalizers, Tensor target, " \
-  "Tensor? weight, Tensor? numbers, " ONEPASS_LOSS_SCHEMA
+struct SavedLoss {
+  ONEPASS_FIELDS((LossSummaries, found), (Targets, targets), (LossSettings, settings));
+};
 
-// What a backward operator finds: the gradient of the logits, the same in their place, or that of
-// the numbers.
-enum class Finds : uint8_t { kLogits, kLogitsInPlace, kNumbers };
+struct BackwardArguments {
+  ONEPASS_FIELDS((Tensor, input), (LossUpstream, upstream), (SavedLoss, saved));
+};
 
-template <Finds kFinds, typename... Settings>
-std::conditional_t<kFinds == Finds::kLogitsInPlace, void, Tensor> backward_kernel(
-    const Tensor& input, const Tensor& grad_loss, const OptionalTensor& grad_entropy,
-    const Tensor& summaries, const Tensor& normalizers, const Tensor& target,
-    const OptionalTensor& weight, const OptionalTensor& numbers, Settings... pack) {
-  const LossSettings settings{std::move(pack)...};
-  const char* name = name_of(settings);
-  const LossArguments args = check(input, target, weight, numbers, settings);
-  args.check_for_backward(settings, grad_loss, grad_entropy);
-  check_saved(name, "summaries", summaries, args.summaries_shape(), input.device());
-  check_saved(name, "normalizers", normalizers, {kNormalizerFloats}, input.device());
+struct InPlaceArguments {
+  ONEPASS_FIELDS((Written<Tensor>, input), (LossUpstream, upstream), (SavedLoss, saved));
+};
 
-  Call call(input.device());
-  const auto run = [&](const auto& kernel) {
-    const losses::CrossEntropyInputs inputs{call.read_rows(input), args.read_labels(call), nullptr,
-                                            settings.first_class};
-    const losses::GradientInputs saved{call.read_floats<losses::RowSummary>(summaries),
-                                       call.read_floats<losses::Normalizers>(normalizers),
-                                       args.read_upstream(call, grad_loss, grad_entropy)};
+// What the three backward kernels share. They find the gradient of the logits, the same in their
+// place, and that of the numbers.
+class Backward {
+ public:
+  Backward(const Tensor& input, const LossUpstream& upstream, const SavedLoss& saved)
+      : input_(input),
+        upstream_(upstream),
+        saved_(saved),
+        args_(check(input, saved.targets, saved.settings)) {
+    args_.check_for_backward(saved.settings, upstream, saved.found);
+  }
+
+  // Calls `kernel(context, inputs, saved)`.
+  template <typename Kernel>
+  void run(Call& call, const Kernel& kernel) const {
+    const losses::CrossEntropyInputs inputs{call.read_rows(input_), args_.read_labels(call),
+                                            nullptr, saved_.settings.first_class};
+    const losses::GradientInputs saved = args_.read_for_backward(call, upstream_, saved_.found);
     call.run([&](const auto& context) { kernel(context, inputs, saved); });
-  };
-  [[maybe_unused]] const auto write_gradient = [&](const RowsView<void>& grad_logits) {
-    run([&](const auto& context, const auto& inputs, const auto& saved) {
+  }
+
+  void write_gradient(Call& call, const RowsView<void>& grad_logits) const {
+    run(call, [&](const auto& context, const auto& inputs, const auto& saved) {
       losses::cross_entropy_backward(context, inputs, saved, grad_logits);
     });
-  };
-  if constexpr (kFinds == Finds::kLogitsInPlace) {
-    if (call.has_data()) {
-      TORCH_CHECK_VALUE(has_writable_rows(input), "onepass.", name, ": input has strides ",
-                        input.strides(), ", expected separate rows of adjacent classes");
-      write_gradient(Call::write_rows(input));
-    }
-  } else if constexpr (kFinds == Finds::kLogits) {
-    const Result grad_logits = call.result(input.sym_sizes(), input.scalar_type());
-    if (call.has_data()) {
-      write_gradient(grad_logits.rows());
-    }
-    return grad_logits.tensor();
-  } else {
-    TORCH_CHECK_TYPE(numbers.has_value(), "onepass.", name, ": numbers is None, expected a tensor");
-    const Result gradient = call.result({kGivenNumbers}, at::kFloat);
-    if (call.has_data()) {
-      find_number_gradient(call, settings, *numbers, target.numel(), gradient, [&](auto* per_row) {
-        run([&](const auto& context, const auto& inputs, const auto& saved) {
-          losses::run_step(context, losses::AddNumberSlopes{inputs, saved, per_row});
-        });
-      });
-    }
-    return gradient.tensor();
+  }
+
+ private:
+  const Tensor& input_;
+  const LossUpstream& upstream_;
+  const SavedLoss& saved_;
+  LossArguments args_;
+};
+
+Tensor backward_kernel(const BackwardArguments& args) {
+  const Backward backward(args.input, args.upstream, args.saved);
+  Call call(args.input.device());
+  const Result grad_logits = call.result(args.input.sym_sizes(), args.input.scalar_type());
+  if (call.has_data()) {
+    backward.write_gradient(call, grad_logits.rows());
+  }
+  return grad_logits.tensor();
+}
+
+void in_place_kernel(const InPlaceArguments& args) {
+  const Backward backward(args.input, args.upstream, args.saved);
+  Call call(args.input.device());
+  if (call.has_data()) {
+    TORCH_CHECK_VALUE(has_writable_rows(args.input), "onepass.", name_of(args.saved.settings),
+                      ": input has strides ", args.input.strides(),
+                      ", expected separate rows of adjacent classes");
+    backward.write_gradient(call, Call::write_rows(args.input));
   }
 }
 
-constexpr Operator<forward_kernel<ONEPASS_LOSS_TYPES>> kForward(
-    "cross_entropy",
-    "(Tensor input, Tensor target, Tensor? weight, Tensor? numbers, "
-    "bool inplace_backward, " ONEPASS_LOSS_SCHEMA ") -> (Tensor, Tensor, Tensor, Tensor, Tensor)");
-constexpr Operator<backward_kernel<Finds::kLogits, ONEPASS_LOSS_TYPES>> kBackward(
-    "cross_entropy_backward", "(Tensor input, " ONEPASS_BACKWARD_SCHEMA ") -> Tensor");
-constexpr Operator<backward_kernel<Finds::kLogitsInPlace, ONEPASS_LOSS_TYPES>> kBackwardInPlace(
-    "cross_entropy_backward_", "(Tensor(a!) input, " ONEPASS_BACKWARD_SCHEMA ") -> ()");
-constexpr Operator<backward_kernel<Finds::kNumbers, ONEPASS_LOSS_TYPES>> kNumbersBackward(
-    "cross_entropy_numbers_backward", "(Tensor input, " ONEPASS_BACKWARD_SCHEMA ") -> Tensor");
+Tensor numbers_kernel(const BackwardArguments& args) {
+  const Backward backward(args.input, args.upstream, args.saved);
+  const auto& [found, targets, settings] = args.saved;
+  Call call(args.input.device());
+  TORCH_CHECK_TYPE(targets.numbers.has_value(), "onepass.", name_of(settings),
+                   ": numbers is None, expected a tensor");
+  const Result gradient = call.result({kGivenNumbers}, at::kFloat);
+  if (call.has_data()) {
+    const auto add_slopes = [&](losses::NumberSlopes* per_row) {
+      backward.run(call, [&](const auto& context, const auto& inputs, const auto& saved) {
+        losses::run_step(context, losses::AddNumberSlopes{inputs, saved, per_row});
+      });
+    };
+    find_number_gradient(call, settings, *targets.numbers, targets.target.numel(), gradient,
+                         add_slopes);
+  }
+  return gradient.tensor();
+}
+
+constexpr Operator<forward_kernel> kForward("cross_entropy");
+constexpr Operator<backward_kernel> kBackward("cross_entropy_backward");
+constexpr Operator<in_place_kernel> kBackwardInPlace("cross_entropy_backward_");
+constexpr Operator<numbers_kernel> kNumbersBackward("cross_entropy_numbers_backward");
 
 // Saved-tensor hooks, as in checkpointing, and traced graphs both skip the version check that would
 // catch another user of overwritten logits.
@@ -147,92 +176,89 @@ bool is_safe_to_overwrite(const Tensor& logits) {
          !at::isTensorSubclassLike(logits) && has_writable_rows(logits);
 }
 
-struct CrossEntropy : torch::autograd::Function<CrossEntropy> {
-  static constexpr size_t kInputs = 6;
+struct CrossEntropy : Node<CrossEntropy> {
+  struct Inputs {
+    ONEPASS_FIELDS((Tensor, logits), (Tensor, numbers));
+  };
+  using Outputs = LossAndEntropies;
+  struct Saved {
+    ONEPASS_FIELDS((Tensor, logits), (SavedLoss, loss), (bool, overwrites));
+  };
 
-  static variable_list forward(AutogradContext* ctx, const Tensor& input, const Tensor& target,
-                               const OptionalTensor& weight, const OptionalTensor& numbers,
-                               bool inplace_backward, const LossSettings& settings) {
-    auto [loss, entropies, layout, summaries, normalizers] =
-        settings.pass_to([](const auto&... args) { return kForward.below_autograd(args...); },
-                         input, target, weight, numbers, inplace_backward);
-    ctx->save_for_backward({input, summaries, normalizers, target, weight.value_or(Tensor()),
-                            numbers.value_or(Tensor())});
-    ctx->saved_data = {{"settings", settings.with_layout(layout).as_tuple()},
-                       {"overwrite", inplace_backward && is_safe_to_overwrite(input)}};
-    ctx->mark_non_differentiable(
-        {summaries, normalizers, settings.has_entropies() ? layout : entropies});
-    ctx->set_materialize_grads(false);
-    return {loss, entropies, layout, summaries, normalizers};
-  }
-
-  static variable_list backward(AutogradContext* ctx, const variable_list& upstream) {
-    const LossSettings settings = LossSettings::from(ctx->saved_data["settings"]);
-    const UpstreamTensors of(upstream[0], upstream[1], settings);
-    variable_list grads(kInputs);
-    if (!of.loss.defined()) {
-      return grads;
+  static Inputs gradients(const Saved& saved, const Outputs& of_outputs,
+                          const Needs<Inputs>& needs) {
+    const LossUpstream upstream = LossUpstream::of(of_outputs, saved.loss.settings);
+    Inputs found;
+    if (!upstream.grad_loss.defined()) {
+      return found;
     }
-    const variable_list saved = ctx->get_saved_variables();
-    const Tensor& logits = saved[0];
-    const auto call = [&](const auto& op) {
-      return settings.pass_to([&](const auto&... args) { return op.from_backward(args...); },
-                              logits, of.loss, of.entropy, saved[1], saved[2], saved[3],
-                              if_defined(saved[4]), if_defined(saved[5]));
-    };
     // First, since the logits may be overwritten next.
-    if (settings.learns_numbers) {
-      grads[3] = call(kNumbersBackward);
+    if (saved.loss.settings.learns_numbers) {
+      found.numbers = kNumbersBackward.from_backward({saved.logits, upstream, saved.loss});
     }
-    if (!ctx->needs_input_grad(0)) {
-      return grads;
+    if (!needs(&Inputs::logits)) {
+      return found;
     }
-    if (ctx->saved_data["overwrite"].toBool() && !c10::GradMode::is_enabled()) {
-      call(kBackwardInPlace);
-      grads[0] = logits.detach();
+    if (saved.overwrites && !c10::GradMode::is_enabled()) {
+      kBackwardInPlace.from_backward({saved.logits, upstream, saved.loss});
+      found.logits = saved.logits.detach();
     } else {
-      grads[0] = call(kBackward);
+      found.logits = kBackward.from_backward({saved.logits, upstream, saved.loss});
     }
-    return grads;
+    return found;
   }
 };
 
-template <typename... Settings>
-Outputs autograd_kernel(const Tensor& input, const Tensor& target, const OptionalTensor& weight,
-                        const OptionalTensor& numbers, bool inplace_backward, Settings... pack) {
-  const LossSettings settings{std::move(pack)...};
-  if (weight.has_value()) {
-    Argument(name_of(settings), "weight", *weight).needs_no_gradient();
+Results autograd_kernel(const Arguments& args) {
+  const auto& [input, targets, inplace_backward, settings] = args;
+  if (targets.weight.has_value()) {
+    Argument(name_of(settings), "weight", *targets.weight).needs_no_gradient();
   }
-  if (numbers.has_value() && !settings.learns_numbers) {
-    Argument(name_of(settings), "numbers", *numbers).needs_no_gradient();
+  if (targets.numbers.has_value() && !settings.learns_numbers) {
+    Argument(name_of(settings), "numbers", *targets.numbers).needs_no_gradient();
   }
-  const variable_list out =
-      CrossEntropy::apply(input, target, weight, numbers, inplace_backward, settings);
-  return {out[0], out[1], out[2], out[3], out[4]};
+  Results results;
+  {
+    // Under torch.func the call comes here again for the outer graph, where `numbers` may require
+    // a gradient after all. The error to raise is add_node's, which names the transform.
+    const at::NoGradGuard no_grad;
+    results = kForward.below_autograd(args);
+  }
+  add_node<CrossEntropy>({.logits = input, .numbers = targets.numbers.value_or(Tensor())},
+                         results.outputs,
+                         {.logits = input,
+                          .loss = {results.found, targets, settings.with_layout(results.layout)},
+                          .overwrites = inplace_backward && is_safe_to_overwrite(input)},
+                         UnusedOutput::kUndefined);
+  return results;
 }
 
-}  // namespace
-
 TORCH_LIBRARY_FRAGMENT(onepass, library) {
-  kForward.define(library, autograd_kernel<ONEPASS_LOSS_TYPES>);
+  kForward.define<autograd_kernel>(library);
   kBackward.define_without_gradient(library);
   kBackwardInPlace.define_without_gradient(library);
   kNumbersBackward.define_without_gradient(library);
 }
 
+}  // namespace cross_entropy_op
+}  // namespace
+
 Tensor cross_entropy(const Tensor& input, const Tensor& target,
                      const CrossEntropyOptions& options) {
-  return std::get<0>(LossSettings::of(options.loss)
-                         .pass_to(kForward, input, target, options.loss.weight, OptionalTensor(),
-                                  options.inplace_backward));
+  return cross_entropy_op::kForward({.input = input,
+                                     .targets = {target, options.loss.weight},
+                                     .inplace_backward = options.inplace_backward,
+                                     .settings = LossSettings::of(options.loss)})
+      .outputs.loss;
 }
 
 TokenLogprobs token_logprobs(const Tensor& input, const Tensor& target,
                              const LogprobOptions& options) {
-  const Outputs out = LossSettings::of(options).pass_to(kForward, input, target, OptionalTensor(),
-                                                        OptionalTensor(), false);
-  return {std::get<0>(out), options.return_entropy ? std::get<1>(out) : Tensor()};
+  const LossAndEntropies outputs =
+      cross_entropy_op::kForward(
+          {.input = input, .targets = {target}, .settings = LossSettings::of(options)})
+          .outputs;
+  return {outputs.loss, options.return_entropy ? outputs.entropies : Tensor()};
 }
 
 }  // namespace onepass::ops

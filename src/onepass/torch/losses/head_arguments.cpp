@@ -3,12 +3,8 @@
 #include <ATen/autocast_mode.h>
 
 #include "onepass/torch/checks.h"
-#include "onepass/torch/losses/head_rows.h"
 
 namespace onepass::ops {
-
-using at::Tensor;
-using c10::SymInt;
 
 LossArguments HeadArguments::check(const LossSettings& settings) const {
   const char* name = HeadArguments::name(settings);
@@ -62,7 +58,7 @@ at::ScalarType HeadArguments::precision(const LossSettings& settings) const {
   return is_autocast ? at::autocast::get_autocast_dtype(device) : input.scalar_type();
 }
 
-HeadRows HeadArguments::rows(const Tensor& count, const LossArguments& args) const {
+RowCount HeadArguments::rows(const Tensor& count, const LossArguments& args) const {
   Argument("count_rows", "count", count)
       .has_dtype({at::kLong}, "int64")
       .is_on(at::kCPU, "its result")

@@ -5,17 +5,16 @@
 
 #include <cstdint>
 
-#include "onepass/torch/losses/head_passes.h"
+#include "onepass/torch/fields.h"
+#include "onepass/torch/losses/head_rows.h"
 #include "onepass/torch/losses/settings.h"
 
 namespace onepass::ops {
 
 struct HeadArguments {
-  at::Tensor input, linear_weight;
-  OptionalTensor linear_bias;
-  at::Tensor target;
-  OptionalTensor weight, token_weight, normalizer, numbers;
-  int64_t shift;
+  ONEPASS_FIELDS((Tensor, input), (Tensor, linear_weight), (OptionalTensor, linear_bias),
+                 (Tensor, target), (OptionalTensor, weight), (OptionalTensor, token_weight),
+                 (OptionalTensor, normalizer), (OptionalTensor, numbers), (int64_t, shift));
 
   static const char* name(const LossSettings& settings) {
     return settings.logprobs ? "losses.linear_token_logprobs" : "losses.linear_cross_entropy";
@@ -25,7 +24,7 @@ struct HeadArguments {
   // The dtype of the products' operands and of the logits.
   [[nodiscard]] at::ScalarType precision(const LossSettings& settings) const;
   // `count` is the result of count_rows.
-  [[nodiscard]] HeadRows rows(const at::Tensor& count, const LossArguments& args) const;
+  [[nodiscard]] RowCount rows(const at::Tensor& count, const LossArguments& args) const;
   [[nodiscard]] losses::Labels read_labels(Call& call, const LossArguments& args) const;
 };
 

@@ -1,44 +1,37 @@
-// The linear loss's forward and backward, over tensors that have been checked and allocated.
+// A head's forward and backward, over tensors that have been checked and allocated. Each follows
+// the plan's strategy, and puts four parts together: the rows (head_rows.h), the storage that
+// forward keeps (head_storage.h), the walk over tiles (head_walk.h) and the caller's objective
+// (head_objective.h).
 #pragma once
 
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
+#include <string>
 
-#include "onepass/losses/cross_entropy.h"
+#include "onepass/losses/labels.h"
+#include "onepass/torch/losses/head_logits.h"
+#include "onepass/torch/losses/head_objective.h"
 #include "onepass/torch/losses/head_plan.h"
-#include "onepass/torch/losses/settings.h"
+#include "onepass/torch/losses/head_products.h"
+#include "onepass/torch/losses/head_rows.h"
 
 namespace onepass::ops {
 
-// Which positions of the input get a row of logits.
-struct HeadRows {
-  int64_t count;
-  bool is_packed;  // the kept tokens alone; otherwise every position, which then needs no copy
-};
-
 struct HeadInputs {
-  at::Tensor input, weight, bias;  // the bias may be undefined
-  losses::Labels labels;
-  HeadRows rows;
-  at::ScalarType precision;
+  LinearLayer layer;
+  losses::Labels labels;  // they say which tokens are kept
+  RowCount rows;
   Strategy strategy;
   int64_t room;
   at::Tensor kept;  // bytes that forward writes and backward reads
   Wanted planned;
+  std::string group;  // the process group whose ranks share the classes, or empty
 };
 
-// Contiguous, with matrices as [rows, hidden]. Those that are not wanted are undefined.
-struct HeadGradients {
-  at::Tensor input, weight, bias;
-  losses::NumberSlopes* number_slopes = nullptr;  // to add to, for each row; needs kKeepLogits
-};
+void head_forward(const HeadInputs& head, const ForwardObjective& objective);
 
-// Summarizes this rank's classes. `normalizers` is written unless the strategy is kKeepLogits.
-void head_forward(const HeadInputs& head, const LossSettings& settings,
-                  losses::RowSummary* summaries, losses::Normalizers* normalizers);
-
-void head_backward(const HeadInputs& head, const LossSettings& settings,
-                   const losses::GradientInputs& saved, const HeadGradients& gradients);
+void head_backward(const HeadInputs& head, BackwardObjective& objective,
+                   const HeadGradients& gradients);
 
 }  // namespace onepass::ops

@@ -62,6 +62,15 @@ void multiply(const at::Tensor& out, const at::Tensor& left, const at::Tensor& r
 void store_rows(const at::Tensor& gradient, const int64_t* positions, const at::Tensor& rows,
                 const float* scale);
 
+// Contiguous, with matrices as [rows, hidden]. Those that are not wanted are undefined.
+struct HeadGradients {
+  at::Tensor input, weight, bias;
+
+  [[nodiscard]] Wanted wanted() const {
+    return {input.defined(), weight.defined(), bias.defined()};
+  }
+};
+
 // A matrix of gradients as a sum of products. It is summed in float32, then scaled and rounded
 // once.
 class GradientSum {

@@ -9,11 +9,18 @@
 
 namespace onepass::ops {
 namespace {
+namespace count_rows_op {
 
-using at::Tensor;
+struct Arguments {
+  ONEPASS_FIELDS((Tensor, input), (Tensor, target), (OptionalTensor, token_weight),
+                 (int64_t, ignore_index), (int64_t, shift),
+                 // Tracing takes a result to be on the inputs' device, unless a keyword of this
+                 // name says otherwise.
+                 (Keyword<at::Device>, device, at::kCPU));
+};
 
-int64_t find_rows(Call& call, const Tensor& input, const Tensor& target,
-                  const OptionalTensor& token_weight, int64_t ignore_index, int64_t shift) {
+int64_t find_rows(Call& call, const Arguments& args) {
+  const auto& [input, target, token_weight, ignore_index, shift, device] = args;
   const int64_t positions = target.numel();
   if (positions == 0 || call.is_capturing()) {
     return positions == 0 ? 0 : kUnknownCount;
@@ -41,9 +48,8 @@ int64_t find_rows(Call& call, const Tensor& input, const Tensor& target,
   return kept == labels.tokens && largest.item<double>() <= kLargestHalf ? positions : kept;
 }
 
-// Tracing takes a result to be on the inputs' device, unless a keyword of this name says otherwise.
-Tensor count_kernel(const Tensor& input, const Tensor& target, const OptionalTensor& token_weight,
-                    int64_t ignore_index, int64_t shift, at::Device device) {
+Tensor kernel(const Arguments& args) {
+  const auto& [input, target, token_weight, ignore_index, shift, device] = args;
   const char* name = "count_rows";
   TORCH_CHECK_VALUE(device.is_cpu(), "onepass.", name, ": device is ", device, ", expected cpu");
   Argument(name, "target", target)
@@ -60,22 +66,29 @@ Tensor count_kernel(const Tensor& input, const Tensor& target, const OptionalTen
     return call.result({}, at::kLong).tensor();
   }
   const Result count = Call(device).result({}, at::kLong);
-  *count.data<int64_t>() = find_rows(call, input, target, token_weight, ignore_index, shift);
+  *count.data<int64_t>() = find_rows(call, args);
   return count.tensor();
 }
 
-constexpr Operator<count_kernel> kCount("count_rows",
-                                        "(Tensor input, Tensor target, Tensor? token_weight, "
-                                        "int ignore_index, int shift, *, Device device) -> Tensor",
-                                        Replay::kMissesHostValues);
-
-}  // namespace
+constexpr Operator<kernel> kCount("count_rows", Replay::kMissesHostValues);
 
 TORCH_LIBRARY_FRAGMENT(onepass, library) { kCount.define_without_gradient(library); }
 
+}  // namespace count_rows_op
+}  // namespace
+
 Tensor count_rows(const Tensor& input, const Tensor& target, const OptionalTensor& token_weight,
                   int64_t ignore_index, int64_t shift) {
-  return kCount(input.detach(), target, token_weight, ignore_index, shift, at::Device(at::kCPU));
+  return count_rows_op::kCount({input.detach(), target, token_weight, ignore_index, shift});
+}
+
+HeadRows::HeadRows(Call& call, const losses::Labels& labels, RowCount rows)
+    : rows_(rows),
+      tokens_(call.result({rows.count}, at::kLong)),
+      positions_(call.result({rows.count}, at::kLong)) {
+  const losses::AssignRows assign{labels, rows.count, rows.is_packed, tokens_.data<int64_t>(),
+                                  positions_.data<int64_t>()};
+  call.run([&](const auto& context) { losses::run_step(context, assign); });
 }
 
 }  // namespace onepass::ops

@@ -1,10 +1,13 @@
-// How many of the input's positions the linear loss multiplies by the head.
+// Which of the input's positions the linear loss multiplies by the head. Each becomes a *row*.
 #pragma once
 
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
 #include <optional>
+
+#include "onepass/losses/labels.h"
+#include "onepass/torch/ownership.h"
 
 namespace onepass::ops {
 
@@ -16,5 +19,29 @@ inline constexpr int64_t kUnknownCount = -1;
 at::Tensor count_rows(const at::Tensor& input, const at::Tensor& target,
                       const std::optional<at::Tensor>& token_weight, int64_t ignore_index,
                       int64_t shift);
+
+struct RowCount {
+  int64_t count;
+  bool is_packed;  // the kept tokens alone; otherwise every position, which then needs no copy
+};
+
+// Each row's token and its position in the input, on the device.
+class HeadRows {
+ public:
+  HeadRows(Call& call, const losses::Labels& labels, RowCount rows);
+
+  [[nodiscard]] int64_t count() const { return rows_.count; }
+  [[nodiscard]] bool is_packed() const { return rows_.is_packed; }
+  [[nodiscard]] const int64_t* tokens() const { return tokens_.data<int64_t>(); }
+  [[nodiscard]] const int64_t* positions() const { return positions_.data<int64_t>(); }
+  // Null where each row is at the position of its own number.
+  [[nodiscard]] const int64_t* packed_positions() const {
+    return is_packed() ? positions() : nullptr;
+  }
+
+ private:
+  RowCount rows_;
+  Result tokens_, positions_;
+};
 
 }  // namespace onepass::ops

@@ -3,8 +3,6 @@
 #include <ATen/ops/zeros_like.h>
 
 #include <cmath>
-#include <utility>
-#include <vector>
 
 #include "onepass/losses/tokens.h"
 #include "onepass/torch/checks.h"
@@ -54,7 +52,8 @@ LossSettings LossSettings::of(const TokenLossOptions& options) {
           .label_smoothing = options.label_smoothing,
           .z_loss = options.z_loss,
           .softcap = options.softcap,
-          .logit_scale = options.logit_scale};
+          .logit_scale = options.logit_scale,
+          .temperature = 1};
 }
 
 LossSettings LossSettings::of(const LogprobOptions& options) {
@@ -65,13 +64,6 @@ LossSettings LossSettings::of(const LogprobOptions& options) {
           .temperature = options.temperature,
           .logprobs = true,
           .detailed = options.return_entropy};
-}
-
-LossSettings LossSettings::from(const c10::IValue& saved) {
-  const std::vector<c10::IValue> items = saved.toTupleRef().elements().vec();
-  return [&]<size_t... kIndex>(std::index_sequence<kIndex...>) {
-    return LossSettings{items.at(kIndex).to<std::tuple_element_t<kIndex, Tuple>>()...};
-  }(std::make_index_sequence<std::tuple_size_v<Tuple>>{});
 }
 
 LossSettings LossSettings::with_layout(const at::Tensor& layout) const {
@@ -169,7 +161,8 @@ void LossArguments::check_class_weights(const c10::SymInt& classes) const {
 void LossArguments::check_host_values(const losses::Labels& labels) const {
   if (numbers_.has_value() && numbers_->is_cpu()) {
     const auto given = numbers_->accessor<const float, 1>();
-    check_options(op_, {.label_smoothing = given[0],
+    check_options(op_, {.reduction = "mean",
+                        .label_smoothing = given[0],
                         .z_loss = given[1],
                         .softcap = given[2],
                         .logit_scale = given[3],
@@ -184,32 +177,35 @@ void LossArguments::check_host_values(const losses::Labels& labels) const {
   }
 }
 
-void LossArguments::check_for_backward(const LossSettings& settings, const at::Tensor& grad_loss,
-                                       const OptionalTensor& grad_entropy) const {
+void LossArguments::check_for_backward(const LossSettings& settings, const LossUpstream& upstream,
+                                       const LossSummaries& found) const {
+  const at::Device device = target_.device();
   TORCH_CHECK_VALUE(!settings.lacks_layout(), "onepass.", op_,
                     ": classes is 0, expected the number that forward found");
-  check_saved(op_, "grad_loss", grad_loss, loss_shape(), target_.device());
-  if (grad_entropy.has_value()) {
-    check_saved(op_, "grad_entropy", *grad_entropy, token_shape_, target_.device());
+  check_saved(op_, "grad_loss", upstream.grad_loss, loss_shape(), device);
+  if (upstream.grad_entropy.has_value()) {
+    check_saved(op_, "grad_entropy", *upstream.grad_entropy, token_shape_, device);
   }
+  check_saved(op_, "summaries", found.summaries, summaries_shape(), device);
+  check_saved(op_, "normalizers", found.normalizers, {kNormalizerFloats}, device);
 }
 
-losses::Upstream LossArguments::read_upstream(Call& call, const at::Tensor& grad_loss,
-                                              const OptionalTensor& grad_entropy) const {
-  losses::Upstream upstream{call.read_strided<1>(grad_loss.reshape(-1))};
-  if (grad_entropy.has_value() && options_.is_detailed) {
-    upstream.entropy = call.read_strided<1>(grad_entropy->reshape(-1));
+losses::GradientInputs LossArguments::read_for_backward(Call& call, const LossUpstream& upstream,
+                                                        const LossSummaries& found) const {
+  losses::GradientInputs inputs{call.read_floats<losses::RowSummary>(found.summaries),
+                                call.read_floats<losses::Normalizers>(found.normalizers),
+                                {call.read_strided<1>(upstream.grad_loss.reshape(-1))}};
+  if (upstream.grad_entropy.has_value() && options_.is_detailed) {
+    inputs.upstream.entropy = call.read_strided<1>(upstream.grad_entropy->reshape(-1));
   }
-  return upstream;
+  return inputs;
 }
 
-UpstreamTensors::UpstreamTensors(at::Tensor grad_loss, const at::Tensor& grad_entropy,
-                                 const LossSettings& settings)
-    : loss(std::move(grad_loss)),
-      entropy(settings.has_entropies() ? if_defined(grad_entropy) : std::nullopt) {
-  if (!loss.defined() && entropy.has_value()) {
-    loss = at::zeros_like(*entropy);
-  }
+LossUpstream LossUpstream::of(const LossAndEntropies& given, const LossSettings& settings) {
+  const OptionalTensor of_entropy =
+      settings.has_entropies() ? if_defined(given.entropies) : std::nullopt;
+  const bool needs_zeros = !given.loss.defined() && of_entropy.has_value();
+  return {needs_zeros ? at::zeros_like(*of_entropy) : given.loss, of_entropy};
 }
 
 }  // namespace onepass::ops

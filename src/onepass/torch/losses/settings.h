@@ -6,58 +6,31 @@
 #include <cstdint>
 #include <optional>
 #include <string>
-#include <tuple>
 
 #include "onepass/losses/cross_entropy.h"
 #include "onepass/losses/numbers.h"
+#include "onepass/torch/fields.h"
 #include "onepass/torch/ops.h"
 #include "onepass/torch/ownership.h"
-#include "onepass/torch/registration.h"
-
-// A schema has no structs. So these end every loss's arguments, and its kernel takes them as a
-// pack and makes a LossSettings of it.
-#define ONEPASS_LOSS_SCHEMA                                                                \
-  "int ignore_index, str reduction, float label_smoothing, float z_loss, float? softcap, " \
-  "float logit_scale, float temperature, bool logprobs, bool detailed, "                   \
-  "bool learns_numbers, str group, int first_class, int classes"
-#define ONEPASS_LOSS_TYPES                                                                       \
-  int64_t, std::string, double, double, std::optional<double>, double, double, bool, bool, bool, \
-      std::string, int64_t, int64_t
 
 namespace onepass::ops {
 
+// These end the arguments of every loss.
 struct LossSettings {
-  using Tuple = std::tuple<ONEPASS_LOSS_TYPES>;
-
-  int64_t ignore_index = -100;
-  std::string reduction = "mean";
-  double label_smoothing = 0;
-  double z_loss = 0;
-  std::optional<double> softcap = std::nullopt;
-  double logit_scale = 1;
-  double temperature = 1;
-  bool logprobs = false;
-  bool detailed = false;        // entropies beside log-probabilities, or statistics beside a loss
-  bool learns_numbers = false;  // the `numbers` tensor gets a gradient
-  // The name of the process group whose ranks share the classes, if they are shared.
-  std::string group = {};  // NOLINT(readability-redundant-member-init): or GCC warns
-  int64_t first_class = 0;
-  int64_t classes = 0;  // of all shards, or 0 for the ranks to find out
+  ONEPASS_FIELDS((int64_t, ignore_index), (std::string, reduction), (double, label_smoothing),
+                 (double, z_loss), (std::optional<double>, softcap), (double, logit_scale),
+                 (double, temperature), (bool, logprobs),
+                 // Entropies beside log-probabilities, or statistics beside a loss.
+                 (bool, detailed),
+                 // The `numbers` tensor gets a gradient.
+                 (bool, learns_numbers),
+                 // The name of the process group whose ranks share the classes, if they are shared.
+                 (std::string, group), (int64_t, first_class),
+                 // Of all shards, or 0 for the ranks to find out.
+                 (int64_t, classes));
 
   static LossSettings of(const TokenLossOptions& options);
   static LossSettings of(const LogprobOptions& options);
-  static LossSettings from(const c10::IValue& saved);  // of as_tuple()
-
-  [[nodiscard]] Tuple as_tuple() const {
-    return {ignore_index, reduction, label_smoothing, z_loss, softcap,     logit_scale, temperature,
-            logprobs,     detailed,  learns_numbers,  group,  first_class, classes};
-  }
-  // Calls `function(leading..., each setting...)`.
-  template <typename Function, typename... Leading>
-  auto pass_to(const Function& function, const Leading&... leading) const {  // NOLINT: may be void
-    return std::apply([&](const auto&... settings) { return function(leading..., settings...); },
-                      as_tuple());
-  }
 
   [[nodiscard]] bool is_sharded() const { return !group.empty(); }
   [[nodiscard]] bool lacks_layout() const { return is_sharded() && classes == 0; }
@@ -65,6 +38,24 @@ struct LossSettings {
   [[nodiscard]] LossSettings with_layout(const at::Tensor& layout) const;
   [[nodiscard]] bool has_entropies() const { return detailed && logprobs; }
   [[nodiscard]] bool has_statistics() const { return detailed && !logprobs; }
+};
+
+// The results that take gradients. The entropies are empty unless the settings have them.
+struct LossAndEntropies {
+  ONEPASS_FIELDS((Tensor, loss), (Tensor, entropies));
+};
+
+// Their gradients, as a backward operator takes them.
+struct LossUpstream {
+  ONEPASS_FIELDS((Tensor, grad_loss), (OptionalTensor, grad_entropy));
+
+  // Autograd may have left either undefined. With neither, so is `grad_loss`.
+  static LossUpstream of(const LossAndEntropies& given, const LossSettings& settings);
+};
+
+// What forward leaves for backward: a RowSummary for each token, and the Normalizers.
+struct LossSummaries {
+  ONEPASS_FIELDS((Tensor, summaries), (Tensor, normalizers));
 };
 
 // A loss's targets, class weights and numbers, checked against the rest.
@@ -90,10 +81,11 @@ class LossArguments {
   void check_class_weights(const c10::SymInt& classes) const;
   // Raises for a target or a number on the CPU that is out of range.
   void check_host_values(const losses::Labels& labels) const;
-  [[nodiscard]] losses::Upstream read_upstream(Call& call, const at::Tensor& grad_loss,
-                                               const OptionalTensor& grad_entropy) const;
-  void check_for_backward(const LossSettings& settings, const at::Tensor& grad_loss,
-                          const OptionalTensor& grad_entropy) const;
+
+  void check_for_backward(const LossSettings& settings, const LossUpstream& upstream,
+                          const LossSummaries& found) const;
+  [[nodiscard]] losses::GradientInputs read_for_backward(Call& call, const LossUpstream& upstream,
+                                                         const LossSummaries& found) const;
 
  private:
   const char* op_;
@@ -108,14 +100,5 @@ class LossArguments {
 
 inline constexpr int64_t kGivenNumbers = sizeof(losses::GivenNumbers) / sizeof(float);
 inline constexpr int64_t kNormalizerFloats = sizeof(losses::Normalizers) / sizeof(float);
-
-// Both upstream gradients of a loss, when autograd has left either undefined.
-struct UpstreamTensors {
-  at::Tensor loss;
-  OptionalTensor entropy;
-
-  UpstreamTensors(at::Tensor grad_loss, const at::Tensor& grad_entropy,
-                  const LossSettings& settings);
-};
 
 }  // namespace onepass::ops

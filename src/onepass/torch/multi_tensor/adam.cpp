@@ -11,12 +11,23 @@
 
 namespace onepass::ops {
 namespace {
+namespace adam_op {
 
-using at::Tensor;
-using at::TensorList;
 using multi_tensor::Storage;
 
 constexpr const char* kName = "optim";
+
+using Lists = AdamLists<TensorList>;
+
+struct Arguments {
+  ONEPASS_FIELDS((Lists, tensors), (AdamOptions, options));
+};
+
+Lists borrow(const AdamTensors& tensors) {
+  Lists lists;
+  leaves_of(lists) = leaves_of(tensors);
+  return lists;
+}
 
 void check_length(TensorList params, const char* name, TensorList tensors) {
   TORCH_CHECK_VALUE(tensors.size() == params.size(), "onepass.", kName, ": there are ",
@@ -61,16 +72,15 @@ Storage storage_of(TensorList master_weights, bool rounds_at_random) {
 using States = c10::SmallVector<TensorList, multi_tensor::kMostStates>;
 
 // Checks every list, and returns those of the state that are in use.
-States checked_states(TensorList params, TensorList grads, TensorList steps, TensorList exp_avgs,
-                      TensorList exp_avg_sqs, TensorList max_exp_avg_sqs, TensorList master_weights,
-                      Storage storage) {
-  check_params(params, steps, storage);
-  check_like(params, "grads", grads, false);
+States checked_states(const Lists& lists, Storage storage) {
+  const TensorList params = lists.params;
+  check_params(params, lists.steps, storage);
+  check_like(params, "grads", lists.grads, false);
   States states;
-  for (const auto& [name, tensors] : {std::pair{"exp_avgs", exp_avgs},
-                                      {"exp_avg_sqs", exp_avg_sqs},
-                                      {"max_exp_avg_sqs", max_exp_avg_sqs},
-                                      {"master_weights", master_weights}}) {
+  for (const auto& [name, tensors] : {std::pair{"exp_avgs", lists.exp_avgs},
+                                      {"exp_avg_sqs", lists.exp_avg_sqs},
+                                      {"max_exp_avg_sqs", lists.max_exp_avg_sqs},
+                                      {"master_weights", lists.master_weights}}) {
     if (states.size() < 2 || !tensors.empty()) {
       check_like(params, name, tensors, storage == Storage::kMaster);
       states.push_back(tensors);
@@ -145,14 +155,11 @@ auto in_order_of(TensorList params, TensorList tensors, const View& view) {
   return views;
 }
 
-template <typename... Options>
-void kernel(TensorList params, TensorList grads, TensorList steps, TensorList exp_avgs,
-            TensorList exp_avg_sqs, TensorList max_exp_avg_sqs, TensorList master_weights,
-            Options... pack) {
-  const AdamOptions options{pack...};
-  const Storage storage = storage_of(master_weights, options.rounding_seed.has_value());
-  const States states = checked_states(params, grads, steps, exp_avgs, exp_avg_sqs, max_exp_avg_sqs,
-                                       master_weights, storage);
+void kernel(const Arguments& args) {
+  const auto& [tensors, options] = args;
+  const TensorList params = tensors.params;
+  const Storage storage = storage_of(tensors.master_weights, options.rounding_seed.has_value());
+  const States states = checked_states(tensors, storage);
   if (params.empty()) {
     return;
   }
@@ -167,10 +174,10 @@ void kernel(TensorList params, TensorList grads, TensorList steps, TensorList ex
   const auto write = [&](const Tensor& tensor) {
     return call.write_flat(tensor, Order::kRowMajor);
   };
-  const auto settings = read_settings(call, options, !max_exp_avg_sqs.empty(), storage);
-  const auto gradients = in_order_of(params, grads, read);
+  const auto settings = read_settings(call, options, !tensors.max_exp_avg_sqs.empty(), storage);
+  const auto gradients = in_order_of(params, tensors.grads, read);
   const auto parameters = in_order_of(params, params, write);
-  const auto counts = write_list(call, steps);
+  const auto counts = write_list(call, tensors.steps);
   multi_tensor::UpdateLists lists{parameters, gradients, counts, {}};
   std::array<std::vector<FlatView<void>>, multi_tensor::kMostStates> state_views;
   for (size_t state = 0; state < states.size(); ++state) {
@@ -179,54 +186,32 @@ void kernel(TensorList params, TensorList grads, TensorList steps, TensorList ex
   call.run([&](const auto& context) { multi_tensor::update(context, lists, settings); });
 }
 
-#define ONEPASS_ADAM_OPTIONS                                                      \
-  double, const OptionalTensor&, double, double, double, double, bool, bool,      \
-      std::optional<int64_t>, const OptionalTensor&, std::optional<double>, bool, \
-      const OptionalTensor&, const OptionalTensor&, const OptionalTensor&
-
-constexpr Operator<kernel<ONEPASS_ADAM_OPTIONS>> kAdam(
-    "adam_",
-    "(Tensor(a!)[] params, Tensor[] grads, Tensor(b!)[] steps, Tensor(c!)[] exp_avgs, "
-    "Tensor(d!)[] exp_avg_sqs, Tensor(e!)[] max_exp_avg_sqs, Tensor(f!)[] master_weights, "
-    "float lr, Tensor? device_lr, float beta1, float beta2, float eps, float weight_decay=0., "
-    "bool decoupled_weight_decay=False, bool maximize=False, int? rounding_seed=None, "
-    "Tensor? grad_norm=None, float? max_grad_norm=None, bool skip_nonfinite=False, "
-    "Tensor? grad_scale=None, Tensor? found_inf=None, Tensor(g!)? skipped_steps=None) -> ()");
+constexpr Operator<kernel> kAdam("adam_");
 
 // An optimiser's step is no part of any graph, whatever the gradient mode.
-template <typename... Options>
-void autograd_kernel(TensorList params, TensorList grads, TensorList steps, TensorList exp_avgs,
-                     TensorList exp_avg_sqs, TensorList max_exp_avg_sqs, TensorList master_weights,
-                     Options... options) {
+void autograd_kernel(const Arguments& args) {
   const at::NoGradGuard no_grad;
-  kAdam.below_autograd(params, grads, steps, exp_avgs, exp_avg_sqs, max_exp_avg_sqs, master_weights,
-                       options...);
+  kAdam.below_autograd(args);
   // The kernel may see views or a tracer's stand-ins, and autograd must hear of these.
-  for (const TensorList written :
-       {params, steps, exp_avgs, exp_avg_sqs, max_exp_avg_sqs, master_weights}) {
+  const Lists& lists = args.tensors;
+  for (const TensorList written : {lists.params, lists.steps, lists.exp_avgs, lists.exp_avg_sqs,
+                                   lists.max_exp_avg_sqs, lists.master_weights}) {
     std::ranges::for_each(written, declare_write);
   }
 }
 
+TORCH_LIBRARY_FRAGMENT(onepass, library) { kAdam.define<autograd_kernel>(library); }
+
+}  // namespace adam_op
 }  // namespace
 
-TORCH_LIBRARY_FRAGMENT(onepass, library) {
-  kAdam.define(library, autograd_kernel<ONEPASS_ADAM_OPTIONS>);
-}
-
 void check_adam(const AdamTensors& tensors, bool rounds_at_random) {
-  checked_states(tensors.params, tensors.grads, tensors.steps, tensors.exp_avgs,
-                 tensors.exp_avg_sqs, tensors.max_exp_avg_sqs, tensors.master_weights,
-                 storage_of(tensors.master_weights, rounds_at_random));
+  adam_op::checked_states(adam_op::borrow(tensors),
+                          adam_op::storage_of(tensors.master_weights, rounds_at_random));
 }
 
 void adam_(const AdamTensors& tensors, const AdamOptions& options) {
-  autograd_kernel<ONEPASS_ADAM_OPTIONS>(
-      tensors.params, tensors.grads, tensors.steps, tensors.exp_avgs, tensors.exp_avg_sqs,
-      tensors.max_exp_avg_sqs, tensors.master_weights, options.lr, options.device_lr, options.beta1,
-      options.beta2, options.eps, options.weight_decay, options.decoupled_weight_decay,
-      options.maximize, options.rounding_seed, options.grad_norm, options.max_grad_norm,
-      options.skip_nonfinite, options.grad_scale, options.found_inf, options.skipped_steps);
+  adam_op::autograd_kernel({adam_op::borrow(tensors), options});
 }
 
 }  // namespace onepass::ops

@@ -1,34 +1,43 @@
 // The operators behind onepass.optim, for its binding. They are not part of the public C++ API.
 #pragma once
 
-#include <ATen/core/Tensor.h>
-
 #include <cstdint>
 #include <optional>
 #include <vector>
 
+#include "onepass/torch/fields.h"
+
 namespace onepass::ops {
 
 // The 2-norm or the max norm of all the elements, in float32 and with no gradient.
-at::Tensor total_norm(at::TensorList tensors, bool is_max);
+Tensor total_norm(TensorList tensors, bool is_max);
 
-struct AdamTensors {
-  std::vector<at::Tensor> params, grads, steps, exp_avgs, exp_avg_sqs;
-  std::vector<at::Tensor> max_exp_avg_sqs;  // none without AMSGrad
-  std::vector<at::Tensor> master_weights;   // or none; with them, the moments are float32
+// The operator borrows the lists that its binding owns.
+template <typename List>
+struct AdamLists {
+  ONEPASS_FIELDS((Written<List>, params), (List, grads), (Written<List>, steps),
+                 (Written<List>, exp_avgs), (Written<List>, exp_avg_sqs),
+                 (Written<List>, max_exp_avg_sqs),  // none without AMSGrad
+                 (Written<List>, master_weights));  // or none; with them, the moments are float32
 };
+using AdamTensors = AdamLists<std::vector<Tensor>>;
 
+// `device_lr` multiplies `lr`.
 struct AdamOptions {
-  double lr;
-  std::optional<at::Tensor> device_lr;  // multiplies lr
-  double beta1, beta2, eps, weight_decay;
-  bool decoupled_weight_decay, maximize;
-  std::optional<int64_t> rounding_seed;  // turns stochastic rounding on
-  std::optional<at::Tensor> grad_norm;   // which the next two need
-  std::optional<double> max_grad_norm;
-  bool skip_nonfinite;
-  std::optional<at::Tensor> grad_scale, found_inf;  // a GradScaler's
-  std::optional<at::Tensor> skipped_steps;          // an int64 count, which a skipped step advances
+  ONEPASS_FIELDS((double, lr), (OptionalTensor, device_lr), (double, beta1), (double, beta2),
+                 (double, eps), (double, weight_decay, 0), (bool, decoupled_weight_decay, false),
+                 (bool, maximize, false),
+                 // It turns stochastic rounding on.
+                 (std::optional<int64_t>, rounding_seed, std::nullopt),
+                 // Clipping and skipping need the norm.
+                 (OptionalTensor, grad_norm, std::nullopt),
+                 (std::optional<double>, max_grad_norm, std::nullopt),
+                 (bool, skip_nonfinite, false),
+                 // A GradScaler's.
+                 (OptionalTensor, grad_scale, std::nullopt),
+                 (OptionalTensor, found_inf, std::nullopt),
+                 // An int64 count, which a skipped step advances.
+                 (Written<OptionalTensor>, skipped_steps, std::nullopt));
 };
 
 // Raises for tensors that adam_ would refuse, other than for overlapping.

@@ -4,20 +4,31 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <vector>
 
 #include "onepass/multi_tensor/kernels.h"
+#include "onepass/torch/autograd_node.h"
 #include "onepass/torch/multi_tensor/tensor_list.h"
 #include "onepass/torch/ops.h"
 #include "onepass/torch/registration.h"
 
 namespace onepass::ops {
 namespace {
-
-using at::Tensor;
+namespace scale_op {
 
 constexpr const char* kName = "multi_tensor.scale_";
 
-at::Device check(const char* op, at::TensorList tensors, const OptionalTensor& factor,
+// The product of a number and, if there is one, a tensor.
+struct Multiplier {
+  ONEPASS_FIELDS((double, constant), (OptionalTensor, factor));
+};
+
+struct Arguments {
+  ONEPASS_FIELDS((Written<TensorList>, tensors), (Multiplier, by),
+                 (Written<OptionalTensor>, found_inf));
+};
+
+at::Device check(const char* op, TensorList tensors, const OptionalTensor& factor,
                  const OptionalTensor& found_inf) {
   const at::Device device = check_list(op, tensors, found_inf);
   if (factor.has_value()) {
@@ -31,8 +42,9 @@ at::Device check(const char* op, at::TensorList tensors, const OptionalTensor& f
   return device;
 }
 
-multi_tensor::Factor read_factor(Call& call, double constant, const OptionalTensor& factor,
-                                 at::TensorList tensors) {
+multi_tensor::Factor read_factor(Call& call, const Multiplier& by, TensorList tensors) {
+  const double constant = by.constant;
+  const OptionalTensor& factor = by.factor;
   if (!factor.has_value()) {
     return {static_cast<float>(constant)};
   }
@@ -47,61 +59,60 @@ multi_tensor::Factor read_factor(Call& call, double constant, const OptionalTens
   return {static_cast<float>(constant), call.read_strided<1>(value.reshape(1))};
 }
 
-void kernel(at::TensorList tensors, double constant, const OptionalTensor& factor,
-            const OptionalTensor& found_inf) {
-  Call call(check(kName, tensors, factor, found_inf));
+void kernel(const Arguments& args) {
+  const auto& [tensors, by, found_inf] = args;
+  Call call(check(kName, tensors, by.factor, found_inf));
   if (!call.has_data() || tensors.empty()) {
     return;
   }
   check_no_overlap(kName, "tensors", tensors);
-  const multi_tensor::Factor product = read_factor(call, constant, factor, tensors);
+  const multi_tensor::Factor product = read_factor(call, by, tensors);
   const multi_tensor::Flag flag = write_flag(found_inf);
   const auto views = write_list(call, tensors);
   call.run([&](const auto& context) { multi_tensor::scale(context, views, product, flag); });
 }
 
-constexpr Operator<kernel> kScale(
-    "scale_",
-    "(Tensor(a!)[] tensors, float constant, Tensor? factor, Tensor(b!)? found_inf) -> ()");
+constexpr Operator<kernel> kScale("scale_");
 
-// Out of place, because mark_dirty refuses views and breaks under torch.compile.
-struct Scaled : torch::autograd::Function<Scaled> {
-  static Tensor forward(AutogradContext* ctx, const Tensor& tensor, double constant,
-                        const OptionalTensor& factor, const OptionalTensor& found_inf) {
-    ctx->save_for_backward({factor.value_or(Tensor())});
-    ctx->saved_data["constant"] = constant;
-    Tensor scaled = tensor.clone();
-    kScale.below_autograd(scaled, constant, factor, found_inf);
+struct Scaled : Node<Scaled> {
+  using Inputs = Tensor;
+  using Outputs = Tensor;
+  using Saved = Multiplier;
+
+  static Tensor gradients(const Saved& by, const Tensor& upstream, const Needs<Inputs>& /*needs*/) {
+    Tensor scaled = upstream.clone();
+    kScale({scaled, by});
     return scaled;
-  }
-
-  static variable_list backward(AutogradContext* ctx, const variable_list& upstream) {
-    const Tensor scaled = upstream[0].clone();
-    kScale(scaled, ctx->saved_data["constant"].toDouble(),
-           if_defined(ctx->get_saved_variables()[0]), std::nullopt);
-    return {scaled, {}, {}, {}};
   }
 };
 
-void autograd_kernel(at::TensorList tensors, double constant, const OptionalTensor& factor,
-                     const OptionalTensor& found_inf) {
-  if (factor.has_value()) {
-    Argument(kName, "factor", *factor).needs_no_gradient();
+// Out of place, because mark_dirty refuses views and breaks under torch.compile.
+Tensor scaled_copy(const Tensor& tensor, const Arguments& args) {
+  Tensor scaled = tensor.detach().clone();
+  kScale.below_autograd({scaled, args.by, args.found_inf});
+  add_node<Scaled>(tensor, scaled, args.by);
+  return scaled;
+}
+
+void autograd_kernel(const Arguments& args) {
+  const auto& [tensors, by, found_inf] = args;
+  if (by.factor.has_value()) {
+    Argument(kName, "factor", *by.factor).needs_no_gradient();
   }
   if (std::ranges::none_of(tensors, is_differentiated)) {
-    kScale.below_autograd(tensors, constant, factor, found_inf);
+    kScale.below_autograd(args);
     // Under tracing the kernel sees stand-ins, and autograd must hear of these.
     std::ranges::for_each(tensors, declare_write);
     return;
   }
-  check(kName, tensors, factor, found_inf);
+  check(kName, tensors, by.factor, found_inf);
   if (!at::areAnyTensorSubclassLike(tensors)) {  // traced tensors have no addresses
     check_no_overlap(kName, "tensors", tensors);
   }
-  variable_list scaled;
+  std::vector<Tensor> scaled;
   for (const Tensor& tensor : tensors) {
     torch::autograd::check_inplace(tensor, tensor.requires_grad());
-    scaled.push_back(Scaled::apply(tensor, constant, factor, found_inf));
+    scaled.push_back(scaled_copy(tensor, args));
   }
   for (size_t index = 0; index < tensors.size(); ++index) {
     tensors[index].copy_(scaled[index]);
@@ -109,10 +120,15 @@ void autograd_kernel(at::TensorList tensors, double constant, const OptionalTens
 }
 
 // Shapes may differ, as between a weight and its part of a flat buffer.
-void into_kernel(at::TensorList targets, at::TensorList sources, double constant,
-                 const OptionalTensor& factor, const OptionalTensor& found_inf) {
+struct IntoArguments {
+  ONEPASS_FIELDS((Written<TensorList>, targets), (TensorList, sources), (Multiplier, by),
+                 (Written<OptionalTensor>, found_inf));
+};
+
+void into_kernel(const IntoArguments& args) {
   constexpr const char* kOp = "integrations.megatron";
-  const at::Device device = check(kOp, sources, factor, found_inf);
+  const auto& [targets, sources, by, found_inf] = args;
+  const at::Device device = check(kOp, sources, by.factor, found_inf);
   TORCH_CHECK_VALUE(targets.size() == sources.size(), "onepass.", kOp, ": there are ",
                     targets.size(), " targets, expected one for each of ", sources.size(),
                     " tensors");
@@ -128,37 +144,34 @@ void into_kernel(at::TensorList targets, at::TensorList sources, double constant
     return;
   }
   check_no_overlap(kOp, "targets", targets, sources);
-  const multi_tensor::Factor product = read_factor(call, constant, factor, targets);
+  const multi_tensor::Factor product = read_factor(call, by, targets);
   const multi_tensor::Flag flag = write_flag(found_inf);
   const auto from = read_list(call, sources, Order::kRowMajor);
   const auto to = write_list(call, targets, Order::kRowMajor, OldValues::kReplaced);
   call.run([&](const auto& context) { multi_tensor::scale(context, from, to, product, flag); });
 }
 
-constexpr Operator<into_kernel> kScaleInto(
-    "scale_into_",
-    "(Tensor(a!)[] targets, Tensor[] sources, float constant, Tensor? factor, "
-    "Tensor(b!)? found_inf) -> ()");
+constexpr Operator<into_kernel> kScaleInto("scale_into_");
 
 // An optimiser's copies are no part of any graph, whatever the gradient mode.
-void into_autograd_kernel(at::TensorList targets, at::TensorList sources, double constant,
-                          const OptionalTensor& factor, const OptionalTensor& found_inf) {
+void into_autograd_kernel(const IntoArguments& args) {
   const at::NoGradGuard no_grad;
-  kScaleInto.below_autograd(targets, sources, constant, factor, found_inf);
-  std::ranges::for_each(targets, declare_write);
+  kScaleInto.below_autograd(args);
+  std::ranges::for_each(args.targets, declare_write);
 }
-
-}  // namespace
 
 TORCH_LIBRARY_FRAGMENT(onepass, library) {
-  kScale.define(library, autograd_kernel);
-  kScaleInto.define(library, into_autograd_kernel);
+  kScale.define<autograd_kernel>(library);
+  kScaleInto.define<into_autograd_kernel>(library);
 }
 
-void scale_(at::TensorList tensors, const std::variant<double, Tensor>& factor,
+}  // namespace scale_op
+}  // namespace
+
+void scale_(TensorList tensors, const std::variant<double, Tensor>& factor,
             const MultiTensorOptions& options) {
   const auto [constant, tensor] = number_or_tensor(factor, 1.0);
-  kScale(tensors, constant, tensor, options.found_inf);
+  scale_op::kScale({tensors, {constant, tensor}, options.found_inf});
 }
 
 }  // namespace onepass::ops

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
-#include <c10/core/GradMode.h>
 
 #include <optional>
 #include <vector>
@@ -61,11 +60,6 @@ inline multi_tensor::Flag write_flag(const std::optional<at::Tensor>& found_inf)
     return {};
   }
   return {Call::write_single(*found_inf), found_inf->scalar_type() == at::kFloat};
-}
-
-// Forward-mode tangents count too: they must reach the autograd function, which refuses them.
-inline bool is_differentiated(const at::Tensor& tensor) {
-  return (tensor.requires_grad() && c10::GradMode::is_enabled()) || tensor._fw_grad(0).defined();
 }
 
 }  // namespace onepass::ops

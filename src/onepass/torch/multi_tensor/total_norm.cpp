@@ -6,14 +6,19 @@
 
 namespace onepass::ops {
 namespace {
+namespace total_norm_op {
 
-at::Tensor kernel(at::TensorList tensors, bool is_max) {
-  Call call(check_list("optim", tensors, std::nullopt));
+struct Arguments {
+  ONEPASS_FIELDS((TensorList, tensors), (bool, is_max));
+};
+
+Tensor kernel(const Arguments& args) {
+  Call call(check_list("optim", args.tensors, std::nullopt));
   const Result total = call.result({}, at::kFloat);
   if (call.has_data()) {
-    const auto views = read_list(call, tensors);
+    const auto views = read_list(call, args.tensors);
     call.run([&](const auto& context) {
-      if (is_max) {
+      if (args.is_max) {
         multi_tensor::max_norm(context, views, total.data<float>());
       } else {
         multi_tensor::l2_norm(context, views, {total.data<float>(), nullptr}, {});
@@ -23,15 +28,20 @@ at::Tensor kernel(at::TensorList tensors, bool is_max) {
   return total.tensor();
 }
 
-constexpr Operator<kernel> kTotalNorm("total_norm", "(Tensor[] tensors, bool is_max) -> Tensor");
+constexpr Operator<kernel> kTotalNorm("total_norm");
 
+Tensor autograd_kernel(const Arguments& args) {
+  const at::NoGradGuard no_grad;
+  return kTotalNorm.below_autograd(args);
+}
+
+TORCH_LIBRARY_FRAGMENT(onepass, library) { kTotalNorm.define<autograd_kernel>(library); }
+
+}  // namespace total_norm_op
 }  // namespace
 
-TORCH_LIBRARY_FRAGMENT(onepass, library) { kTotalNorm.define(library, total_norm); }
-
-at::Tensor total_norm(at::TensorList tensors, bool is_max) {
-  const at::NoGradGuard no_grad;
-  return kTotalNorm.below_autograd(tensors, is_max);
+Tensor total_norm(TensorList tensors, bool is_max) {
+  return total_norm_op::autograd_kernel({tensors, is_max});
 }
 
 }  // namespace onepass::ops

@@ -1,0 +1,41 @@
+#include "onepass/torch/losses/head_logits.h"
+
+namespace onepass::ops {
+
+LinearLayer LinearLayer::for_products() const {
+  return {input, weight,
+          bias.defined() ? bias.to(precision).clone(at::MemoryFormat::Contiguous) : at::Tensor(),
+          precision};
+}
+
+std::vector<Range> product_parts(Range classes, at::ScalarType precision) {
+  const int64_t odd = at::elementSize(precision) == 2 ? classes.size % 8 : 0;
+  if (odd == 0 || odd == classes.size) {
+    return {classes};
+  }
+  return {{classes.start, classes.size - odd}, {classes.end() - odd, odd}};
+}
+
+LogitProduct::LogitProduct(const LinearLayer& layer, const HeadRows& rows,
+                           int64_t max_scratch_bytes)
+    : input_(layer.input,
+             rows.is_packed() || as_matrix(layer.input).dim() != 2 ? rows.positions() : nullptr,
+             layer.precision),
+      weight_(layer.weight, nullptr, layer.precision),
+      bias_(layer.bias),
+      precision_(layer.precision),
+      tokens_(rows.tokens()),
+      max_scratch_bytes_(max_scratch_bytes) {}
+
+void LogitProduct::store(Tile tile, const at::Tensor& logits) {
+  const at::Tensor left = inputs(tile.rows);
+  const at::Tensor right = weights(tile.classes);
+  for (const Range part : product_parts(tile.classes, precision_)) {
+    const int64_t offset = part.start - tile.classes.start;
+    multiply(logits.narrow(1, offset, part.size), left, right.narrow(0, offset, part.size).t(),
+             {.bias = bias_.defined() ? bias_.narrow(0, part.start, part.size) : at::Tensor(),
+              .max_scratch_bytes = max_scratch_bytes_});
+  }
+}
+
+}  // namespace onepass::ops
