@@ -125,6 +125,25 @@ def test_a_model_of_upright_copies_serves_photos_stored_on_their_side(
     assert disagreement["after"] < 0.1 * disagreement["before"]
 
 
+@pytest.mark.parametrize("change", ["upside down", "wider"])
+def test_originals_that_may_differ_from_the_models_copies_are_matched_by_features(
+    beach, tmp_path, change
+):
+    for name in NAMES:
+        original = (tmp_path / "photos" / name).with_suffix(".tif")
+        original.parent.mkdir(parents=True, exist_ok=True)
+        with Image.open(beach.photos / name) as photo:
+            if change == "wider":
+                photo.crop((-4, 0, photo.width + 4, photo.height)).save(original)
+            else:
+                photo.rotate(180).save(original, tiffinfo={ExifTags.Base.Orientation: 3})
+    summary = run("fit", tmp_path / "photos", "-o", tmp_path / "a.json", "--colmap", beach.model)
+    assert "may be turned or cropped" in summary["warnings"][0]
+    assert summary["fit"]["source"] == "features"
+    disagreement = summary["fit"]["disagreement"]
+    assert disagreement["after"] < 0.25 * disagreement["before"]
+
+
 def test_lines_that_end_in_cr_alone_are_refused(beach, text_model, tmp_path):
     file = text_model / "images.txt"
     file.write_bytes(file.read_bytes().replace(b"\n", b"\r"))

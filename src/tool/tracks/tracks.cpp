@@ -33,12 +33,24 @@ void turn_as_stored(ColmapImage& image, int orientation) {
   std::swap(image.size.width, image.size.height);
 }
 
+// A converter may have turned a picture over, which its shape does not show. And a camera's JPEG is
+// cropped from its raw picture.
+bool may_be_laid_out_otherwise(const Input& input, const ColmapImage& image) {
+  const Description& photo = input.description;
+  const bool keeps_shape_when_upright =
+      photo.orientation < 5 || photo.size.width == photo.size.height;
+  return format_of_name(image.name) != format_of_name(input.relative) &&
+         (!has_same_shape(photo.size, image.size) ||
+          (photo.orientation > 1 && keeps_shape_when_upright));
+}
+
 // For each input, its image in the model, or null.
 std::vector<const ColmapImage*> images_of(const std::vector<Input>& inputs,
                                           std::vector<ColmapImage>& model, Report& report) {
   std::vector<const ColmapImage*> images(inputs.size());
   const NameIndex index(inputs);
   std::vector<std::string> missing;
+  std::vector<std::string> converted;
   for (ColmapImage& image : model) {
     const auto place = index.find(image.name);
     if (!place) {
@@ -54,14 +66,21 @@ std::vector<const ColmapImage*> images_of(const std::vector<Input>& inputs,
         has_same_shape(photo.size, {image.size.height, image.size.width})) {
       turn_as_stored(image, photo.orientation);
     }
-    if (has_same_shape(photo.size, image.size)) {
+    if (may_be_laid_out_otherwise(input, image)) {
+      converted.push_back(input.name);
+    } else if (has_same_shape(photo.size, image.size)) {
       images[*place] = &image;
     } else {
       report.warn(input.name + " is " + to_text(input.description.size) + ", but " +
                   to_text(image.size) + " in the COLMAP model, so its points are not used");
     }
   }
-  if (std::ranges::count(images, nullptr) == std::ssize(images)) {
+  if (!converted.empty()) {
+    report.warn(
+        "the COLMAP model has copies in another format, which may be turned or cropped, so "
+        "these are matched by their features: " +
+        listed(converted));
+  } else if (std::ranges::count(images, nullptr) == std::ssize(images)) {
     stop("no photo fits the COLMAP model, which has names such as ", model[0].name, " (",
          to_text(model[0].size), "); the folder has names such as ", inputs[0].name);
   }
@@ -156,7 +175,8 @@ Correspondences tracks_of_model(std::vector<Input>& inputs, const std::filesyste
   }
   const bool lacks_some = std::ssize(known) < std::ranges::count(inputs, false, &Input::is_skipped);
 
-  Correspondences found{"colmap", {}, {}};
+  const bool uses_model = std::ranges::count(images, nullptr) < std::ssize(images);
+  Correspondences found{uses_model ? "colmap" : "features", {}, {}};
   std::vector<Sightings> sightings(inputs.size());
   std::vector<View> views(inputs.size());
   sample_photos(inputs, visitor, found, report,
