@@ -71,10 +71,9 @@ def test_clipped_white_stays_white(tmp_path, exposure):
     assert np.ptp(grey) > 10
 
 
-def test_brightening_that_clips_or_shows_noise_is_noticed(tmp_path):
+def test_brightening_that_shows_noise_is_noticed(tmp_path):
     Image.fromarray(np.uint8([[5, 100, 253, 255]])).save(tmp_path / "a.png")
-    clipped, noisy = correct(tmp_path / "a.png", tmp_path, ["a.png"], exposure=-5)["notices"]
-    assert "clipped about 25% of its pixels" in clipped["message"]
+    (noisy,) = correct(tmp_path / "a.png", tmp_path, ["a.png"], exposure=-5)["notices"]
     assert "brightened by 5 stops" in noisy["message"]
 
 

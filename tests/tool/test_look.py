@@ -57,6 +57,28 @@ def test_a_sky_runs_smoothly_into_white_with_no_new_hue(tmp_path, exposure, tint
     assert result[sky[:, 0] >= 235].min() >= 230
 
 
+def with_a_long_shoulder(calibration, names):
+    """Gives those photos a camera whose last five levels hold about a third of its light."""
+    document = json.loads(calibration.read_text())
+    camera = document["cameras"]["only"]
+    toe, _, exponent, centre = camera["crf"][0]
+    document["cameras"]["soft"] = camera | {"crf": [[toe, 3, exponent, centre]] * 3}
+    for name in names:
+        document["images"][name]["camera"] = "soft"
+    calibration.write_text(json.dumps(document))
+    return calibration
+
+
+def test_ringing_in_a_clipped_channel_does_not_mottle_a_darkened_photo(tmp_path):
+    colours = [[[red, *rest] for red in range(250, 256)] for rest in ([225, 60], [235, 215])]
+    Image.fromarray(np.uint8(colours)).save(tmp_path / "a.png")
+    frames = {"a.png": {"exposure": 4}, "neutral": {}}
+    saved = with_a_long_shoulder(write_calibration(tmp_path / "c.json", frames), frames)
+    options = "--calibration", saved, "--reference", "neutral"
+    run("correct", tmp_path / "a.png", "-o", tmp_path / "out", *options)
+    assert np.ptp(pixels(tmp_path / "out/a.png"), axis=1).max() <= 10
+
+
 def test_the_pixel_beside_white_is_no_grey_green_band(tmp_path):
     (result,) = corrected(tmp_path, np.array([[[235, 255, 254], [255] * 3]]), exposure=0.35)
     assert result == pytest.approx(np.array([[235, 255, 254], [255] * 3]), abs=3)
@@ -70,7 +92,7 @@ def test_brightened_highlights_keep_their_order_detail_and_hue(tmp_path, stops):
     assert red[30:70] == pytest.approx(np.arange(30, 70) * 2 ** (stops / 2.2), abs=1)
     assert np.diff(red).min() >= 0
     assert (red[170:] - red[150:-20]).min() >= 5
-    assert (red[250] < 254, red[255]) == (True, 255)
+    assert red[250:].tolist() == list(range(250, 256))
     assert hue_degrees(result[60:]) == pytest.approx(hue_degrees(ramp[100]), abs=4)
 
 
@@ -171,7 +193,9 @@ def test_the_summary_names_the_photos_that_were_harmed_most(tmp_path):
     for name, values in ("dim.png", [253, 60, 60, 60]), ("bright.png", [10, 10, 200, 255]):
         Image.fromarray(np.uint8([values])).save(photos / name)
     frames = {"dim.png": {"exposure": -6}, "bright.png": {"exposure": 6}}
-    command = "correct", photos, "--calibration", write_calibration(tmp_path / "c.json", frames)
+    # Only a response with a longer shoulder than the photo's own can turn a value white.
+    saved = with_a_long_shoulder(write_calibration(tmp_path / "c.json", frames | {"a": {}}), ["a"])
+    command = "correct", photos, "--calibration", saved, "--reference", "a"
     summary = run(*command, "-o", tmp_path / "out")
     after = np.mean([pixels(tmp_path / "out" / name) for name in frames])
     assert summary["harm"] == {
@@ -180,6 +204,7 @@ def test_the_summary_names_the_photos_that_were_harmed_most(tmp_path):
         "brightness": pytest.approx({"before": 113.5, "after": after}),
     }
     assert "turned about 50% of its pixels black" in summary["notices"][0]["message"]
+    assert "clipped about 25% of its pixels" in summary["notices"][1]["message"]
     text = run_plainly(*command, "-o", tmp_path / "again").stdout
     assert "clipped to white: at most 25.00% of a photo (dim.png)" in text
     assert f"113.5 before, {int(after)}." in text

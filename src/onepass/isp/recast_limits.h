@@ -14,9 +14,9 @@ struct BlackLevel {
   float surround = 0;  // nor is anything this dark darkened
 };
 
-// Brightened highlights stay under a line that runs from this value, for black, to white. With the
-// lowest, they keep about two fifths of their contrast in a photo that is a stop too dark.
-inline constexpr float kLowestCeiling = 205.0F / 255;
+// Brightened highlights stay under a line that runs from this value, for black, to nearly white.
+// With the lowest, they keep about two fifths of their contrast in a photo that is a stop too dark.
+inline constexpr float kLowestCeiling = 202.0F / 255;
 
 // Goes from 0 to 1 between two amounts of light. It stays at 0 if they are the same.
 struct Ramp {
@@ -40,8 +40,12 @@ ONEPASS_INLINE V strongest(const Rgb<V>& pixel) {
 
 // All in linear light. A pixel is measured by its strongest channel.
 struct RecastLimits {
-  // A pixel stays under a line from `ceiling` at black to `top` at white.
-  float ceiling = 0, top = 1, rounding = 0;
+  // A pixel stays under a line from `ceiling` at black. From `clipped` on, it keeps its level.
+  float ceiling = 0, slope = 1, clipped = 1, clipped_slope = 1, rounding = 0;
+  // The gain that leaves a nearly white value no brighter, since the two responses may differ.
+  float top = 1;
+  // The share of the light above `clipped` that a plain gamma would not have there.
+  float shoulder_share = 0;
   // Of the sum of the channels, the middle channel and the strongest channel.
   Ramp whiteness, clipping, blackness;
   // No pixel between these is on a ramp.
@@ -58,13 +62,19 @@ struct RecastLimits {
     constexpr float kNearlyClipped = 225.0F / 255;
     // JPEG's ringing spreads a clipped value over the few levels below white.
     constexpr float kClipped = 250.0F / 255;
+    // Beside two clipped channels, the third counts as white from here.
+    constexpr float kWhiteBesideTwo = 236.0F / 255;
     const auto light = [](const Curve& curve, float value) {
       return at_least(InverseResponse<float>(curve, value).output(), 1e-12F);
     };
-    const float clipped = light(source, kClipped);
+    clipped = light(source, kClipped);
     ceiling = light(target, ceiling_value);
-    // A target with a longer shoulder would turn the source's last levels white.
-    top = ceiling + (1 - ceiling) * at_most(light(target, kClipped) / clipped, 1.0F);
+    const float clipped_after = light(target, kClipped);
+    slope = (clipped_after - ceiling) / clipped;
+    clipped_slope = (1 - clipped_after) / at_least(1 - clipped, 1e-6F);
+    top = at_most(clipped_after / clipped, 1.0F);
+    constexpr float kPlainRise = 0.045F;  // of the light, from kClipped to white
+    shoulder_share = 1 - kPlainRise * clipped / at_least(1 - clipped, kPlainRise * clipped);
     rounding = 0.4F * light(target, kLowestCeiling);
     // The more a photo is darkened, the sooner its run to white starts, so that on average it takes
     // no more than three levels for one.
@@ -72,7 +82,7 @@ struct RecastLimits {
         ResponseStage<float>(target, gain * light(source, kNearlyWhite)).output();
     bright = light(
         source, 2 * kClipped / at_least(3 - darkened / kNearlyWhite, 2 * kClipped / kNearlyWhite));
-    whiteness = Ramp::between(3 * bright, 3 * clipped);
+    whiteness = Ramp::between(3 * bright, 2 * clipped + light(source, kWhiteBesideTwo));
     clipping = Ramp::between(light(source, kNearlyClipped), clipped);
 
     const float level = at_least(black.noise, black.surround);
@@ -87,7 +97,7 @@ struct RecastLimits {
   // A pixel's height against the ceiling, from its strongest channel before and after.
   template <typename V>
   [[nodiscard]] ONEPASS_INLINE V height(const V& before, const V& after) const {
-    return after - before * (top - ceiling);
+    return after - before * slope;
   }
 
   // Positive if `limited` might change one of some pixels, from their extremes.
@@ -102,9 +112,21 @@ struct RecastLimits {
 
   // `light` is what the camera models make of the photo's `linear`.
   template <typename V>
-  [[nodiscard]] ONEPASS_INLINE Rgb<V> limited(const Rgb<V>& linear, const Rgb<V>& light) const {
+  [[nodiscard]] ONEPASS_INLINE Rgb<V> limited(const Rgb<V>& linear, Rgb<V> light) const {
     constexpr float kLeast = 1e-15F;
     const V before = at_least(strongest(linear), kLeast);
+
+    // A long shoulder turns the ringing in a clipped channel into large steps of light, which
+    // would show once the pixel is darkened.
+    const V gain = strongest(light) / before;
+    const V damping = gain * shoulder_share * at_least(1.0F - gain, 0.0F);
+    V sum = 0.0F;
+    ONEPASS_UNROLL
+    for (int c = 0; c < 3; ++c) {
+      const V steady = at_most(linear[c], clipped);
+      light[c] = at_least(light[c] - damping * (linear[c] - steady), 0.5F * light[c]);
+      sum += steady;
+    }
     const V after = at_least(strongest(light), kLeast);
 
     // The gain that is allowed grows with the signal's distance from the noise.
@@ -117,21 +139,26 @@ struct RecastLimits {
     }
 
     // The lesser of that and the ceiling, with the corner rounded. With no gain there is no corner.
-    const V limit = before * (top - ceiling) + ceiling;
+    const V limit =
+        before * slope + ceiling + at_least(before - clipped, 0.0F) * (clipped_slope - slope);
     const V width = at_most(at_least(after - before * top, 1e-9F), rounding);
     const V lesser = at_most(wanted, limit);
     const V nearness = at_least(width + lesser - at_least(wanted, limit), 0.0F);
     wanted = lesser - nearness * nearness / (4.0F * width);
 
-    // How much brighter than white the scene was is unknown, so darkening fades out towards it.
-    V white = clamp_to_unit(whiteness(linear[0] + linear[1] + linear[2]));
-    white = white * white;
-    wanted += white * at_least(before * (top + white * (1 - top)) - wanted, 0.0F);
-
-    // So is the hue once two channels have clipped, or all are lost in noise.
     const V middle =
         at_least(at_most(linear[0], linear[1]), at_most(at_least(linear[0], linear[1]), linear[2]));
-    const V unknown = clamp_to_unit(at_least(clipping(middle), blackness(before)));
+    const V two_clipped = clamp_to_unit(clipping(middle));
+
+    // How much brighter than white the scene was is unknown, so darkening fades out towards it.
+    V white = clamp_to_unit(whiteness(sum));
+    white = white * white;
+    const V kept_level = at_most(before, clipped) * top;
+    const V unfaded = kept_level + white * two_clipped * (before - kept_level);
+    wanted += white * at_least(unfaded - wanted, 0.0F);
+
+    // So is the hue once two channels have clipped, or all are lost in noise.
+    const V unknown = at_least(two_clipped, clamp_to_unit(blackness(before)));
     const V of_linear = unknown * wanted * by_before;
     const V of_light = (1.0F - unknown) * wanted * (by_both * before);
     return {linear[0] * of_linear + light[0] * of_light,

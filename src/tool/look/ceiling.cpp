@@ -14,13 +14,13 @@ struct Trial {
   // The mean logarithm of the slope from old values to new, up to a constant. A logarithm, so that
   // flattening a few tones costs more than softening many.
   double contrast = 0;
-  double whitened = 0;  // the share that newly comes within five levels of white
+  double whitened = 0;  // the share that newly comes within eight levels of white
 };
 
 // `words` is a sample as CV_16UC3, and `dimmer` the same a little darker.
 Trial trial_of(const cv::Mat& words, const cv::Mat& dimmer, const Reading& reading, const Look& own,
                const Look& wanted) {
-  constexpr int kNearlyWhite = 250 * 257;
+  constexpr int kNearlyWhite = 247 * 257;
   constexpr float kLeastRise = 16;
   const auto corrected = [&](const cv::Mat& pixels) {
     cv::Mat copy = pixels.clone();
@@ -48,7 +48,7 @@ Trial trial_of(const cv::Mat& words, const cv::Mat& dimmer, const Reading& readi
 float best_ceiling(const cv::Mat& sample, Reading reading, const Look& own, const Look& wanted) {
   constexpr int kSide = 96;
   constexpr int kMostSteps = 4;
-  constexpr float kStep = 8.0F / 255;
+  constexpr float kStep = 9.0F / 255;
   // A whole step is taken for this much more contrast, and a part of one for less.
   constexpr double kWorthwhile = 0.02;
   constexpr double kMostWhitened = 0.002;
