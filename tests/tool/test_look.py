@@ -92,7 +92,8 @@ def test_brightened_highlights_keep_their_order_detail_and_hue(tmp_path, stops):
     assert red[30:70] == pytest.approx(np.arange(30, 70) * 2 ** (stops / 2.2), abs=1)
     assert np.diff(red).min() >= 0
     assert (red[170:] - red[150:-20]).min() >= 5
-    assert red[250:].tolist() == list(range(250, 256))
+    assert (red[250], red[255]) == (250, 255)
+    assert red[253] <= 251  # which leaves room for compression
     assert hue_degrees(result[60:]) == pytest.approx(hue_degrees(ramp[100]), abs=4)
 
 

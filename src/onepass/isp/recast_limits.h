@@ -40,8 +40,8 @@ ONEPASS_INLINE V strongest(const Rgb<V>& pixel) {
 
 // All in linear light. A pixel is measured by its strongest channel.
 struct RecastLimits {
-  // A pixel stays under a line from `ceiling` at black. From `clipped` on, it keeps its level.
-  float ceiling = 0, slope = 1, clipped = 1, clipped_slope = 1, rounding = 0;
+  // A pixel stays under a line from `ceiling` at black. From `clipped` on, it gets no brighter.
+  float ceiling = 0, slope = 1, clipped = 1, clipped_slope = 1, by_clipped_range = 1, rounding = 0;
   // The gain that leaves a nearly white value no brighter, since the two responses may differ.
   float top = 1;
   // The share of the light above `clipped` that a plain gamma would not have there.
@@ -71,7 +71,8 @@ struct RecastLimits {
     ceiling = light(target, ceiling_value);
     const float clipped_after = light(target, kClipped);
     slope = (clipped_after - ceiling) / clipped;
-    clipped_slope = (1 - clipped_after) / at_least(1 - clipped, 1e-6F);
+    by_clipped_range = 1 / at_least(1 - clipped, 1e-6F);
+    clipped_slope = (1 - clipped_after) * by_clipped_range;
     top = at_most(clipped_after / clipped, 1.0F);
     constexpr float kPlainRise = 0.045F;  // of the light, from kClipped to white
     shoulder_share = 1 - kPlainRise * clipped / at_least(1 - clipped, kPlainRise * clipped);
@@ -139,9 +140,13 @@ struct RecastLimits {
     }
 
     // The lesser of that and the ceiling, with the corner rounded. With no gain there is no corner.
-    const V limit =
-        before * slope + ceiling + at_least(before - clipped, 0.0F) * (clipped_slope - slope);
-    const V width = at_most(at_least(after - before * top, 1e-9F), rounding);
+    const V gained = at_least(after - before * top, 1e-9F);
+    // Its last part sags, or compression would push values that were just below white into it.
+    const V over = at_least(before - clipped, 0.0F);
+    const V part = over * by_clipped_range;
+    const V sag = at_most(over * clipped_slope * (1.0F - part * part * part), 2.0F * gained);
+    const V limit = before * slope + ceiling + over * (clipped_slope - slope) - sag;
+    const V width = at_most(gained, rounding);
     const V lesser = at_most(wanted, limit);
     const V nearness = at_least(width + lesser - at_least(wanted, limit), 0.0F);
     wanted = lesser - nearness * nearness / (4.0F * width);
