@@ -86,8 +86,8 @@ Results forward_kernel(const Arguments& args) {
   const Result by_photo = call.result_if(args.with_gradient, rgb.sym_sizes(), at::kFloat);
   const Result by_tables =
       call.result_if(args.with_gradient, {count_values(camera.tables)}, at::kFloat);
-  PredictedFrames predicted =
-      is_predicted ? PredictedFrames::of(call, camera, args.prior, use) : PredictedFrames();
+  PredictedFrames predicted = is_predicted ? PredictedFrames::of(call, camera, args.prior, use)
+                                           : PredictedFrames::none(call);
   if (call.has_data()) {
     isp::ApplyInputs inputs = read_camera(call, camera);
     if (is_predicted) {
@@ -181,7 +181,9 @@ Gradients backward_kernel(const BackwardArguments& args) {
         [&](const auto& context) { isp::apply_backward(context, inputs, upstream, gradients); });
   }
   if (!is_predicted) {
-    return {grad_rgb.tensor(), summed.tensors()};
+    return {grad_rgb.tensor(),
+            summed.tensors(),
+            {like(rgb, false).tensor(), like(rgb, false).tensor()}};
   }
 
   const auto of_images = [&](const Result& table) {

@@ -46,10 +46,15 @@ struct ControllerUse {
   }
 };
 
-// Without controllers all four are undefined, which takes less host time than four empty tensors.
 struct PredictedFrames {
   ONEPASS_FIELDS((Tensor, predicted_exposure), (Tensor, predicted_color), (Tensor, predicted_rows),
                  (Tensor, activations));
+
+  // Empty, since inductor's C++ wrappers cannot take an undefined result.
+  static PredictedFrames none(const Call& call) {
+    const auto empty = [&] { return call.result({0}, at::kFloat).tensor(); };
+    return {empty(), empty(), empty(), empty()};
+  }
 
   static PredictedFrames of(const Call& call, const CameraArguments& args,
                             const OptionalTensor& prior, const ControllerUse& use) {
