@@ -46,7 +46,9 @@ class Facts {
   explicit Facts(Run& run) : run_(&run) {
     const NameIndex names(run.calibration->images);
     for (const ShownPhoto& photo : run.photos) {
-      images_.push_back(names.find(photo.input->name).value());
+      const auto image = names.find(photo.input->name);
+      CV_Assert(image);  // or it could not have been corrected
+      images_.push_back(*image);
     }
     find_tag_offsets();
     find_usual_disagreement();
