@@ -35,7 +35,7 @@ def one_look(tmp_path):
     return "--calibration", write_calibration(tmp_path / "c.json", {"a": {}}), "--frame", "a"
 
 
-@pytest.mark.parametrize("limit", [{"AS": 900 * MB}, {"DATA": 400 * MB}])
+@pytest.mark.parametrize("limit", [{"AS": 580 * MB}, {"DATA": 400 * MB}])
 def test_a_photo_too_large_for_the_memory_is_named_with_its_need(tmp_path, one_look, limit):
     photos = tmp_path / "photos"
     photos.mkdir()
