@@ -4,6 +4,7 @@
 // tensors. Nothing is kept between steps, so callers may replace any parameter, gradient or state.
 #include "optimizer.h"
 
+#include <c10/util/SmallVector.h>
 #include <c10/util/flat_hash_map.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/autograd/python_variable.h>
@@ -11,7 +12,6 @@
 
 #include <algorithm>
 #include <array>
-#include <bitset>
 #include <optional>
 #include <string>
 #include <utility>
@@ -33,6 +33,16 @@ using multi_tensor::Storage;
 
 py::str interned(const char* text) {
   return py::reinterpret_steal<py::str>(PyUnicode_InternFromString(text));
+}
+
+// Made once, since a small step would notice, and never freed, since Python may end first.
+const std::array<PyObject*, kStateKeys.size()>& key_names() {
+  static const auto kNames = [] {
+    std::array<PyObject*, kStateKeys.size()> names{};
+    std::ranges::transform(kStateKeys, names.begin(), PyUnicode_InternFromString, &StateKey::name);
+    return names;
+  }();
+  return kNames;
 }
 
 // The attribute that holds a DTensor's shard is private to torch, so Python supplies its name.
@@ -62,7 +72,7 @@ struct Batch {
   at::Device device;
   Storage storage;
   bool is_sharded;
-  std::bitset<kStateKeys.size()> keys;
+  c10::SmallVector<uint8_t, kStateKeys.size()> keys;  // its rows of kStateKeys
   ops::AdamTensors tensors;
   std::vector<Tensor> dtensors;
 };
@@ -77,7 +87,6 @@ class States {
     for (const auto& [parameter, state] : states) {
       by_parameter_.emplace(parameter.ptr(), state.ptr());
     }
-    std::ranges::transform(kStateKeys, names_.begin(), interned, &StateKey::name);
   }
 
   void add_to(Batch& batch, const Member& member) const {
@@ -91,22 +100,18 @@ class States {
  private:
   bool try_to_add(Batch& batch, const Member& member, PyObject* state) const {
     std::array<const Tensor*, kStateKeys.size()> found{};
-    for (size_t key = 0; key < kStateKeys.size(); ++key) {
-      if (batch.keys[key]) {
-        PyObject* value = PyDict_GetItem(state, names_[key].ptr());
-        if (value == nullptr || !THPVariable_Check(value)) {
-          return false;
-        }
-        found[key] = &THPVariable_Unpack(value);
-        if (!is_ready(kStateKeys[key], *found[key], member, batch.device)) {
-          return false;
-        }
+    for (const size_t key : batch.keys) {
+      PyObject* value = PyDict_GetItem(state, key_names()[key]);
+      if (value == nullptr || !THPVariable_Check(value)) {
+        return false;
+      }
+      found[key] = &THPVariable_Unpack(value);
+      if (!is_ready(kStateKeys[key], *found[key], member, batch.device)) {
+        return false;
       }
     }
-    for (size_t key = 0; key < kStateKeys.size(); ++key) {
-      if (found[key] != nullptr) {
-        (batch.tensors.*kStateKeys[key].list).push_back(shards_.local_part(*found[key]));
-      }
+    for (const size_t key : batch.keys) {
+      (batch.tensors.*kStateKeys[key].list).push_back(shards_.local_part(*found[key]));
     }
     return true;
   }
@@ -116,8 +121,8 @@ class States {
     if (key.role == StateKey::Role::kCount) {
       return tensor.device() == device;
     }
-    // torch loads another model's state without a word.
-    if (tensor.sizes() != member.parameter.sizes()) {
+    // torch loads another model's state without a word. The operator checks the scales.
+    if (key.role != StateKey::Role::kScales && tensor.sizes() != member.parameter.sizes()) {
       const std::string name = c10::str("the ", key.name, " of params");
       ops::Argument("optim", name.c_str(), tensor, member.position)
           .has_shape(false, member.parameter.sizes());
@@ -128,7 +133,6 @@ class States {
   py::function complete_;
   Shards shards_;
   ska::flat_hash_map<PyObject*, PyObject*> by_parameter_;
-  std::array<py::object, kStateKeys.size()> names_;
 };
 
 // Parameters are numbered as in the state dict.
@@ -166,8 +170,7 @@ class Batches {
       const bool is_sharded = shards.is_dtensor(member.parameter);
       const at::Device device =
           is_sharded ? shards.local_part(member.parameter).device() : member.parameter.device();
-      Batch& batch = batch_for(member, device, precision.storage_of(member.parameter.scalar_type()),
-                               is_sharded);
+      Batch& batch = batch_for(member, device, precision, is_sharded);
       states.add_to(batch, member);
       if (is_sharded) {
         sharded_gradients_.push_back(placed_gradient(member.object).cast<Tensor>());
@@ -217,10 +220,8 @@ class Batches {
   void step(size_t index, ops::AdamOptions options) const {
     const Batch& batch = batches_.at(index);
     const auto is_bfloat16 = [](const Tensor& own) { return own.scalar_type() == at::kBFloat16; };
-    if (batch.storage != Storage::kStochastic ||
-        std::ranges::none_of(batch.tensors.params, is_bfloat16)) {
-      options.rounding_seed.reset();
-    }
+    options.rounds_at_random = batch.storage == Storage::kStochastic &&
+                               std::ranges::any_of(batch.tensors.params, is_bfloat16);
     const py::gil_scoped_release no_gil;
     ops::adam_(batch.tensors, options);
     std::ranges::for_each(batch.dtensors, ops::declare_write);
@@ -242,7 +243,8 @@ class Batches {
     ops::check_no_overlap("optim", "params", parameters);
   }
 
-  Batch& batch_for(const Member& member, at::Device device, Storage storage, bool is_sharded) {
+  Batch& batch_for(const Member& member, at::Device device, Precision precision, bool is_sharded) {
+    const Storage storage = precision.storage_of(member.parameter.scalar_type());
     const py::handle group = member.group;
     for (auto batch = batches_.rbegin(); batch != batches_.rend() && batch->group.is(group);
          ++batch) {
@@ -250,15 +252,18 @@ class Batches {
         return *batch;
       }
     }
-    const StateFormat format{member.parameter.scalar_type(), storage, py::bool_(group["amsgrad"])};
+    const StateFormat format{member.parameter.scalar_type(), storage, py::bool_(group["amsgrad"]),
+                             precision.has_codes};
     Batch& batch = batches_.emplace_back(
         Batch{py::reinterpret_borrow<py::object>(group), device, storage, is_sharded, {}, {}, {}});
     const size_t most = py::len(group["params"]);
     batch.tensors.params.reserve(most);
     batch.tensors.grads.reserve(most);
     for (size_t key = 0; key < kStateKeys.size(); ++key) {
-      batch.keys[key] = kStateKeys[key].dtype_in(format).has_value();
-      (batch.tensors.*kStateKeys[key].list).reserve(batch.keys[key] ? most : 0);
+      if (kStateKeys[key].dtype_in(format).has_value()) {
+        batch.keys.push_back(static_cast<uint8_t>(key));
+        (batch.tensors.*kStateKeys[key].list).reserve(most);
+      }
     }
     return batch;
   }
@@ -268,12 +273,11 @@ class Batches {
 };
 
 // The keys that a parameter's state has, and their dtypes.
-py::dict state_dtypes(at::ScalarType weight, bool is_amsgrad, bool bfloat16_has_masters,
-                      bool float16_has_masters, bool rounds_at_random) {
-  const Precision precision{bfloat16_has_masters, float16_has_masters, rounds_at_random};
+py::dict state_dtypes(at::ScalarType weight, bool is_amsgrad, Precision precision) {
   py::dict dtypes;
   for (const StateKey& key : kStateKeys) {
-    if (const auto dtype = key.dtype_in({weight, precision.storage_of(weight), is_amsgrad})) {
+    if (const auto dtype =
+            key.dtype_in({weight, precision.storage_of(weight), is_amsgrad, precision.has_codes})) {
       dtypes[interned(key.name)] = *dtype;
     }
   }
@@ -284,7 +288,11 @@ void bind_state_keys(py::module_& module) {
   py::enum_<StateKey::Role>(module, "StateRole")
       .value("COUNT", StateKey::Role::kCount)
       .value("MOMENT", StateKey::Role::kMoment)
-      .value("WEIGHT", StateKey::Role::kWeight);
+      .value("WEIGHT", StateKey::Role::kWeight)
+      .value("CODES", StateKey::Role::kCodes)
+      .value("SCALES", StateKey::Role::kScales)
+      .value("LOW_BYTE", StateKey::Role::kLowByte);
+  py::class_<Precision>(module, "Precision").def(py::init<bool, bool, bool, bool, bool>());
   py::dict roles;
   for (const StateKey& key : kStateKeys) {
     roles[interned(key.name)] = key.role;
@@ -301,12 +309,10 @@ void bind_optimizer(py::module_& module) {
   py::class_<Batches>(module, "Batches")
       .def(py::init([](const py::list& groups, const py::dict& state, py::function complete_state,
                        const py::function& placed_gradient, py::str shard_attribute,
-                       bool bfloat16_has_masters, bool float16_has_masters, bool rounds_at_random,
-                       bool leaves_frozen) {
+                       Precision precision, bool leaves_frozen) {
         HANDLE_TH_ERRORS
-        return Batches(
-            groups, state, std::move(complete_state), placed_gradient, {std::move(shard_attribute)},
-            {bfloat16_has_masters, float16_has_masters, rounds_at_random}, leaves_frozen);
+        return Batches(groups, state, std::move(complete_state), placed_gradient,
+                       {std::move(shard_attribute)}, precision, leaves_frozen);
         END_HANDLE_TH_ERRORS_PYBIND
       }))
       .def("places", &Batches::places)
@@ -319,12 +325,12 @@ void bind_optimizer(py::module_& module) {
            })
       .def("step", [](const Batches& batches, size_t index, double lr, Optional device_lr,
                       double beta1, double beta2, double eps, double weight_decay,
-                      bool decoupled_weight_decay, bool maximize, int64_t rounding_seed,
-                      Optional grad_norm, std::optional<double> max_grad_norm, bool skip_nonfinite,
-                      Optional grad_scale, Optional found_inf, Optional skipped_steps) {
+                      bool decoupled_weight_decay, bool maximize, int64_t seed, Optional grad_norm,
+                      std::optional<double> max_grad_norm, bool skip_nonfinite, Optional grad_scale,
+                      Optional found_inf, Optional skipped_steps) {
         HANDLE_TH_ERRORS
         batches.step(index, {lr, std::move(device_lr), beta1, beta2, eps, weight_decay,
-                             decoupled_weight_decay, maximize, rounding_seed, std::move(grad_norm),
+                             decoupled_weight_decay, maximize, false, seed, std::move(grad_norm),
                              max_grad_norm, skip_nonfinite, std::move(grad_scale),
                              std::move(found_inf), std::move(skipped_steps)});
         END_HANDLE_TH_ERRORS_PYBIND

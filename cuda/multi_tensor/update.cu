@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "launch.cuh"
+#include "multi_tensor/packed_chunk.cuh"
 #include "onepass/multi_tensor/update_math.h"
 #include "pack.cuh"
 
@@ -17,6 +18,8 @@ using cuda::Floats;
 // to fill the GPU, latency is what counts, and the largest blocks make fewer trips to memory.
 constexpr int kThreads = 512;
 constexpr int kMostThreads = 1024;
+// Packed state leaves less time for each element, so a thread spreads its set-up over more of them.
+constexpr int kPackedThreads = 256;
 
 __device__ int block_threads() { return static_cast<int>(blockDim.x); }
 
@@ -120,6 +123,26 @@ __device__ void advance_chunk(const UpdateChunk& chunk, const ElementStep<Update
   }
 }
 
+template <typename Rule, Storage kStorage, typename Table>
+__device__ void advance_segment(const Update<Rule, kStorage>& update, const Table& table,
+                                Segment segment, float steps) {
+  const UpdateChunk chunk(table, segment);
+  const ElementStep step(update, steps);
+  with_element_type(chunk.parameter.dtype, [&]<typename T>(T) { advance_chunk<T>(chunk, step); });
+}
+
+template <typename Rule, Storage kStorage, bool kHasCodes, typename Table>
+__device__ void advance_segment(const PackedUpdate<Rule, kStorage, kHasCodes>& update,
+                                const Table& table, Segment segment, float steps) {
+  const PackedChunk chunk(update, table, segment);
+  const PackedStep step(update, steps);
+  with_element_type(chunk.parameter.dtype, [&]<typename T>(T) {
+    if constexpr (PackedUpdate<Rule, kStorage, kHasCodes>::template kTakes<T>) {
+      advance_packed_chunk<T>(chunk, step);
+    }
+  });
+}
+
 __device__ void count_skipped_step(int64_t* skipped_steps) {
   if (skipped_steps != nullptr && cuda::block_index() == 0 && cuda::thread_index() == 0) {
     ++*skipped_steps;
@@ -137,9 +160,7 @@ __global__ void __launch_bounds__(kMostThreads)
     count_skipped_step(skipped_steps);
     return;
   }
-  const UpdateChunk chunk(table, segment);
-  const ElementStep<Update> step(update, steps);
-  with_element_type(chunk.parameter.dtype, [&]<typename T>(T) { advance_chunk<T>(chunk, step); });
+  advance_segment(update, table, segment, steps);
   if (counts_steps) {
     __syncthreads();  // every thread has read the old count
     if (cuda::thread_index() == 0) {
@@ -167,14 +188,20 @@ void update(const CudaContext& context, const UpdateLists& lists, const UpdateSe
   });
   const int64_t few_chunks = cuda::device_attribute(cudaDevAttrMultiProcessorCount);
   int64_t* skipped_steps = settings.skipped_steps;  // for the first launch that counts steps
-  with_update(settings, [&]<typename Update>(const Update& chosen) {
+  const int threads = settings.is_packed() ? kPackedThreads : kThreads;
+  const auto launch = [&]<typename Update>(const Update& chosen) {
     Update::for_each_table(lists, [&](const Update::Table& table) {
       cuda::launch(context, advance_chunks<Update>, table.chunks(),
-                   {table.chunks() <= few_chunks ? kMostThreads : kThreads}, table, chosen,
+                   {table.chunks() <= few_chunks ? kMostThreads : threads}, table, chosen,
                    blocks_count_steps,
                    blocks_count_steps ? std::exchange(skipped_steps, nullptr) : nullptr);
     });
-  });
+  };
+  if (settings.is_packed()) {
+    with_packed_update(settings, launch);
+  } else {
+    with_update(settings, launch);
+  }
   if (!blocks_count_steps) {
     for_each_table(
         [&](const TensorTable<1>& steps) {

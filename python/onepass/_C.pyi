@@ -15,16 +15,25 @@ class StateRole:
     COUNT: StateRole
     MOMENT: StateRole
     WEIGHT: StateRole
+    CODES: StateRole
+    SCALES: StateRole
+    LOW_BYTE: StateRole
 
 STATE_ROLES: dict[str, StateRole]
 
+class Precision:
+    def __init__(
+        self,
+        bfloat16_has_masters: bool,
+        float16_has_masters: bool,
+        rounds_at_random: bool,
+        bfloat16_has_low_bytes: bool,
+        has_codes: bool,
+        /,
+    ) -> None: ...
+
 def state_dtypes(
-    weight: torch.dtype,
-    is_amsgrad: bool,
-    bfloat16_has_masters: bool,
-    float16_has_masters: bool,
-    rounds_at_random: bool,
-    /,
+    weight: torch.dtype, is_amsgrad: bool, precision: Precision, /
 ) -> dict[str, torch.dtype]: ...
 
 class Batches:
@@ -35,9 +44,7 @@ class Batches:
         complete_state: Callable[[Tensor, dict[str, Any]], dict[str, Any]],
         placed_gradient: Callable[[Tensor], Tensor],
         shard_attribute: str,
-        bfloat16_has_masters: bool,
-        float16_has_masters: bool,
-        rounds_at_random: bool,
+        precision: Precision,
         leaves_frozen: bool,
         /,
     ) -> None: ...

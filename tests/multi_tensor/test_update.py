@@ -1,4 +1,4 @@
-"""The contract suite's row for Adam's operator. tests/optim checks the optimisers that call it."""
+"""The contract suite's rows for Adam's operator. tests/optim checks the optimisers that call it."""
 
 import torch
 
@@ -12,7 +12,7 @@ def make_adam(size, device, dtype):
 
 
 def adam_(parameter, grad, mean, mean_square, steps):
-    lists = [parameter], [grad], [steps], [mean], [mean_square], [], []
+    lists = [parameter], [grad], [steps], [mean], [mean_square], [], [], [], [], [], []
     torch.ops.onepass.adam_(*lists, 0.5, None, 0.8, 0.9, 1e-3, 0.25, True)
 
 
@@ -53,6 +53,73 @@ def huge_adam(elements, device):
     assert steps.tolist() == [1, 1]
 
 
+def make_packed(size, device, dtype):
+    """Sizes that, with the codes below, give new moments that need no rounding."""
+    signs = torch.randn(size, 37).sign()
+    values = torch.randn(size, 37), signs * 2.0 ** torch.randint(0, 2, (size, 37))
+    return [*(part.to(device, dtype) for part in values), torch.tensor(2.0, device=device)]
+
+
+def packed_adam_(parameter, grad, steps, codes, scales):
+    lists = [parameter], [grad], [steps], codes[:1], codes[1:], [], [], [], scales[:1], scales[1:]
+    torch.ops.onepass.adam_(*lists, [], 0.5, None, 0.5, 0.5, 1e-3, 0.25, True)
+
+
+def bytes_like(parameter, shape, values):
+    return [parameter.new_full(shape, value, dtype=torch.uint8) for value in values]
+
+
+def call_packed(parameter, grad, steps, scales=None):
+    """Both moments start as 1. The result has the new parameter, and then the new moments."""
+    parameter, blocks = parameter.clone(), (parameter.numel() + 31) // 32
+    codes = bytes_like(parameter, parameter.shape, [120, 248])
+    scales = scales or bytes_like(parameter, [blocks], [112, 96])
+    packed_adam_(parameter, grad, steps.clone(), codes, scales)
+    # Every new mean is 0, or has the exponent that a normal code would.
+    block = torch.arange(parameter.numel(), device=parameter.device).view(parameter.shape) // 32
+    moments = []
+    for own, scale, sign_bit in zip(codes, scales, [128, 0], strict=True):
+        magnitude = (own & (255 - sign_bit)).int()
+        value = (((magnitude << 20) + (scale[block].int() << 23)).view(torch.float32)) * (
+            magnitude > 0
+        )
+        moments.append(value.where(own & sign_bit == 0, -value).to(parameter.dtype))
+    return torch.cat([parameter, *moments], dim=1)
+
+
+def reference_packed(parameter, grad, steps):
+    mean, mean_square, unbias = 0.5 + 0.5 * grad, 0.5 + 0.5 * grad**2, 1 - 0.5 ** (steps + 1)
+    change = mean / unbias / ((mean_square / unbias).sqrt() + 1e-3) + 0.25 * parameter
+    return torch.cat([parameter - 0.5 * change, mean, mean_square], dim=1)
+
+
+def bad_packed(args):
+    (scales,) = bytes_like(args[0], [12], [0])
+    return [
+        ([*args, [scales[:6]]], ValueError, "there are 0 of exp_avg_sq_scales"),
+        ([*args, [scales[:5]] * 2], ValueError, r"avg_scales\[0\] .* \[5\], expected 6 elements"),
+        ([*args, [scales[:6].float()] * 2], TypeError, r"avg_scales\[0\] .* expected uint8"),
+        ([*args, [scales[::2]] * 2], ValueError, r"scales\[0\] has strides .* be contiguous"),
+    ]
+
+
+def huge_packed(elements, device):
+    # From zeros, a power of two gives moments that need no rounding, so the noise has no effect.
+    powers = torch.randint(-3, 4, (93_751, 32)) + torch.randint(-9, 9, (93_751, 1))
+    block = (2.0**powers).flatten().to(device, torch.bfloat16)
+    results = []
+    for parameter in repeated(block, elements), block:
+        # A CPU has room for one tensor of codes, which stands for both. The last written stays.
+        count = 2 if device == "cuda" else 1
+        codes = bytes_like(parameter, parameter.shape, [0] * count)
+        scales = bytes_like(parameter, [*parameter.shape[:-1], len(powers)], [0, 0])
+        steps = torch.zeros((), device=device)
+        packed_adam_(parameter, parameter, steps, codes * (2 // count), scales)
+        results.append([parameter, *codes, *scales])
+    for tensor, expected in zip(*results, strict=True):
+        assert_all_blocks_equal(tensor, expected)
+
+
 ROWS = [
     Row(
         "adam_",
@@ -64,5 +131,15 @@ ROWS = [
         huge_adam,
         differentiable=False,
         gpu_gib=34,
+    ),
+    Row(
+        "adam_ with 8-bit state",
+        ("adam_",),
+        make_packed,
+        call_packed,
+        reference_packed,
+        bad_packed,
+        huge_packed,
+        differentiable=False,
     ),
 ]

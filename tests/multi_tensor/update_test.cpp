@@ -2,10 +2,13 @@
 #include "onepass/multi_tensor/update.h"
 
 #include <array>
+#include <bit>
 #include <cmath>
 #include <span>
+#include <vector>
 
 #include "cpu_kernels.h"
+#include "onepass/core/index.h"
 #include "onepass/multi_tensor/kernels.h"
 
 namespace onepass {
@@ -88,6 +91,54 @@ TEST_P(CpuKernels, StochasticRoundingPicksANeighbourWithoutBias) {
   }
   EXPECT_NEAR(bias, 0, 3e-4);
   EXPECT_EQ(farther > kLength / 20, dtype() == DType::kBFloat16);
+}
+
+// With the first moment's scale at 112 and the second's at 96, codes 120 and 248 stand for 1.
+TEST_P(CpuKernels, CodesAndLowBytesHoldANeighbourOfEachResult) {
+  constexpr int64_t kBlocks = ceil_div(kLength, multi_tensor::kBlockElements);
+  const Trained before(dtype(), dtype());
+  Trained after(dtype(), dtype());
+  std::array<std::vector<uint8_t>, 5> bytes;
+  bytes[0].assign(kLength, 120);
+  bytes[1].assign(kLength, 248);
+  bytes[2].assign(kLength, 0);
+  bytes[3].assign(kBlocks, 112);
+  bytes[4].assign(kBlocks, 96);
+  std::vector<FlatView<void>> written{after.parameter.write(), {{&after.steps}, 1}};
+  for (std::vector<uint8_t>& own : bytes) {
+    written.push_back({{own.data()}, std::ssize(own)});
+  }
+  const auto read = after.gradient.read();
+  const auto list = [&](size_t index) { return std::span(written).subspan(index, 1); };
+  const multi_tensor::Adam<false> rule{{{0.5F}, MovingAverage(0.8), MovingAverage(0.9), 0.01F}};
+  const bool has_low_bytes = dtype() == DType::kBFloat16;
+  multi_tensor::update(
+      context(), {list(0), {&read, 1}, list(1), {list(2), list(3), list(4)}, {list(5), list(6)}},
+      {.rule = rule,
+       .storage = has_low_bytes ? Storage::kLowByte : Storage::kNearest,
+       .has_codes = true});
+
+  const auto value_of = [&](int moment, int64_t index) {
+    const int code = bytes[moment][index];
+    const int scale = bytes[3 + moment][index / multi_tensor::kBlockElements];
+    return std::ldexp(1 + code % 8 / 8.0, code / 8 + scale - 127);
+  };
+  double bias = 0;
+  for (int64_t index = 0; index < kLength; ++index) {
+    const double gradient = before.gradient[index];
+    const double mean = 0.8 + 0.2 * gradient;
+    const double square = 0.9 + 0.1 * gradient * gradient;
+    const double value =
+        before.parameter[index] - 0.5 * mean / 0.488 / (std::sqrt(square / 0.271) + 0.01);
+    const int low_byte = bytes[2][index] - (bytes[2][index] < 128 ? 0 : 256);
+    const auto stored =
+        std::bit_cast<float>(std::bit_cast<int>(after.parameter[index]) + 256 * low_byte);
+    ASSERT_NEAR(stored, value, has_low_bytes ? 7e-5 : tolerance(value)) << index;
+    ASSERT_NEAR(value_of(0, index), mean, mean / 8) << index;
+    ASSERT_NEAR(value_of(1, index), square, square / 8) << index;
+    bias += (value_of(1, index) - square) / kLength;
+  }
+  EXPECT_NEAR(bias, 0, 2e-3);
 }
 
 TEST_P(CpuKernels, TheMaxNormSeesTheLastElementAndKeepsANan) {

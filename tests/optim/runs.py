@@ -6,12 +6,21 @@ import io
 import torch
 
 SHAPES = [(), (0,), (7,), (33, 31), (20_001,)]
+PACKED_STORAGES = {
+    "8 bits, float32": (torch.float32, {"state_bits": 8}),
+    "8 bits, nearest": (torch.bfloat16, {"state_bits": 8, "stochastic_rounding": False}),
+    "8 bits, stochastic": (torch.bfloat16, {"state_bits": 8, "seed": 7}),
+    "8 bits, float16 masters": (torch.float16, {"state_bits": 8}),
+    "8 and 24 bits": (torch.bfloat16, {"state_bits": 8, "weight_bits": 24}),
+    "24 bits": (torch.bfloat16, {"weight_bits": 24}),
+}
 STORAGES = {
     "float32": (torch.float32, {}),
     "nearest": (torch.bfloat16, {"stochastic_rounding": False}),
     "stochastic": (torch.bfloat16, {"seed": 7}),
     "masters": (torch.bfloat16, {"master_weights": True}),
     "float16 masters": (torch.float16, {}),
+    **PACKED_STORAGES,
 }
 
 

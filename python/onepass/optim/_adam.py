@@ -19,7 +19,7 @@ _TORCH_DECOUPLES = DECOUPLED in inspect.signature(torch.optim.Adam).parameters
 
 
 class _Unset(Enum):
-    """Tells `max_grad_norm=None`, which overrides a checkpoint's clipping, from no argument."""
+    """Tells `None`, which turns off a checkpoint's clipping or 8-bit state, from no argument."""
 
     UNSET = "unset"
 
@@ -45,6 +45,8 @@ class Adam(FusedStep):
         seed: For that rounding, by default 0. Replicas of a weight need the same seed.
         master_weights: Keeps half-precision weights and their moments in float32. By default it
             does so for float16 alone.
+        state_bits: 8 keeps each moment in a byte. `None` keeps them in full precision.
+        weight_bits: 24 adds a byte to each bfloat16 weight, in place of a master weight.
     """
 
     max_grad_norm: float | None = _option("max_grad_norm")
@@ -52,6 +54,8 @@ class Adam(FusedStep):
     stochastic_rounding: bool | None = _option("stochastic_rounding")
     seed: int | None = _option("seed")
     master_weights: bool | None = _option("master_weights")
+    state_bits: int | None = _option("state_bits")
+    weight_bits: int | None = _option("weight_bits")
 
     def __init__(
         self,
@@ -73,6 +77,8 @@ class Adam(FusedStep):
         stochastic_rounding: bool | None = None,
         seed: int | None = None,
         master_weights: bool | None = None,
+        state_bits: int | _Unset | None = _Unset.UNSET,
+        weight_bits: int | _Unset | None = _Unset.UNSET,
     ) -> None:
         if not isinstance(params, Iterable):
             raise wrong_type("optim", "params", params, "tensors or groups of them")
@@ -86,8 +92,12 @@ class Adam(FusedStep):
         self._chosen: dict[str, Any] = {
             name: value for name, value in given.items() if value is not None
         }
-        if max_grad_norm is not _Unset.UNSET:
-            self._chosen["max_grad_norm"] = max_grad_norm
+        nullable = {
+            "max_grad_norm": max_grad_norm,
+            "state_bits": state_bits,
+            "weight_bits": weight_bits,
+        }
+        self._chosen |= {name: own for name, own in nullable.items() if own is not _Unset.UNSET}
         self._options = _options.Options(**self._chosen)
         self._was_given_plain_tensors = False
         self.skipped_steps = torch.zeros((), dtype=torch.int64, device="cpu")
@@ -116,7 +126,7 @@ class Adam(FusedStep):
         chosen = self._chosen | {name: value}
         self._options, before = self._options.overridden_by(chosen), self._options
         self._chosen = chosen
-        if self._options.precision != before.precision:
+        if self._options.precision is not before.precision:
             self._convert_state()
 
     def _convert_state(self) -> None:
@@ -138,16 +148,20 @@ class Adam(FusedStep):
     def state_dict(self) -> dict[str, Any]:
         saved = super().state_dict()
         _checkpoint.record_options(saved, self.param_groups, self._options)
+        if self._options.state_bits is not None:
+            _checkpoint.make_shardable(saved, self.param_groups)
         return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         rates = [group["lr"] for group in self.param_groups]
         saved: dict[str, Any] = {}
+        packed: dict[Tensor, dict[str, Tensor]] = {}
         options = self._options
 
         def read(_: object, final: dict[str, Any]) -> None:
             nonlocal options
             options = _checkpoint.options_after_loading(final, self.param_groups, self._chosen)
+            packed.update(_checkpoint.take_packed_states(final, self.param_groups, options))
             saved.update(final)
 
         def mend(_: object) -> None:
@@ -156,6 +170,8 @@ class Adam(FusedStep):
             _checkpoint.keep_rate_tensors(self.param_groups, rates)
             for parameter, state in _checkpoint.saved_states(saved, self.param_groups):
                 _state.restore_dtypes(self.state[parameter], state, parameter, options)
+            for parameter, tensors in packed.items():
+                self.state[parameter].update(tensors)
             self._convert_state()
 
         # Between the caller's own hooks, which may rewrite what is loaded or read the result.
@@ -189,6 +205,8 @@ class AdamW(Adam, torch.optim.AdamW, torch.optim.Adam):
         stochastic_rounding: bool | None = None,
         seed: int | None = None,
         master_weights: bool | None = None,
+        state_bits: int | _Unset | None = _Unset.UNSET,
+        weight_bits: int | _Unset | None = _Unset.UNSET,
     ) -> None:
         super().__init__(
             params,
@@ -208,4 +226,6 @@ class AdamW(Adam, torch.optim.AdamW, torch.optim.Adam):
             stochastic_rounding=stochastic_rounding,
             seed=seed,
             master_weights=master_weights,
+            state_bits=state_bits,
+            weight_bits=weight_bits,
         )

@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from onepass.optim import _packed, _state
 from onepass.optim._groups import Group
 from onepass.optim._options import NAMES, Options
-from onepass.optim._state import has_half_moments, has_master
+from onepass.optim._state import has_bytes, has_half_moments, has_low_byte, has_master
 
 
 def record_options(saved: Mapping[str, Any], groups: Sequence[Group], options: Options) -> None:
@@ -28,13 +29,42 @@ def record_options(saved: Mapping[str, Any], groups: Sequence[Group], options: O
             group["fused"] = True
 
 
+def _keyed_parameters(
+    saved: Mapping[str, Any], groups: Sequence[Group]
+) -> Iterator[tuple[Any, Tensor]]:
+    keys = chain.from_iterable(group["params"] for group in saved["param_groups"])
+    return zip(keys, chain.from_iterable(group["params"] for group in groups), strict=False)
+
+
+def make_shardable(saved: Mapping[str, Any], groups: Sequence[Group]) -> None:
+    states = saved["state"]
+    for key, parameter in _keyed_parameters(saved, groups):
+        if key in states:
+            states[key] = _packed.saved_form(states[key], parameter)
+
+
+def take_packed_states(
+    saved: dict[str, Any], groups: Sequence[Group], options: Options
+) -> dict[Tensor, dict[str, Tensor]]:
+    """Converts the states that have bytes, or are to get them, and takes them out of `saved`.
+
+    torch's loading would copy all of them at once, in the weights' dtype.
+    """
+    states = saved["state"] = dict(saved["state"])
+    taken = []
+    for position, (key, parameter) in enumerate(_keyed_parameters(saved, groups)):
+        if (state := states.get(key)) and (options.is_packed or has_bytes(state)):
+            _packed.check_saved(state, parameter, position)
+            taken.append((parameter, state))
+            states[key] = _state.without_tensors(state)
+    return {parameter: _state.converted(state, parameter, options) for parameter, state in taken}
+
+
 def saved_states(
     saved: Mapping[str, Any], groups: Sequence[Group]
 ) -> Iterator[tuple[Tensor, Mapping[str, Any]]]:
     """Each parameter that the checkpoint has state for, with that state."""
-    keys = chain.from_iterable(group["params"] for group in saved["param_groups"])
-    parameters = chain.from_iterable(group["params"] for group in groups)
-    for key, parameter in zip(keys, parameters, strict=False):
+    for key, parameter in _keyed_parameters(saved, groups):
         if state := saved["state"].get(key):
             yield parameter, state
 
@@ -49,20 +79,40 @@ def options_after_loading(
         options = Options(**{name: first[name] for name in first.keys() & NAMES})
 
     states = list(saved_states(saved, groups))
+    if not options.is_packed and any(has_bytes(state) for _, state in states):
+        raise ValueError(
+            "onepass.optim: the checkpoint is damaged: it has 8-bit state or 24-bit weights, but "
+            "its first group's `fused` entry does not give their format"
+        )
     # onepass 0.1 saved no options, but its master weights speak for themselves.
     has_masters = any(own.dtype == torch.bfloat16 and has_master(state) for own, state in states)
     if has_masters and options.master_weights is None:
         options = options.overridden_by({"master_weights": True})
     resumed = options.overridden_by(chosen)
 
-    lacks_masters = any(has_half_moments(state) and not has_master(state) for _, state in states)
-    if lacks_masters and resumed.master_weights and not chosen.get("master_weights"):
-        raise ValueError(
-            "onepass.optim: the checkpoint was saved with master weights, but they were not read. "
-            "torch.distributed.checkpoint reads only the state that the optimiser already has, so "
-            "pass master_weights=True to its constructor"
-        )
+    if resumed.master_weights and not chosen.get("master_weights"):
+        # 8-bit moments do not show whether their weight was in half precision.
+        is_coded = options.state_bits is not None
+        if any(
+            (own.element_size() == 2 if is_coded else has_half_moments(state))
+            and not has_master(state)
+            for own, state in states
+        ):
+            raise _not_read("master weights", "master_weights=True")
+    lacks_bytes = any(
+        own.dtype == torch.bfloat16 and not has_low_byte(state) for own, state in states
+    )
+    if lacks_bytes and resumed.weight_bits and not chosen.get("weight_bits"):
+        raise _not_read("the weights' low bytes", "weight_bits=24")
     return resumed
+
+
+def _not_read(what: str, argument: str) -> ValueError:
+    return ValueError(
+        f"onepass.optim: the checkpoint was saved with {what}, but they were not read. "
+        "torch.distributed.checkpoint reads only the state that the optimiser already has, so "
+        f"pass {argument} to its constructor"
+    )
 
 
 def remove_options(groups: Sequence[Group], fused: bool | None) -> None:

@@ -80,7 +80,7 @@ class FusedStep(TakesGradScale, torch.optim.Adam):
             self._complete_state,
             _placed_gradient,
             SHARD_ATTRIBUTE,
-            *options.precision,
+            options.precision,
             self._leaves_frozen,
         )
         places = [(device, self._settings(group, device)) for group, device in batches.places()]

@@ -11,22 +11,29 @@
 
 namespace onepass::multi_tensor {
 
-// How results reach a half-precision parameter. Its moments have its dtype, but for kMaster.
+// How results reach a half-precision parameter. Its moments have its dtype, but for kMaster, and
+// unless they are 8-bit codes.
 enum class Storage : uint8_t {
   kNearest,
   kStochastic,  // for bfloat16, and for its moments too
   kMaster,      // the moments and a copy of the parameter are float32
+  kLowByte,     // as kStochastic, but a byte beside the bfloat16 parameter gives it 24 bits
 };
 
-inline constexpr int kMostStates = 4;
+inline constexpr int kMostMoments = 3;
+inline constexpr int kMostStates = kMostMoments + 1;
 
-// The tensors at one position match in size and order of elements, but for the step count. A
-// gradient has its parameter's dtype.
+// This many adjacent codes share a scale.
+inline constexpr int kBlockElements = 32;
+
+// The tensors at one position match in size and order of elements, but for the step count and the
+// scales. A gradient has its parameter's dtype. The dtype in a view of bytes is not read.
 struct UpdateLists {
   WriteList parameters;
   ReadList gradients;
-  WriteList steps;                            // one float32 each, which the call advances
-  std::array<WriteList, kMostStates> states;  // the rule's moments, and then any master weights
+  WriteList steps;                                  // one float32 each, which the call advances
+  std::array<WriteList, kMostStates> states;        // the moments, then master weights or low bytes
+  std::array<WriteList, kMostMoments> scales = {};  // with codes, a byte for each block
 };
 
 // What happens to gradients as they are read. The pointers are optional, and on the device.
@@ -55,6 +62,9 @@ struct UpdateSettings {
   Storage storage = Storage::kNearest;
   uint64_t seed = 0;
   int64_t* skipped_steps = nullptr;  // optional, on the device; a skipped call adds 1
+  bool has_codes = false;            // the moments are in 8 bits: see byte_formats.h
+
+  [[nodiscard]] bool is_packed() const { return has_codes || storage == Storage::kLowByte; }
 };
 
 void update(const CpuContext& context, const UpdateLists& lists, const UpdateSettings& settings);

@@ -42,7 +42,7 @@ struct Update {
   }
 };
 
-// Calls `body(Update<...>{...})`.
+// Calls `body(Update<...>{...})`, for settings that are not packed.
 template <typename Body>
 void with_update(const UpdateSettings& settings, const Body& body) {
   std::visit(
@@ -92,6 +92,12 @@ ONEPASS_INLINE V as_stored(const V& value) {
   }
 }
 
+// Whoever has set the parameter since the last step, as by loading weights, has their way.
+template <typename T, typename V>
+ONEPASS_INLINE V master_unless_stale(const V& master, const V& parameter) {
+  return select(as_stored<T>(master) == parameter, master, parameter);
+}
+
 // One tensor's step. `steps` counts it.
 template <typename Update>
 class ElementStep {
@@ -108,8 +114,7 @@ class ElementStep {
                               [[maybe_unused]] const Bits& position) const {
     const V stored = parameter;
     if constexpr (Update::kStorage == Storage::kMaster) {
-      // Whoever has set the parameter since the last step, as by loading weights, has their way.
-      parameter = select(as_stored<T>(states.back()) == stored, states.back(), stored);
+      parameter = master_unless_stale<T>(states.back(), stored);
     }
     rule_(parameter, gradient * factor_, states.data());
     if constexpr (Update::kStorage == Storage::kMaster) {

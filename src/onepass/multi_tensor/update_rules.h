@@ -1,8 +1,9 @@
 // The optimisers' formulas. `V` is float on a GPU and Lanes on a CPU.
 //
-// A rule keeps `kMoments` values for each element. `at(steps)` does the work that a tensor's
-// elements share, and returns what updates one of them. Naming a rule in UpdateRule gives it both
-// devices' kernels, with clipping, skipped steps and every way of storing results.
+// A rule keeps `kMoments` values for each element, of which only the first `kSignedMoments` can be
+// negative. `at(steps)` does the work that a tensor's elements share, and returns what updates one
+// of them. Naming a rule in UpdateRule gives it both devices' kernels, with clipping, skipped steps
+// and every way of storing results.
 #pragma once
 
 #include <cmath>
@@ -50,6 +51,7 @@ struct AdamSettings {
 template <bool kAmsgrad>
 struct Adam : AdamSettings {
   static constexpr int kMoments = kAmsgrad ? 3 : 2;
+  static constexpr int kSignedMoments = 1;
 
   struct Step {
     const AdamSettings& adam;

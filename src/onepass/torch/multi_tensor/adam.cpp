@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "onepass/multi_tensor/update.h"
+#include "onepass/torch/multi_tensor/adam_state.h"
 #include "onepass/torch/multi_tensor/optimizer_ops.h"
 #include "onepass/torch/multi_tensor/tensor_list.h"
 #include "onepass/torch/registration.h"
@@ -12,8 +13,6 @@
 namespace onepass::ops {
 namespace {
 namespace adam_op {
-
-using multi_tensor::Storage;
 
 constexpr const char* kName = "optim";
 
@@ -27,66 +26,6 @@ Lists borrow(const AdamTensors& tensors) {
   Lists lists;
   leaves_of(lists) = leaves_of(tensors);
   return lists;
-}
-
-void check_length(TensorList params, const char* name, TensorList tensors) {
-  TORCH_CHECK_VALUE(tensors.size() == params.size(), "onepass.", kName, ": there are ",
-                    tensors.size(), " of ", name, ", expected one for each of ", params.size(),
-                    " parameters");
-}
-
-void check_like(TensorList params, const char* name, TensorList tensors, bool is_float32) {
-  check_length(params, name, tensors);
-  for (int64_t index = 0; index < std::ssize(tensors); ++index) {
-    const Tensor& parameter = params[index];
-    Argument(kName, name, tensors[index], index)
-        .has_dtype({is_float32 ? at::kFloat : parameter.scalar_type()},
-                   is_float32 ? "float32, beside master weights" : "that of its parameter")
-        .is_on(params[0].device(), "params[0]")
-        .has_shape(tensors[index].sym_sizes().equals(parameter.sym_sizes()), parameter.sym_sizes());
-  }
-}
-
-void check_params(TensorList params, TensorList steps, Storage storage) {
-  check_length(params, "steps", steps);
-  for (int64_t index = 0; index < std::ssize(params); ++index) {
-    const Argument parameter(kName, "params", params[index], index);
-    parameter.is_float().is_on(params[0].device(), "params[0]");
-    if (storage == Storage::kStochastic) {
-      parameter.has_dtype({at::kFloat, at::kBFloat16}, "float32 or bfloat16, to round at random");
-    }
-    Argument(kName, "steps", steps[index], index)
-        .has_dtype({at::kFloat}, "float32")
-        .is_on(params[0].device(), "params[0]")
-        .is_single();
-  }
-}
-
-Storage storage_of(TensorList master_weights, bool rounds_at_random) {
-  if (!master_weights.empty()) {
-    return Storage::kMaster;
-  }
-  return rounds_at_random ? Storage::kStochastic : Storage::kNearest;
-}
-
-using States = c10::SmallVector<TensorList, multi_tensor::kMostStates>;
-
-// Checks every list, and returns those of the state that are in use.
-States checked_states(const Lists& lists, Storage storage) {
-  const TensorList params = lists.params;
-  check_params(params, lists.steps, storage);
-  check_like(params, "grads", lists.grads, false);
-  States states;
-  for (const auto& [name, tensors] : {std::pair{"exp_avgs", lists.exp_avgs},
-                                      {"exp_avg_sqs", lists.exp_avg_sqs},
-                                      {"max_exp_avg_sqs", lists.max_exp_avg_sqs},
-                                      {"master_weights", lists.master_weights}}) {
-    if (states.size() < 2 || !tensors.empty()) {
-      check_like(params, name, tensors, storage == Storage::kMaster);
-      states.push_back(tensors);
-    }
-  }
-  return states;
 }
 
 void check_options(const AdamOptions& options, at::Device device) {
@@ -113,7 +52,7 @@ void check_options(const AdamOptions& options, at::Device device) {
 }
 
 multi_tensor::UpdateSettings read_settings(Call& call, const AdamOptions& options, bool is_amsgrad,
-                                           Storage storage) {
+                                           const AdamState& state) {
   const auto read = [&](const OptionalTensor& tensor) {
     return tensor.has_value() ? call.read_floats(*tensor) : nullptr;
   };
@@ -128,22 +67,24 @@ multi_tensor::UpdateSettings read_settings(Call& call, const AdamOptions& option
           {options.maximize ? -1.0F : 1.0F, read(options.grad_scale), read(options.found_inf),
            read(options.grad_norm), static_cast<float>(options.max_grad_norm.value_or(kInfinity)),
            options.skip_nonfinite},
-          storage,
-          static_cast<uint64_t>(options.rounding_seed.value_or(0)),
+          state.storage,
+          static_cast<uint64_t>(options.seed),
           options.skipped_steps.has_value()
               ? static_cast<int64_t*>(Call::write_single(*options.skipped_steps))
-              : nullptr};
+              : nullptr,
+          !state.scales.empty()};
 }
 
 // Views of `tensors` in the order of their parameters' memory, so that a channels-last parameter
-// whose gradient and state are laid out alike needs no copy.
+// whose gradient and state are laid out alike needs no copy. With `is_row_major` they keep that
+// order, which defines the blocks of packed state whatever becomes of a parameter's strides.
 template <typename View>
-auto in_order_of(TensorList params, TensorList tensors, const View& view) {
+auto in_order_of(TensorList params, bool is_row_major, TensorList tensors, const View& view) {
   std::vector<decltype(view(params[0]))> views;
   views.reserve(tensors.size());
   for (size_t index = 0; index < tensors.size(); ++index) {
     const Tensor& parameter = params[index];
-    if (parameter.is_contiguous()) {
+    if (is_row_major || parameter.is_contiguous()) {
       views.push_back(view(tensors[index]));
       continue;
     }
@@ -158,8 +99,7 @@ auto in_order_of(TensorList params, TensorList tensors, const View& view) {
 void kernel(const Arguments& args) {
   const auto& [tensors, options] = args;
   const TensorList params = tensors.params;
-  const Storage storage = storage_of(tensors.master_weights, options.rounding_seed.has_value());
-  const States states = checked_states(tensors, storage);
+  const AdamState state = checked_state(tensors, options.rounds_at_random);
   if (params.empty()) {
     return;
   }
@@ -172,16 +112,25 @@ void kernel(const Arguments& args) {
 
   const auto read = [&](const Tensor& tensor) { return call.read_flat(tensor, Order::kRowMajor); };
   const auto write = [&](const Tensor& tensor) {
-    return call.write_flat(tensor, Order::kRowMajor);
+    if (tensor.is_floating_point()) {
+      return call.write_flat(tensor, Order::kRowMajor);
+    }
+    return FlatView<void>{{Call::write_single(tensor)}, tensor.numel()};  // contiguous bytes
   };
-  const auto settings = read_settings(call, options, !tensors.max_exp_avg_sqs.empty(), storage);
-  const auto gradients = in_order_of(params, tensors.grads, read);
-  const auto parameters = in_order_of(params, params, write);
+  const auto settings = read_settings(call, options, !tensors.max_exp_avg_sqs.empty(), state);
+  const bool is_packed = settings.is_packed();
+  const auto gradients = in_order_of(params, is_packed, tensors.grads, read);
+  const auto parameters = in_order_of(params, is_packed, params, write);
   const auto counts = write_list(call, tensors.steps);
   multi_tensor::UpdateLists lists{parameters, gradients, counts, {}};
   std::array<std::vector<FlatView<void>>, multi_tensor::kMostStates> state_views;
-  for (size_t state = 0; state < states.size(); ++state) {
-    lists.states[state] = state_views[state] = in_order_of(params, states[state], write);
+  for (size_t list = 0; list < state.states.size(); ++list) {
+    lists.states[list] = state_views[list] =
+        in_order_of(params, is_packed, state.states[list], write);
+  }
+  std::array<std::vector<FlatView<void>>, multi_tensor::kMostMoments> scale_views;
+  for (size_t list = 0; list < state.scales.size(); ++list) {
+    lists.scales[list] = scale_views[list] = in_order_of(params, true, state.scales[list], write);
   }
   call.run([&](const auto& context) { multi_tensor::update(context, lists, settings); });
 }
@@ -194,8 +143,10 @@ void autograd_kernel(const Arguments& args) {
   kAdam.below_autograd(args);
   // The kernel may see views or a tracer's stand-ins, and autograd must hear of these.
   const Lists& lists = args.tensors;
-  for (const TensorList written : {lists.params, lists.steps, lists.exp_avgs, lists.exp_avg_sqs,
-                                   lists.max_exp_avg_sqs, lists.master_weights}) {
+  for (const TensorList written :
+       {lists.params, lists.steps, lists.exp_avgs, lists.exp_avg_sqs, lists.max_exp_avg_sqs,
+        lists.master_weights, lists.low_bytes, lists.exp_avg_scales, lists.exp_avg_sq_scales,
+        lists.max_exp_avg_sq_scales}) {
     std::ranges::for_each(written, declare_write);
   }
 }
@@ -206,8 +157,7 @@ TORCH_LIBRARY_FRAGMENT(onepass, library) { kAdam.define<autograd_kernel>(library
 }  // namespace
 
 void check_adam(const AdamTensors& tensors, bool rounds_at_random) {
-  adam_op::checked_states(adam_op::borrow(tensors),
-                          adam_op::storage_of(tensors.master_weights, rounds_at_random));
+  checked_state(adam_op::borrow(tensors), rounds_at_random);
 }
 
 void adam_(const AdamTensors& tensors, const AdamOptions& options) {

@@ -18,7 +18,11 @@ struct AdamLists {
   ONEPASS_FIELDS((Written<List>, params), (List, grads), (Written<List>, steps),
                  (Written<List>, exp_avgs), (Written<List>, exp_avg_sqs),
                  (Written<List>, max_exp_avg_sqs),  // none without AMSGrad
-                 (Written<List>, master_weights));  // or none; with them, the moments are float32
+                 (Written<List>, master_weights),   // or none; with them, the moments are float32
+                 (Written<List>, low_bytes),  // or none; they give bfloat16 parameters 24 bits
+                 // Or none. With them, the moments are 8-bit codes.
+                 (Written<List>, exp_avg_scales), (Written<List>, exp_avg_sq_scales),
+                 (Written<List>, max_exp_avg_sq_scales));
 };
 using AdamTensors = AdamLists<std::vector<Tensor>>;
 
@@ -27,8 +31,8 @@ struct AdamOptions {
   ONEPASS_FIELDS((double, lr), (OptionalTensor, device_lr), (double, beta1), (double, beta2),
                  (double, eps), (double, weight_decay, 0), (bool, decoupled_weight_decay, false),
                  (bool, maximize, false),
-                 // It turns stochastic rounding on.
-                 (std::optional<int64_t>, rounding_seed, std::nullopt),
+                 // Codes and low bytes are rounded at random even without this.
+                 (bool, rounds_at_random, false), (int64_t, seed, 0),
                  // Clipping and skipping need the norm.
                  (OptionalTensor, grad_norm, std::nullopt),
                  (std::optional<double>, max_grad_norm, std::nullopt),
