@@ -29,6 +29,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--lr", type=float, help=f"peak rate (default: {Settings.lr}, or {_LORA_RATE} with LoRA)")
     add("--lora", type=int, default=0, metavar="RANK", help="train adapters, not all weights")
     add("--weights", choices=["float32", "bfloat16"], default=Settings.weights)
+    add("--state-bits", type=int, choices=[8], help="keep the optimiser's moments in a byte each")
+    add("--weight-bits", type=int, choices=[24], help="add a byte to each bfloat16 weight")
     add("--seed", type=int, default=Settings.seed)
     add("--gradient-checkpointing", action="store_true", help="trade time for memory")
     add("--compare", action="store_true", help="also train without onepass, and plot both losses")
@@ -43,6 +45,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     args = parser.parse_args(arguments)
     if args.format and args.data is None:
         parser.error("--format needs a data file")
+    if args.weight_bits and (args.weights != "bfloat16" or args.lora):
+        parser.error("--weight-bits needs --weights bfloat16, and no --lora: adapters are float32")
     least = {"steps": 1, "batch": 1, "accumulate": 1, "length": 2, "lora": 0, "seed": 0}
     for name, low in (least | {"save_every": 1}).items():
         if not low <= (value := getattr(args, name)) < 2**31:

@@ -112,9 +112,9 @@ def save(trainer: Trainer, outputs: Outputs) -> None:
 def resume(trainer: Trainer, path: Path) -> None:
     record = json.loads((path / _RECORD).read_text(encoding="utf-8"))
     if changes := [
-        "other data" if name == "data" else f"{name} {record['run'][name]}, not {value}"
+        "other data" if name == "data" else f"{name} {record['run'].get(name)}, not {value}"
         for name, value in _identity(trainer).items()
-        if record["run"][name] != value
+        if record["run"].get(name) != value
     ]:
         raise InputError(f"{path} was trained with {'; '.join(changes)}. {_REMEDY}")
     state = _state(trainer)
@@ -139,7 +139,7 @@ def _identity(trainer: Trainer) -> dict[str, Any]:
     """The ranks may change in number, while a step sees the same examples."""
     settings = asdict(trainer.settings)
     size = settings.pop("batch") * settings.pop("accumulate") * trainer.ranks.count
-    return {f"--{name}": value for name, value in settings.items()} | {
+    return {f"--{name.replace('_', '-')}": value for name, value in settings.items()} | {
         "--batch, --accumulate and ranks that multiply to": size,
         "data": trainer.examples.fingerprint(),
     }

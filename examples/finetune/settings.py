@@ -20,3 +20,5 @@ class Settings:
     lora: int = 0
     weights: str = "float32"
     seed: int = 0
+    state_bits: int | None = None
+    weight_bits: int | None = None

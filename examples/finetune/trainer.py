@@ -42,7 +42,12 @@ class Trainer:
             self.optimizer = torch.optim.AdamW(self._weights, fused=is_on_gpu or None)
         else:
             onepass.integrations.transformers.patch(model)
-            self.optimizer = onepass.optim.AdamW(self._weights, max_grad_norm=_MAX_GRAD_NORM)
+            self.optimizer = onepass.optim.AdamW(
+                self._weights,
+                max_grad_norm=_MAX_GRAD_NORM,
+                state_bits=settings.state_bits,
+                weight_bits=settings.weight_bits,
+            )
 
     def step(self) -> int:
         """Returns the number of tokens that all ranks have read, without padding."""

@@ -141,7 +141,10 @@ def test_products_are_bfloat16_only_where_the_gpu_has_it(major, expected, tmp_pa
 
 
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
-@pytest.mark.parametrize("flags", ["--weights bfloat16", "--lora 2"])
+@pytest.mark.parametrize(
+    "flags",
+    ["--weights bfloat16", "--lora 2", "--weights bfloat16 --state-bits 8 --weight-bits 24"],
+)
 def test_an_interrupted_run_ends_as_an_unbroken_one(flags, tmp_path, monkeypatch, capsys):
     command = Command(tmp_path, family="gpt2")  # which has dropout
     unbroken = command.run("unbroken", flags)["onepass"]["losses"]
@@ -153,6 +156,8 @@ def test_an_interrupted_run_ends_as_an_unbroken_one(flags, tmp_path, monkeypatch
         command.weights("broken"), command.weights("unbroken"), rtol=0, atol=0
     )
     assert [path.name for path in checkpoint.saved_in(tmp_path / "broken")] == ["checkpoint-6"]
+    keys = (tmp_path / "broken/checkpoint-6/.metadata").read_bytes()
+    assert (b"exp_avg_codes" in keys) == (b"weight_low_byte" in keys) == ("bits" in flags)
 
 
 def test_only_the_same_run_resumes(tmp_path):
@@ -184,6 +189,9 @@ def test_bad_arguments(tmp_path, capsys):
         with pytest.raises(SystemExit):
             command.run("out", flags)
         assert f"{flags.replace(' ', ' is ')}, expected" in capsys.readouterr().err
+    with pytest.raises(SystemExit):
+        command.run("out", "--weight-bits 24")
+    assert "--weight-bits needs --weights bfloat16" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("flags", ["", "--lora 3"])
