@@ -27,7 +27,7 @@ def lora_sizes(layers: int = 32, hidden: int = 4096, rank: int = 16) -> list[int
 
 
 def weights_with_gradients(
-    sizes: Sequence[int], device: torch.device, dtype: torch.dtype
+    sizes: Sequence[int | tuple[int, ...]], device: torch.device, dtype: torch.dtype
 ) -> list[Tensor]:
     weights = [torch.empty(size, device=device, dtype=dtype).normal_(0, 0.02) for size in sizes]
     for weight in weights:
