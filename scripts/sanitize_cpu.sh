@@ -11,7 +11,7 @@ flags+=" -fsanitize=address,undefined,float-cast-overflow"
 
 check_tool() {
   cmake -S . -B "$folder" -G Ninja -DONEPASS_TESTS=ON -DCMAKE_BUILD_TYPE=None \
-    -DCMAKE_CXX_FLAGS="$flags"
+    -DCMAKE_CXX_FLAGS="$flags" -DCMAKE_PROJECT_INCLUDE="$PWD/scripts/sanitize_simd.cmake"
   cmake --build "$folder" --parallel "$(nproc)" --target onepass-isp fit_tests
   "$folder/tests/calibration/fit/fit_tests"
   # x265 leaks a few kilobytes for each picture that it encodes.
