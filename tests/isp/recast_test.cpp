@@ -126,6 +126,53 @@ TEST_P(CpuKernels, RecastOfBytesSkipsNoLimit) {
   }
 }
 
+// Greys and colours that change slowly along a row, so that neighbours need the same limits.
+std::vector<uint8_t> gradients(int64_t width, int64_t height) {
+  std::vector<uint8_t> bytes(3 * width * height);
+  for (int64_t index = 0; index < std::ssize(bytes); ++index) {
+    const int64_t row = index / 3 / width;
+    const int64_t level = (index / 3 % width / 12 + 97 * row) % 256;
+    bytes[index] = level - level * (row * (index % 3 + 1) % 4) / 5;
+  }
+  return bytes;
+}
+
+// In a wide photo, bytes take the vignetting from parabolas, wherever those follow it. The second
+// lens passes more than all the light in a ring, and none at the sides.
+TEST_P(CpuKernels, RecastOfWideBytesFollowsFloats) {
+  constexpr int64_t kWide = 6001;
+  constexpr int64_t kRows = 4;
+  std::array<Look, 3> sources{source_look(), source_look(), source_look()};
+  sources[1].camera.vignetting.fill({0.03F, 0, 2, -30, 0});
+  sources[2].camera.vignetting[2] = sources[1].camera.vignetting[2];
+  const isp::BlackLevel noise{.noise = 8.0F / 255};
+  const std::array<isp::PhotoTraits, 3> photos{
+      {{.black = noise},
+       {.black = {.noise = 8.0F / 255, .surround = 12.0F / 255}},
+       {.to_shared = {{{1.25F, -0.25F, 0}, {0, 1, 0}, {0, 0, 1}}},
+        .from_shared = {{{0.8F, 0.2F, 0}, {0, 1, 0}, {0, 0, 1}}},
+        .black = noise}}};
+  for (const Look& source : sources) {
+    for (const float stops : {-1.0F, 0.7F, 1.5F, 5.0F}) {
+      for (const isp::PhotoTraits& traits : photos) {
+        Look target = target_look();
+        target.frame.exposure = stops;
+        const isp::RecastConstants constants(source.tables(), target.tables(), true, traits);
+        std::vector<uint8_t> bytes = gradients(kWide, kRows);
+        std::vector<float> floats(bytes.size());
+        std::ranges::transform(bytes, floats.begin(),
+                               [](uint8_t byte) { return static_cast<float>(byte) / 255; });
+        isp::recast(context(), constants, isp::Raster<uint8_t>{bytes.data(), kWide, kRows});
+        isp::recast(context(), constants, isp::Raster<float>{floats.data(), kWide, kRows});
+        for (size_t index = 0; index < bytes.size(); ++index) {
+          ASSERT_NEAR(bytes[index], 255 * std::clamp(floats[index], 0.0F, 1.0F), 0.65)
+              << stops << " stops at " << index;
+        }
+      }
+    }
+  }
+}
+
 TEST_P(CpuKernels, RecastToTheSameLookKeepsEveryByte) {
   Look look = source_look();
   look.camera.vignetting = {};

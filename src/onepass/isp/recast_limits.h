@@ -48,8 +48,11 @@ struct RecastLimits {
   float shoulder_share = 0;
   // Of the sum of the channels, the middle channel and the strongest channel.
   Ramp whiteness, clipping, blackness;
-  // No pixel between these is on a ramp.
-  float dark = 0, bright = 0;
+  // For skipping the rules. Those near black do nothing to a pixel that ends up under the first of
+  // these lines, each a function of the pixel as it was. Those near white do nothing to one that
+  // was under `bright`, and ends up under either of the other two.
+  Ramp over_noise, under_corner, under_narrow_corner;
+  float bright = 0;
   float by_noise_squared = 0, surround = 0;
   // The gain that leaves black's value as it is, since the two responses may differ.
   float black_gain = 1;
@@ -88,45 +91,26 @@ struct RecastLimits {
 
     const float level = at_least(black.noise, black.surround);
     const float noise = light(source, level);
-    dark = light(source, 2 * level);
+    const float dark = light(source, 2 * level);
     blackness = Ramp::between(dark, noise);
     by_noise_squared = 1 / (noise * noise);
     black_gain = light(target, level) / noise;
     surround = black.surround > 0 ? light(source, black.surround) : 0;
-  }
 
-  // A pixel's height against the ceiling, from its strongest channel before and after.
-  template <typename V>
-  [[nodiscard]] ONEPASS_INLINE V height(const V& before, const V& after) const {
-    return after - before * slope;
-  }
-
-  // Positive if `limited` might change one of some pixels, from their extremes.
-  template <typename V>
-  [[nodiscard]] ONEPASS_INLINE V urgency(const V& darkest, const V& brightest, const V& highest,
-                                         const V& largest_gain) const {
-    const V over_noise = largest_gain - darkest * darkest * (by_noise_squared * black_gain);
-    const V on_ramp = at_least(brightest - bright, dark - darkest);
-    return at_least(at_least(highest - (ceiling - rounding), over_noise),
-                    at_least(on_ramp, surround));
+    // This is as steep as the noise's limit is at `dark`. A surround has a part in every pixel.
+    const float rise = 3 * black_gain * dark * dark * by_noise_squared;
+    over_noise = surround > 0 ? Ramp{0, -1} : Ramp{rise, -rise * dark};
+    under_corner = {slope, ceiling - rounding};
+    under_narrow_corner = {(slope + top) / 2, ceiling / 2};
   }
 
   // `light` is what the camera models make of the photo's `linear`.
-  template <typename V>
+  template <bool kHasHighlights = true, typename V>
   [[nodiscard]] ONEPASS_INLINE Rgb<V> limited(const Rgb<V>& linear, Rgb<V> light) const {
     constexpr float kLeast = 1e-15F;
     const V before = at_least(strongest(linear), kLeast);
-
-    // A long shoulder turns the ringing in a clipped channel into large steps of light, which
-    // would show once the pixel is darkened.
-    const V gain = strongest(light) / before;
-    const V damping = gain * shoulder_share * at_least(1.0F - gain, 0.0F);
-    V sum = 0.0F;
-    ONEPASS_UNROLL
-    for (int c = 0; c < 3; ++c) {
-      const V steady = at_most(linear[c], clipped);
-      light[c] = at_least(light[c] - damping * (linear[c] - steady), 0.5F * light[c]);
-      sum += steady;
+    if constexpr (kHasHighlights) {
+      light = without_ringing(linear, light, before);
     }
     const V after = at_least(strongest(light), kLeast);
 
@@ -139,7 +123,43 @@ struct RecastLimits {
       wanted += at_least(kept - after, 0.0F) * at_most(by_before * surround, 1.0F);
     }
 
-    // The lesser of that and the ceiling, with the corner rounded. With no gain there is no corner.
+    // A pixel's hue is unknown once all its channels are lost in noise, or two have clipped.
+    V unknown = clamp_to_unit(blackness(before));
+    if constexpr (kHasHighlights) {
+      const auto& [red, green, blue] = linear;
+      const V middle = at_least(at_most(red, green), at_most(at_least(red, green), blue));
+      const V two_clipped = clamp_to_unit(clipping(middle));
+      wanted = faded(linear, before, two_clipped, rolled_off(before, after, wanted));
+      unknown = at_least(two_clipped, unknown);
+    }
+    const V of_linear = unknown * wanted * by_before;
+    const V of_light = (1.0F - unknown) * wanted * (by_both * before);
+    return {linear[0] * of_linear + light[0] * of_light,
+            linear[1] * of_linear + light[1] * of_light,
+            linear[2] * of_linear + light[2] * of_light};
+  }
+
+ private:
+  // A long shoulder turns the ringing in a clipped channel into large steps of light, which would
+  // show once the pixel is darkened.
+  template <typename V>
+  [[nodiscard]] ONEPASS_INLINE Rgb<V> without_ringing(const Rgb<V>& linear, Rgb<V> light,
+                                                      const V& before) const {
+    const V gain = strongest(light) / before;
+    const V damping = gain * shoulder_share * at_least(1.0F - gain, 0.0F);
+    ONEPASS_UNROLL
+    for (int c = 0; c < 3; ++c) {
+      const V ringing = linear[c] - at_most(linear[c], clipped);
+      light[c] = at_least(light[c] - damping * ringing, 0.5F * light[c]);
+    }
+    return light;
+  }
+
+  // The lesser of `wanted` and the ceiling, with the corner rounded. With no gain there is no
+  // corner.
+  template <typename V>
+  [[nodiscard]] ONEPASS_INLINE V rolled_off(const V& before, const V& after,
+                                            const V& wanted) const {
     const V gained = at_least(after - before * top, 1e-9F);
     // Its last part sags, or compression would push values that were just below white into it.
     const V over = at_least(before - clipped, 0.0F);
@@ -149,26 +169,20 @@ struct RecastLimits {
     const V width = at_most(gained, rounding);
     const V lesser = at_most(wanted, limit);
     const V nearness = at_least(width + lesser - at_least(wanted, limit), 0.0F);
-    wanted = lesser - nearness * nearness / (4.0F * width);
+    return lesser - nearness * nearness / (4.0F * width);
+  }
 
-    const V middle =
-        at_least(at_most(linear[0], linear[1]), at_most(at_least(linear[0], linear[1]), linear[2]));
-    const V two_clipped = clamp_to_unit(clipping(middle));
-
-    // How much brighter than white the scene was is unknown, so darkening fades out towards it.
+  // How much brighter than white the scene was is unknown, so darkening fades out towards it.
+  template <typename V>
+  [[nodiscard]] ONEPASS_INLINE V faded(const Rgb<V>& linear, const V& before, const V& two_clipped,
+                                       const V& wanted) const {
+    const V sum =
+        at_most(linear[0], clipped) + at_most(linear[1], clipped) + at_most(linear[2], clipped);
     V white = clamp_to_unit(whiteness(sum));
     white = white * white;
     const V kept_level = at_most(before, clipped) * top;
     const V unfaded = kept_level + white * two_clipped * (before - kept_level);
-    wanted += white * at_least(unfaded - wanted, 0.0F);
-
-    // So is the hue once two channels have clipped, or all are lost in noise.
-    const V unknown = at_least(two_clipped, clamp_to_unit(blackness(before)));
-    const V of_linear = unknown * wanted * by_before;
-    const V of_light = (1.0F - unknown) * wanted * (by_both * before);
-    return {linear[0] * of_linear + light[0] * of_light,
-            linear[1] * of_linear + light[1] * of_light,
-            linear[2] * of_linear + light[2] * of_light};
+    return wanted + white * at_least(unfaded - wanted, 0.0F);
   }
 };
 

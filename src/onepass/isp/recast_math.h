@@ -81,29 +81,23 @@ struct RecastConstants {
 
 // The colour stage's scale, from the intensities around it, without its 1e-5, which the two
 // directions would nearly cancel. It is times gain / share too, since division is the slowest step.
-// Light from bytes is never negative, which saves a few steps.
-template <bool kMayBeNegative = true, typename V>
+template <typename V>
 ONEPASS_INLINE V scale_of(const V& before, const V& after, float gain, const V& share) {
-  if constexpr (kMayBeNegative) {
-    const auto has_ratio = V(0.0F) < before * after;
-    return select(has_ratio, gain * before, gain) / select(has_ratio, share * after, share);
-  } else {
-    return gain * before / at_least(share * after, 1e-30F);
-  }
+  const auto has_ratio = V(0.0F) < before * after;
+  return select(has_ratio, gain * before, gain) / select(has_ratio, share * after, share);
 }
 
 // What the camera models do between the two responses, with one vignetting for all channels.
-template <bool kMayBeNegative, typename V>
+template <typename V>
 ONEPASS_INLINE Rgb<V> relit(const RecastConstants& constants, const Rgb<V>& linear,
                             const V& share) {
   const Rgb<V> light = mixed_by(constants.remix, linear);
-  return times(light,
-               scale_of<kMayBeNegative>(constants.intensity(linear), constants.intensity(light),
-                                        constants.remix.gain, share));
+  return times(light, scale_of(constants.intensity(linear), constants.intensity(light),
+                               constants.remix.gain, share));
 }
 
 // The same with one for each.
-template <bool kMayBeNegative, typename V>
+template <typename V>
 ONEPASS_INLINE Rgb<V> relit(const RecastConstants& constants, const Rgb<V>& linear,
                             const Rgb<V>& shares) {
   const auto& [red, green, blue] = shares;
@@ -111,17 +105,11 @@ ONEPASS_INLINE Rgb<V> relit(const RecastConstants& constants, const Rgb<V>& line
   // The scale goes on last, so that nothing waits for its division.
   const Rgb<V> even{dim[0] * (green * blue), dim[1] * (red * blue), dim[2] * (red * green)};
   const Rgb<V> light = mixed_by(constants.mix, even);
-  const Rgb<V> steps{constants.intensity(linear), dim[0] + dim[1] + dim[2],
-                     even[0] + even[1] + even[2]};
-  const float gain = constants.remix.gain;
-  const V share = red * (green * blue);
-  if constexpr (kMayBeNegative) {  // or so large that products of intensities would overflow
-    return times(light, scale_of(steps[0], steps[1], gain, share) *
-                            scale_of(steps[2], constants.intensity(light), 1.0F, V(1.0F)));
-  } else {
-    return times(light, scale_of<false>(steps[0] * steps[2], steps[1] * constants.intensity(light),
-                                        gain, share));
-  }
+  // In two steps, since a product of two intensities could overflow.
+  const V unmixing = scale_of(constants.intensity(linear), dim[0] + dim[1] + dim[2],
+                              constants.remix.gain, red * (green * blue));
+  const V mixing = scale_of(even[0] + even[1] + even[2], constants.intensity(light), 1.0F, V(1.0F));
+  return times(light, unmixing * mixing);
 }
 
 template <typename V>
@@ -135,8 +123,8 @@ ONEPASS_INLINE Rgb<V> recast_pixel(const RecastConstants& constants, const Rgb<V
   }
   const auto share = [&](int channel) { return constants.share_of_light(channel, position); };
   const Rgb<V> light = constants.has_one_falloff
-                           ? relit<true>(constants, pixel, share(0))
-                           : relit<true>(constants, pixel, Rgb<V>{share(0), share(1), share(2)});
+                           ? relit(constants, pixel, share(0))
+                           : relit(constants, pixel, Rgb<V>{share(0), share(1), share(2)});
   pixel = constants.has_limits ? constants.limits.limited(pixel, light) : light;
   const auto is_finite = photo[0] * 0.0F + photo[1] * 0.0F + photo[2] * 0.0F == 0.0F;
   ONEPASS_UNROLL
