@@ -8,6 +8,7 @@
 
 #include "onepass/core/context.h"
 #include "onepass/core/index.h"
+#include "tool/machine.h"
 
 namespace onepass::tool {
 
@@ -16,10 +17,17 @@ class OpenCvThreads final : public ThreadPool {
  public:
   void run(int64_t count, int64_t grain, const Range& range) override {
     constexpr int64_t kMostParts = 4096;
-    const int64_t parts = std::min(ceil_div(count, grain), kMostParts);
-    cv::parallel_for_({0, static_cast<int>(parts)}, [&](const cv::Range& some) {
+    const auto parts = static_cast<int>(std::min(ceil_div(count, grain), kMostParts));
+    const auto run_parts = [&](const cv::Range& some) {
       range(count * some.start / parts, count * some.end / parts);
-    });
+    };
+    // While every core has a photo, a helper would only speed this one up at another's cost. They
+    // would then end at different times, and leave cores idle.
+    int done = 0;
+    for (; done < parts && BusyCore::are_all_busy(); ++done) {
+      run_parts({done, done + 1});
+    }
+    cv::parallel_for_({done, parts}, run_parts);
   }
 };
 

@@ -76,6 +76,7 @@ void for_each_photo(std::vector<Input>& inputs, const std::string& stage, Report
   std::exception_ptr conflict;
   const int64_t free = free_memory();
   run_on_threads(photos_at_once(inputs, bytes_per_pixel), [&] {
+    const BusyCore busy;
     for (int32_t index = next++; index < std::ssize(inputs) && !has_conflict.test();
          index = next++) {
       Input& input = inputs[index];

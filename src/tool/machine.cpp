@@ -105,6 +105,8 @@ void fit_to_machine() {
   }
 }
 
+bool BusyCore::are_all_busy() { return count >= cv::getNumThreads(); }
+
 int64_t free_memory() {
   const int64_t unused = bytes_in("/proc/meminfo", "MemAvailable", kUnlimited);
   return std::max<int64_t>(0, std::min({unused, limit_of(RLIMIT_AS) - used("VmSize"),

@@ -247,6 +247,9 @@ cv::Vec3f ColorSpace::in_srgb(cv::Vec3f color) const {
 }
 
 cv::Mat ColorSpace::shown_in_srgb(const cv::Mat& pixels) const {
+  if (pixels.type() == CV_8UC3 && has_srgb_curves() && has_srgb_primaries()) {
+    return pixels;
+  }
   cv::Mat values;
   pixels.convertTo(values, CV_32F, 1 / full_scale(pixels.depth()));
   if (pixels.depth() == CV_32F) {

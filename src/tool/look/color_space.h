@@ -54,7 +54,8 @@ class ColorSpace {
   // From model values to sRGB's, which leave 0 to 1 for a colour outside its gamut.
   [[nodiscard]] cv::Vec3f in_srgb(cv::Vec3f color) const;
 
-  // A photo's pixels of any depth as CV_8UC3, for a screen. Floats are linear light.
+  // A photo's pixels of any depth as CV_8UC3, for a screen. Floats are linear light. The result
+  // may share its memory with `pixels`.
   [[nodiscard]] cv::Mat shown_in_srgb(const cv::Mat& pixels) const;
 
  private:

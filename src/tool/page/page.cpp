@@ -17,9 +17,11 @@ std::string html_around(std::string_view json) {
   std::string html = std::string(kPageStart) + "\n";
   html.reserve(html.size() + kPageTemplate.size() + json.size());
   html += kPageTemplate.substr(0, place);
-  for (const char letter : json) {
-    letter == '<' ? html += "\\u003c" : html += letter;
+  for (size_t next = json.find('<'); next != std::string_view::npos; next = json.find('<')) {
+    html.append(json.substr(0, next)).append("\\u003c");
+    json.remove_prefix(next + 1);
   }
+  html += json;
   html += kPageTemplate.substr(place + kRunPlaceholder.size());
   return html;
 }
