@@ -2,6 +2,7 @@
 // part of the parameter, the gradient and every state in flight at once.
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <utility>
 
 #include "launch.cuh"
@@ -18,8 +19,19 @@ using cuda::Floats;
 // to fill the GPU, latency is what counts, and the largest blocks make fewer trips to memory.
 constexpr int kThreads = 512;
 constexpr int kMostThreads = 1024;
-// Packed state leaves less time for each element, so a thread spreads its set-up over more of them.
-constexpr int kPackedThreads = 256;
+// With 8-bit moments, an H100 takes 1.11 times the memory's floor with these, and 1.28 with 256.
+constexpr int kFewestThreads = 64;
+
+int threads_for(const UpdateSettings& settings, int64_t chunks, int64_t multiprocessors) {
+  if (!settings.has_codes) {
+    return chunks <= multiprocessors ? kMostThreads : kThreads;
+  }
+  // The smallest blocks that still fill the GPU.
+  const auto filling =
+      static_cast<uint64_t>(kMostThreads * multiprocessors / std::max<int64_t>(chunks, 1));
+  return static_cast<int>(
+      std::clamp<uint64_t>(std::bit_floor(filling), kFewestThreads, kMostThreads));
+}
 
 __device__ int block_threads() { return static_cast<int>(blockDim.x); }
 
@@ -186,13 +198,12 @@ void update(const CudaContext& context, const UpdateLists& lists, const UpdateSe
   const bool blocks_count_steps = std::ranges::all_of(lists.parameters, [](const auto& parameter) {
     return ceil_div(parameter.size, kChunkElements) == 1;
   });
-  const int64_t few_chunks = cuda::device_attribute(cudaDevAttrMultiProcessorCount);
+  const int64_t multiprocessors = cuda::device_attribute(cudaDevAttrMultiProcessorCount);
   int64_t* skipped_steps = settings.skipped_steps;  // for the first launch that counts steps
-  const int threads = settings.is_packed() ? kPackedThreads : kThreads;
   const auto launch = [&]<typename Update>(const Update& chosen) {
     Update::for_each_table(lists, [&](const Update::Table& table) {
       cuda::launch(context, advance_chunks<Update>, table.chunks(),
-                   {table.chunks() <= few_chunks ? kMostThreads : threads}, table, chosen,
+                   {threads_for(settings, table.chunks(), multiprocessors)}, table, chosen,
                    blocks_count_steps,
                    blocks_count_steps ? std::exchange(skipped_steps, nullptr) : nullptr);
     });
