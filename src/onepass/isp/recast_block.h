@@ -39,7 +39,8 @@ ONEPASS_INLINE bool is_any(simd::Ints mask) {
 #elif defined(__AVX2__)
   return _mm256_movemask_ps(std::bit_cast<__m256>(mask)) != 0;
 #else
-  const auto [low, high] = std::bit_cast<std::array<uint64_t, 2> >(mask);
+  using Halves = std::array<uint64_t, 2>;
+  const auto [low, high] = std::bit_cast<Halves>(mask);
   return (low | high) != 0;
 #endif
 }

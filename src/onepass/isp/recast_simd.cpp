@@ -68,7 +68,8 @@ ONEPASS_INLINE void decode(const ByteResponses& responses, const uint8_t* values
 
 ONEPASS_INLINE void encode(const ByteResponses& responses, const Block& block, uint8_t* values,
                            int count) {
-  Rgb<std::array<uint32_t, kBlockPixels> > entries;
+  using Entries = std::array<uint32_t, kBlockPixels>;
+  Rgb<Entries> entries;
   for (int c = 0; c < 3; ++c) {
     for (int pixel = 0; pixel < count; pixel += simd::kWidth) {
       const NarrowLanes light = bounded(NarrowLanes::load(&block[c][pixel]));
