@@ -57,6 +57,14 @@ def test_a_sky_runs_smoothly_into_white_with_no_new_hue(tmp_path, exposure, tint
     assert result[sky[:, 0] >= 235].min() >= 230
 
 
+def test_warming_puts_no_grey_green_band_where_only_blue_has_clipped(tmp_path):
+    sky = np.linspace([180, 228, 255], [226, 255, 255], 100).round()
+    (result,) = corrected(tmp_path, sky[None], color=[0] * 6 + [-3, -1.2])
+    assert result[0, 0] > sky[0, 0] + 3
+    assert result[:, 2].min() >= 252
+    assert hue_degrees(result) == pytest.approx(hue_degrees(sky), abs=3)
+
+
 def with_a_long_shoulder(calibration, names):
     """Gives those photos a camera whose last five levels hold about a third of its light."""
     document = json.loads(calibration.read_text())

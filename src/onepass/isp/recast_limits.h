@@ -1,5 +1,5 @@
 // What a recast does near white and near black, where a photo's values say little about the light.
-// It scales a pixel's three channels together, or moves them towards the colour that they had, so
+// It scales a pixel's three channels together, or takes back part of the change of colour, so
 // it brings in no hue. `V` is float or Lanes. docs/photo-look.md describes each rule.
 #pragma once
 
@@ -46,8 +46,8 @@ struct RecastLimits {
   float top = 1;
   // The share of the light above `clipped` that a plain gamma would not have there.
   float shoulder_share = 0;
-  // Of the sum of the channels, the middle channel and the strongest channel.
-  Ramp whiteness, clipping, blackness;
+  // Of the sum of the channels, any channel, the middle channel and the strongest channel.
+  Ramp whiteness, clipping, paleness, blackness;
   // For skipping the rules. Those near black do nothing to a pixel that ends up under the first of
   // these lines, each a function of the pixel as it was. Those near white do nothing to one that
   // was under `bright`, and ends up under either of the other two.
@@ -61,6 +61,7 @@ struct RecastLimits {
 
   ONEPASS_INLINE RecastLimits(const Curve& source, const Curve& target, float gain,
                               float ceiling_value, const BlackLevel& black) {
+    constexpr float kPale = 190.0F / 255;
     constexpr float kNearlyWhite = 215.0F / 255;
     constexpr float kNearlyClipped = 225.0F / 255;
     // JPEG's ringing spreads a clipped value over the few levels below white.
@@ -87,6 +88,7 @@ struct RecastLimits {
     bright = light(
         source, 2 * kClipped / at_least(3 - darkened / kNearlyWhite, 2 * kClipped / kNearlyWhite));
     whiteness = Ramp::between(3 * bright, 2 * clipped + light(source, kWhiteBesideTwo));
+    paleness = Ramp::between(light(source, kPale), light(source, kNearlyClipped));
     clipping = Ramp::between(light(source, kNearlyClipped), clipped);
 
     const float level = at_least(black.noise, black.surround);
@@ -109,8 +111,10 @@ struct RecastLimits {
   [[nodiscard]] ONEPASS_INLINE Rgb<V> limited(const Rgb<V>& linear, Rgb<V> light) const {
     constexpr float kLeast = 1e-15F;
     const V before = at_least(strongest(linear), kLeast);
+    const auto& [red, green, blue] = linear;
+    const V middle = at_least(at_most(red, green), at_most(at_least(red, green), blue));
     if constexpr (kHasHighlights) {
-      light = without_ringing(linear, light, before);
+      light = without_ringing(linear, held_up(linear, light, middle), before);
     }
     const V after = at_least(strongest(light), kLeast);
 
@@ -126,8 +130,6 @@ struct RecastLimits {
     // A pixel's hue is unknown once all its channels are lost in noise, or two have clipped.
     V unknown = clamp_to_unit(blackness(before));
     if constexpr (kHasHighlights) {
-      const auto& [red, green, blue] = linear;
-      const V middle = at_least(at_most(red, green), at_most(at_least(red, green), blue));
       const V two_clipped = clamp_to_unit(clipping(middle));
       wanted = faded(linear, before, two_clipped, rolled_off(before, after, wanted));
       unknown = at_least(two_clipped, unknown);
@@ -140,6 +142,22 @@ struct RecastLimits {
   }
 
  private:
+  // The paler a pixel is, the further past white its clipped channel probably was. A change of
+  // colour would not have brought that channel down, so it follows the pixel's gain instead.
+  template <typename V>
+  [[nodiscard]] ONEPASS_INLINE Rgb<V> held_up(const Rgb<V>& linear, Rgb<V> light,
+                                              const V& middle) const {
+    const V gain =
+        (light[0] + light[1] + light[2]) / at_least(linear[0] + linear[1] + linear[2], 1e-15F);
+    const V pale = clamp_to_unit(paleness(middle));
+    ONEPASS_UNROLL
+    for (int c = 0; c < 3; ++c) {
+      const V lost = at_least(gain * linear[c] - light[c], 0.0F);
+      light[c] += pale * clamp_to_unit(clipping(linear[c])) * lost;
+    }
+    return light;
+  }
+
   // A long shoulder turns the ringing in a clipped channel into large steps of light, which would
   // show once the pixel is darkened.
   template <typename V>
