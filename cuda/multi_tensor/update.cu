@@ -2,7 +2,6 @@
 // part of the parameter, the gradient and every state in flight at once.
 #include <algorithm>
 #include <array>
-#include <bit>
 #include <utility>
 
 #include "launch.cuh"
@@ -19,19 +18,8 @@ using cuda::Floats;
 // to fill the GPU, latency is what counts, and the largest blocks make fewer trips to memory.
 constexpr int kThreads = 512;
 constexpr int kMostThreads = 1024;
-// With 8-bit moments, an H100 takes 1.11 times the memory's floor with these, and 1.28 with 256.
-constexpr int kFewestThreads = 64;
-
-int threads_for(const UpdateSettings& settings, int64_t chunks, int64_t multiprocessors) {
-  if (!settings.has_codes) {
-    return chunks <= multiprocessors ? kMostThreads : kThreads;
-  }
-  // The smallest blocks that still fill the GPU.
-  const auto filling =
-      static_cast<uint64_t>(kMostThreads * multiprocessors / std::max<int64_t>(chunks, 1));
-  return static_cast<int>(
-      std::clamp<uint64_t>(std::bit_floor(filling), kFewestThreads, kMostThreads));
-}
+// Packed state leaves less time for each element, so a thread spreads its set-up over more of them.
+constexpr int kPackedThreads = 256;
 
 __device__ int block_threads() { return static_cast<int>(blockDim.x); }
 
@@ -146,13 +134,18 @@ __device__ void advance_segment(const Update<Rule, kStorage>& update, const Tabl
 template <typename Rule, Storage kStorage, bool kHasCodes, typename Table>
 __device__ void advance_segment(const PackedUpdate<Rule, kStorage, kHasCodes>& update,
                                 const Table& table, Segment segment, float steps) {
+  using Update = PackedUpdate<Rule, kStorage, kHasCodes>;
   const PackedChunk chunk(update, table, segment);
+  const PackedChunk staged = stage_scales<Update::kScales>(chunk);
   const PackedStep step(update, steps);
+  __syncthreads();
   with_element_type(chunk.parameter.dtype, [&]<typename T>(T) {
-    if constexpr (PackedUpdate<Rule, kStorage, kHasCodes>::template kTakes<T>) {
-      advance_packed_chunk<T>(chunk, step);
+    if constexpr (Update::template kTakes<T>) {
+      advance_packed_chunk<T>(staged, step);
     }
   });
+  __syncthreads();
+  copy_scales<Update::kScales>(staged, chunk);
 }
 
 __device__ void count_skipped_step(int64_t* skipped_steps) {
@@ -198,12 +191,13 @@ void update(const CudaContext& context, const UpdateLists& lists, const UpdateSe
   const bool blocks_count_steps = std::ranges::all_of(lists.parameters, [](const auto& parameter) {
     return ceil_div(parameter.size, kChunkElements) == 1;
   });
-  const int64_t multiprocessors = cuda::device_attribute(cudaDevAttrMultiProcessorCount);
+  const int64_t few_chunks = cuda::device_attribute(cudaDevAttrMultiProcessorCount);
   int64_t* skipped_steps = settings.skipped_steps;  // for the first launch that counts steps
+  const int threads = settings.is_packed() ? kPackedThreads : kThreads;
   const auto launch = [&]<typename Update>(const Update& chosen) {
     Update::for_each_table(lists, [&](const Update::Table& table) {
       cuda::launch(context, advance_chunks<Update>, table.chunks(),
-                   {threads_for(settings, table.chunks(), multiprocessors)}, table, chosen,
+                   {table.chunks() <= few_chunks ? kMostThreads : threads}, table, chosen,
                    blocks_count_steps,
                    blocks_count_steps ? std::exchange(skipped_steps, nullptr) : nullptr);
     });
