@@ -35,7 +35,7 @@ ONEPASS_INLINE size_t element_of(const T* elements, int index) {
 
 ONEPASS_INLINE void decode(const ByteResponses& responses, const uint8_t* pixels, Block& block,
                            int count) {
-  for (int first = 0; first < count; first += simd::kWidth, pixels += 3 * simd::kWidth) {
+  for (int first = 0; first < count; first += simd::kWidth, pixels += ptrdiff_t{3} * simd::kWidth) {
     Rgb<NarrowLanes> light{};
     for_each_constant<3 * simd::kWidth>([&](auto value) __attribute__((always_inline)) {
       constexpr int kChannel = value % 3;
