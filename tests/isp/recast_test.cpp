@@ -10,7 +10,7 @@ namespace {
 
 using calibration::Look;
 
-constexpr int64_t kWidth = 301;  // more than a block, and no multiple of any register
+constexpr int64_t kWidth = 341;  // more than a block, and no multiple of any register
 constexpr int64_t kHeight = 7;
 constexpr int64_t kValues = 3 * kWidth * kHeight;
 

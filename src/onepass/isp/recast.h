@@ -33,7 +33,8 @@ struct ByteResponses {
   static constexpr int kDroppedBits = 14;
   static constexpr float kDarkest = 0x1p-28F;
   static constexpr uint32_t kFirstEntry = (127U - 28U) << (23 - kDroppedBits);
-  static constexpr uint32_t kEntries = (28U << (23 - kDroppedBits)) + 1;
+  // They go on past white, as far as 16 bits count, so that saturating is all the clamp they need.
+  static constexpr uint32_t kEntries = (1U << 16) - kFirstEntry;
 
   Rgb<std::array<float, 256>> linear;
   Rgb<std::array<uint8_t, kEntries>> bytes;

@@ -10,7 +10,7 @@
 
 namespace onepass::isp::inline ONEPASS_ISA {
 
-inline constexpr int kBlockPixels = 256;
+inline constexpr int kBlockPixels = 320;
 
 using Plane = std::array<float, kBlockPixels>;
 using Block = Rgb<Plane>;

@@ -10,8 +10,8 @@
 
 namespace onepass::isp::inline ONEPASS_ISA {
 
-using RunSet = uint32_t;  // the lowest bit is a block's last run
-static_assert(kBlockPixels / Run::kCount <= 32);
+using RunSet = uint64_t;  // the lowest bit is a block's last run
+static_assert(kBlockPixels / Run::kCount <= 64);
 
 // Floats are in the order of their bits, unless both are negative. A processor has more units that
 // compare integers.

@@ -56,8 +56,7 @@ ONEPASS_INLINE void find_entries(const float* light, uint16_t* entries) {
   const __m256i codes = _mm256_packus_epi32(half(light), half(light + simd::kWidth));
   const __m256i places =
       _mm256_subs_epu16(codes, _mm256_set1_epi16(static_cast<int16_t>(ByteResponses::kFirstEntry)));
-  _mm256_storeu_si256(reinterpret_cast<__m256i*>(entries),
-                      _mm256_min_epu16(places, _mm256_set1_epi16(ByteResponses::kEntries - 1)));
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(entries), places);
 }
 
 ONEPASS_INLINE void store_bytes(const ByteResponses& responses, const Rgb<const uint16_t*>& entries,

@@ -10,8 +10,8 @@ namespace {
 
 constexpr int64_t kPixelsPerThread = 1 << 16;
 
-// The first entry whose middle is `light` or more. Entry 0 is kept for black, and the last for
-// white.
+// The first entry whose middle is `light` or more. Entry 0 is kept for black, and that of 1
+// for white.
 uint32_t first_entry_from(float light) {
   constexpr uint32_t kMiddle = 1U << (ByteResponses::kDroppedBits - 1);
   if (!(light > ByteResponses::kDarkest)) {

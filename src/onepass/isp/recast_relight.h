@@ -20,7 +20,7 @@ class Boosts {
   // Goes through the boosts at the block's ends and middle. Returns false if it misses those
   // between them, as it does in a small photo, or where the share of light meets a bound.
   ONEPASS_INLINE bool fit(const RecastConstants& constants, int channel, const Places& places) {
-    constexpr float kTolerance = 5e-5F;  // about 0.005 of a level
+    constexpr float kTolerance = 1e-4F;  // about 0.01 of a level
     constexpr int kMiddle = V::kCount / 2;
     constexpr int kLast = V::kCount - 1;
     constexpr float kApart = float{kBlockPixels} / kLast;

@@ -18,6 +18,31 @@
 namespace onepass::tool {
 namespace {
 
+// The same as OpenCV's two steps below, for the usual photo, in less time and with no threads.
+cv::Mat shrunk_rgb_bytes(const cv::Mat& pixels, cv::Size size) {
+  const auto place = [](int64_t sample, int64_t side, int64_t length) {
+    return static_cast<int>(sample * length / (2 * side));
+  };
+  std::vector<int> starts(size_t{2} * size.width);
+  for (int sample = 0; int& start : starts) {
+    start = 3 * place(sample++, size.width, pixels.cols);
+  }
+  cv::Mat result(size, CV_8UC3);
+  for (int y = 0; y < size.height; ++y) {
+    const uint8_t* upper = pixels.ptr(place(int64_t{2} * y, size.height, pixels.rows));
+    const uint8_t* lower = pixels.ptr(place(int64_t{2} * y + 1, size.height, pixels.rows));
+    uint8_t* mean = result.ptr(y);
+    for (size_t sample = 0; sample < starts.size(); sample += 2) {
+      const int left = starts[sample];
+      const int right = starts[sample + 1];
+      for (int c = 0; c < 3; ++c) {
+        *mean++ = (upper[left + c] + upper[right + c] + lower[left + c] + lower[right + c] + 2) / 4;
+      }
+    }
+  }
+  return result;
+}
+
 // Averages four samples for each pixel. Averaging all of a large photo would take a good part of
 // the time that decoding it does.
 cv::Mat shrunk(const cv::Mat& pixels, int side) {
@@ -27,6 +52,9 @@ cv::Mat shrunk(const cv::Mat& pixels, int side) {
   }
   const cv::Size size(std::max(1, cvRound(pixels.cols * scale)),
                       std::max(1, cvRound(pixels.rows * scale)));
+  if (pixels.type() == CV_8UC3) {
+    return shrunk_rgb_bytes(pixels, size);
+  }
   cv::Mat result;
   cv::resize(pixels, result, size * 2, 0, 0, cv::INTER_NEAREST);
   cv::resize(result, result, size, 0, 0, cv::INTER_AREA);
