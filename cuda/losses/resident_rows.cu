@@ -73,31 +73,30 @@ struct HeldSegment {
         level = transform(level).level;
       }
       softmax.observe(levels, load_weights<Kind, kCount>(weights, offset),
-                      static_cast<float>(offset - target), 1);
+                      static_cast<float>(offset - target), 1,
+                      static_cast<unsigned>(target - offset) < kCount);
     });
     return summary_of(softmax, 0);
   }
 
   __device__ void write_gradient(const LogitGradient gradient, int target, T* out) const {
     const auto write = [&]<size_t kCount>(int offset, const cuda::Pack<T, kCount>& pack,
-                                          const auto& on_label) {
+                                          bool is_target) {
       cuda::Floats<kCount> values = pack.to_floats();
       const cuda::Floats<kCount> class_weights = load_weights<Kind, kCount>(weights, offset);
 #pragma unroll
       for (size_t index = 0; index < kCount; ++index) {
-        values[index] = gradient.at<Kind>(transform, values[index], on_label(class_weights[index]));
+        values[index] =
+            gradient.at<Kind>(transform, values[index], class_weights[index], is_target);
       }
       cuda::store_pack(out + offset, values);
     };
-    for_each([&](int offset, const auto& pack) {
-      write(offset, pack, [&](float weight) { return gradient.on_each * weight; });
-    });
+    for_each([&](int offset, const auto& pack) { write(offset, pack, false); });
     // The thread that wrote the target's entry writes it again, which spares the loop a test.
     const int body = length / kPerPack * kPerPack;
     const int owner = target < body ? target / kPerPack % kThreads : target - body;
     if (target >= 0 && target < length && owner == cuda::thread_index()) {
-      write(target, std::bit_cast<cuda::Pack<T, 1>>(logits[target]),
-            [&](float weight) { return gradient.on_each * weight + gradient.on_target; });
+      write(target, std::bit_cast<cuda::Pack<T, 1>>(logits[target]), true);
     }
   }
 };
@@ -179,7 +178,8 @@ __device__ void differentiate_row(const ResidentRows& work) {
 
   if (cuda::warp_index() == 0) {
     if (target >= 0 && target < segment.length) {
-      summary.target_logit = own.transform(to_float(own.logits[target])).level;
+      summary.target_logit =
+          own.transform(inputs.target_logit(segment.line, to_float(own.logits[target]))).level;
     }
     if (work.blocks > 1) {
       if (cuda::lane_index() < work.blocks) {

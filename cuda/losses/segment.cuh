@@ -59,7 +59,8 @@ struct SegmentLogits {
             for (float& value : values) {
               value = level_of(value);
             }
-            softmax.absorb(values, weights, static_cast<float>(offset - target), 1);
+            softmax.absorb(values, weights, static_cast<float>(offset - target), 1,
+                           static_cast<unsigned>(target - offset) < kCount);
           });
     };
     // The usual case has a loop of its own, with a tenth fewer instructions.
@@ -68,7 +69,11 @@ struct SegmentLogits {
     } else {
       absorb_all([&](float stored) { return transform(stored).level; });
     }
-    return summary_of(softmax, holds_target ? transform(to_float(stored_target)).level : 0);
+    if (!holds_target) {
+      return summary_of(softmax, 0);
+    }
+    return summary_of(softmax,
+                      transform(inputs.target_logit(segment.line, to_float(stored_target))).level);
   }
 
   __device__ void write_gradient(const LogitGradient& gradient, T* out) const {
@@ -79,11 +84,8 @@ struct SegmentLogits {
           const cuda::Floats<kCount> weights = class_weights<kCount>(offset);
 #pragma unroll
           for (int lane = 0; lane < int{kCount}; ++lane) {
-            float share = gradient.on_each * weights[lane];
-            if (target - offset == lane) {
-              share += gradient.on_target;
-            }
-            values[lane] = gradient.at<Kind>(transform, values[lane], share);
+            values[lane] =
+                gradient.at<Kind>(transform, values[lane], weights[lane], target - offset == lane);
           }
           cuda::store_pack(out + offset, values);
         });

@@ -16,7 +16,12 @@ struct CrossEntropyInputs {
   Labels labels;
   const int64_t* tokens = nullptr;  // for each row, unless the rows are all the tokens in order
   int64_t first_class = 0;
+  // For each row, unless null: its target's logit before rounding, which replaces the stored one.
+  const float* target_logits = nullptr;
 
+  [[nodiscard]] ONEPASS_INLINE float target_logit(int64_t row, float stored) const {
+    return target_logits != nullptr ? target_logits[row] : stored;
+  }
   [[nodiscard]] ONEPASS_INLINE int64_t token(int64_t row) const {
     return tokens != nullptr ? tokens[row] : row;
   }
@@ -32,6 +37,9 @@ struct CrossEntropyInputs {
 
 // All that a loss needs to know about some of a token's logits. Summaries of the parts merge into
 // that of the whole. logit_math.h explains levels and powers.
+//
+// The sums of exponentials leave the target out. Where it has nearly all of the probability, the
+// loss and the gradient come from the little that is left, which adding it would round away.
 struct alignas(16) RowSummary {
   float max;           // the largest level
   float exp_sum;       // of 2^power

@@ -48,7 +48,7 @@ RowSummary summarize_run(const typename Kind::Element* logits, const float* weig
       }
     }
     softmax.absorb(levels, class_weights, V::numbers() + static_cast<float>(done - target),
-                   V::kCount);
+                   V::kCount, static_cast<unsigned>(target - done) < kBatch * V::kCount);
   }
 
   const float max = largest_lane(softmax.max);
@@ -81,7 +81,8 @@ RowSummary summarize_segment(const CrossEntropyInputs& inputs, Segment segment, 
               summary, transform.rate());
   }
   if (target >= 0 && target < segment.length) {
-    summary.target_logit = transform(to_float(logits[target])).level;
+    summary.target_logit =
+        transform(inputs.target_logit(segment.line, to_float(logits[target]))).level;
   }
   return summary;
 }
@@ -94,15 +95,17 @@ void write_segment(const CrossEntropyInputs& inputs, Segment segment, int target
   T* out = grad_logits.row<T>(segment.line) + segment.start;
   const typename Kind::Transform transform(inputs.labels.numbers());
   for_each_lanes(segment.length, [&]<typename V>(const V&, int offset, auto count) {
-    V share = gradient.on_each;
+    V weight = 1.0F;
     if constexpr (Kind::kWeighted) {
-      share = share * V::load(inputs.class_weights(segment) + offset, count);
+      weight = V::load(inputs.class_weights(segment) + offset, count);
     }
+    const V stored = V::load(logits + offset, count);
     if (static_cast<unsigned>(target - offset) < V::kCount) {
-      share +=
-          select(V::numbers() == static_cast<float>(target - offset), gradient.on_target, 0.0F);
+      const auto is_target = V::numbers() == static_cast<float>(target - offset);
+      gradient.at<Kind>(transform, stored, weight, is_target).store(out + offset, count);
+    } else {
+      gradient.at<Kind>(transform, stored, weight).store(out + offset, count);
     }
-    gradient.at<Kind>(transform, V::load(logits + offset, count), share).store(out + offset, count);
   });
 }
 

@@ -64,8 +64,8 @@ struct Labels {
   const float* token_weights = nullptr;  // laid out like the targets
   const float* normalizer = nullptr;     // replaces the reduction's denominators
   Shift shift = {};  // NOLINT(readability-redundant-member-init): or GCC warns callers who omit it
-  // On the kernel's device. They replace the options' own, whose softcap still says if there is
-  // one.
+  // On the kernel's device. They replace the options' own, whose softcap and smoothing still say
+  // whether there can be any.
   const LossNumbers* stored_numbers = nullptr;
 
   [[nodiscard]] ONEPASS_INLINE LossNumbers numbers() const {
@@ -95,9 +95,10 @@ struct Labels {
     }
     return class_weights != nullptr ? class_weights[index] : 1.0F;
   }
+  [[nodiscard]] ONEPASS_INLINE bool may_smooth() const { return options.label_smoothing > 0; }
   // Whether every class's weight is needed, rather than the target's alone.
   [[nodiscard]] ONEPASS_INLINE bool reads_all_weights() const {
-    return class_weights != nullptr && (options.label_smoothing > 0 || stored_numbers != nullptr);
+    return class_weights != nullptr && may_smooth();
   }
 };
 

@@ -61,6 +61,12 @@ class LogitTransform {
     }
   }
 
+  // For a GPU, whose exponential may overflow. Only the slope needs it not to.
+  [[nodiscard]] ONEPASS_INLINE float level_alone(float logit) const {
+    return kCapped ? cap_ - 2 * cap_ * fast_reciprocal(1 + fast_exp2(logit * factor_))
+                   : logit * factor_;
+  }
+
   [[nodiscard]] ONEPASS_INLINE bool is_rising() const { return factor_ >= 0; }
   [[nodiscard]] ONEPASS_INLINE bool is_identity() const { return !kCapped && factor_ == 1; }
   [[nodiscard]] ONEPASS_INLINE float rate() const { return rate_; }
@@ -131,14 +137,45 @@ struct RunningSoftmax {
   // target, and each next one's `step` more.
   template <size_t kCount>
   ONEPASS_INLINE void observe(const std::array<V, kCount>& levels,
-                              [[maybe_unused]] const std::array<V, kCount>& weights,
-                              [[maybe_unused]] V past_target, [[maybe_unused]] float step) {
+                              const std::array<V, kCount>& weights, V past_target, float step,
+                              bool holds_target) {
+    // Few runs hold the target, and the others are spared a test of each class.
+    if (holds_target) [[unlikely]] {
+      add<true>(levels, weights, past_target, step);
+    } else {
+      add<false>(levels, weights, past_target, step);
+    }
+  }
+
+  // The same for any levels.
+  template <size_t kCount>
+  ONEPASS_INLINE void absorb(const std::array<V, kCount>& levels,
+                             const std::array<V, kCount>& weights, V past_target, float step,
+                             bool holds_target) {
+    V raised = max;
+    ONEPASS_UNROLL
+    for (size_t index = 0; index < kCount; ++index) {
+      raised = at_least(raised, levels[index]);
+    }
+    raise_to(raised);
+    observe(levels, weights, past_target, step, holds_target);
+  }
+
+ private:
+  template <bool kHoldsTarget, size_t kCount>
+  ONEPASS_INLINE void add(const std::array<V, kCount>& levels,
+                          [[maybe_unused]] const std::array<V, kCount>& weights,
+                          [[maybe_unused]] V past_target, float step) {
     V added = 0.0F;
     ONEPASS_UNROLL
     for (size_t index = 0; index < kCount; ++index) {
+      [[maybe_unused]] const float further = step * static_cast<float>(index);
       const V level = levels[index];
       const V power = (level - max) * rate;
-      const V share = fast_exp2(power);
+      V share = fast_exp2(power);
+      if constexpr (kHoldsTarget) {
+        share = select(past_target == -further, 0.0F, share);
+      }
       added = index == 0 ? share : added + share;
       if constexpr (kWeighted) {
         weighted_sum += weighted(weights[index], power);
@@ -147,7 +184,6 @@ struct RunningSoftmax {
         weighted_sum += power;
       }
       if constexpr (kDetailed) {
-        const float further = step * static_cast<float>(index);
         exp_moment += share * finite_power(power);
         max_before_target =
             select(past_target < -further, at_least(max_before_target, level), max_before_target);
@@ -161,20 +197,6 @@ struct RunningSoftmax {
     }
   }
 
-  // The same for any levels.
-  template <size_t kCount>
-  ONEPASS_INLINE void absorb(const std::array<V, kCount>& levels,
-                             const std::array<V, kCount>& weights, V past_target, float step) {
-    V raised = max;
-    ONEPASS_UNROLL
-    for (size_t index = 0; index < kCount; ++index) {
-      raised = at_least(raised, levels[index]);
-    }
-    raise_to(raised);
-    observe(levels, weights, past_target, step);
-  }
-
- private:
   // A weight of 0 gives 0 even for a masked logit.
   ONEPASS_INLINE static V weighted(V weight, V power) {
     return weight * at_least(power, -kLargestFinite);
@@ -224,25 +246,40 @@ ONEPASS_INLINE RowSummary merge_all(const Labels& labels, const RowSummary* part
 // A token's gradient by its logits, with the upstream gradient already folded in, so that nothing
 // is rounded to half precision before a loss scale reaches it.
 struct LogitGradient {
-  float max, on_exp, on_power, on_target, on_each;
+  float max, on_exp, on_power;
+  float of_target;  // in place of of_other's result
+  float on_each;    // times a class's weight, it is taken off either
 
-  // Before the cap's slope. `label_share` is on_each * the class's weight, plus on_target for the
-  // target.
   template <bool kDetailed, typename V>
-  [[nodiscard]] ONEPASS_INLINE V at_level(V level, float rate, V label_share) const {
+  [[nodiscard]] ONEPASS_INLINE V of_other(V level, float rate) const {
     const V power = (level - max) * rate;
     V factor = on_exp;
     if constexpr (kDetailed) {
       factor += on_power * finite_power(power);
     }
-    return factor * fast_exp2(power) - label_share;
+    return factor * fast_exp2(power);
   }
 
-  template <typename Kind, typename V>
-  [[nodiscard]] ONEPASS_INLINE V at(const Kind::Transform& transform, V stored,
-                                    V label_share) const {
+  // Before the cap's slope.
+  template <bool kDetailed, typename V, typename Mask>
+  [[nodiscard]] ONEPASS_INLINE V at_level(V level, float rate, V weight, Mask is_target) const {
+    return select(is_target, of_target, of_other<kDetailed>(level, rate)) - on_each * weight;
+  }
+
+  template <typename Kind, typename V, typename Mask>
+  [[nodiscard]] ONEPASS_INLINE V at(const Kind::Transform& transform, V stored, V weight,
+                                    Mask is_target) const {
     const auto logit = transform(stored);
-    return at_level<Kind::kDetailed>(logit.level, transform.rate(), label_share) * logit.slope;
+    return at_level<Kind::kDetailed>(logit.level, transform.rate(), weight, is_target) *
+           logit.slope;
+  }
+
+  // For a class that is not the target.
+  template <typename Kind, typename V>
+  [[nodiscard]] ONEPASS_INLINE V at(const Kind::Transform& transform, V stored, V weight) const {
+    const auto logit = transform(stored);
+    return (of_other<Kind::kDetailed>(logit.level, transform.rate()) - on_each * weight) *
+           logit.slope;
   }
 };
 

@@ -22,6 +22,10 @@ ONEPASS_TEAM_CODE void perform(const Team& team, const ReadNumbers& step, int64_
   });
 }
 
+struct LogitSlopes {
+  float softcap, logit_scale;
+};
+
 // What a row's logits add to the slopes, from their gradient by z.
 class RowSlopes {
  public:
@@ -41,16 +45,20 @@ class RowSlopes {
     return numbers_.softcap > 0 ? 0 : gradient_.max * sign_of(numbers_.logit_scale);
   }
 
-  [[nodiscard]] ONEPASS_INLINE Sums of(float stored, float label_share) const {
-    if (numbers_.softcap > 0) {
+  template <bool kCapped>
+  [[nodiscard]] ONEPASS_INLINE LogitSlopes of(float stored, float weight, bool is_target) const {
+    if constexpr (kCapped) {
       const auto [z, slope] = capped_(stored);
-      const float by_z = gradient_.at_level<true>(z, capped_.rate(), label_share);
+      const float by_z = gradient_.at_level<true>(z, capped_.rate(), weight, is_target);
       // The cap's slope never quite reaches 0, which a masked logit would magnify.
       const float by_scale = slope < kFlatSlope ? 0 : by_z * slope * stored;
-      return {(by_z * z - by_scale * numbers_.logit_scale) / numbers_.softcap, by_scale};
+      return {(by_z * z - by_scale * numbers_.logit_scale) * fast_reciprocal(numbers_.softcap),
+              by_scale};
+    } else {
+      const float by_z =
+          gradient_.at_level<true>(plain_(stored).level, plain_.rate(), weight, is_target);
+      return {0, weighted_term(by_z, stored - origin())};
     }
-    const float by_z = gradient_.at_level<true>(plain_(stored).level, plain_.rate(), label_share);
-    return {0, weighted_term(by_z, stored - origin())};
   }
 
  private:
@@ -74,6 +82,22 @@ ONEPASS_INLINE NumberSlopes slopes_of_token(const Labels& labels, const Gradient
           upstream * saved.normalizers->z_loss * weights.own * terms.lse * terms.lse, 0, 0};
 }
 
+// What one tile of a row adds, given the sums over its logits. The first tile brings the token's
+// own part.
+ONEPASS_INLINE NumberSlopes slopes_of_tile(const Labels& labels, const GradientInputs& saved,
+                                           int64_t token, int64_t first_class,
+                                           RowSlopes::Sums sums) {
+  NumberSlopes added{};
+  if (first_class == 0) {
+    const RowSummary summary = saved.summaries[token];
+    const TokenGradient by_z(labels, *saved.normalizers, saved.upstream, token, 1);
+    const RowSlopes slopes(labels.numbers(), by_z.with(labels, summary));
+    added = slopes_of_token(labels, saved, token);
+    added.logit_scale = static_cast<double>(slopes.origin()) * by_z.total(labels, summary);
+  }
+  return added + NumberSlopes{0, 0, sums.softcap, sums.logit_scale};
+}
+
 template <typename Team>
 ONEPASS_TEAM_CODE void perform(const Team& team, const AddNumberSlopes& step, int64_t row) {
   const CrossEntropyInputs& inputs = step.inputs;
@@ -91,17 +115,15 @@ ONEPASS_TEAM_CODE void perform(const Team& team, const AddNumberSlopes& step, in
   const RowSlopes::Sums sums = team.sum(inputs.logits.columns, [&](int64_t column) {
     const int64_t index = inputs.first_class + column;
     const float weight = labels.class_weights != nullptr ? labels.class_weights[index] : 1;
-    return slopes.of(inputs.logits.value_at(start + column),
-                     gradient.on_each * weight + (index == target ? gradient.on_target : 0));
+    const float stored = inputs.logits.value_at(start + column);
+    const LogitSlopes found = labels.options.softcap > 0
+                                  ? slopes.of<true>(stored, weight, index == target)
+                                  : slopes.of<false>(stored, weight, index == target);
+    return RowSlopes::Sums{found.softcap, found.logit_scale};
   });
   team.for_each(1, [&](int64_t) {
-    NumberSlopes added{};
-    if (inputs.first_class == 0) {
-      added = slopes_of_token(labels, step.saved, token);
-      added.logit_scale = static_cast<double>(slopes.origin()) * by_z.total(labels, summary);
-    }
     step.per_row[row] =
-        step.per_row[row] + added + NumberSlopes{0, 0, sums.softcap, sums.logit_scale};
+        step.per_row[row] + slopes_of_tile(labels, step.saved, token, inputs.first_class, sums);
   });
 }
 

@@ -27,25 +27,50 @@ ONEPASS_INLINE float class_weight_sum(const Labels& labels, const RowSummary& su
   return labels.reads_all_weights() ? summary.weight_sum : static_cast<float>(labels.classes);
 }
 
-// The mean of z - max under the softmax.
-ONEPASS_INLINE float mean_from_max(const RowSummary& summary) {
-  return kLn2 * summary.exp_moment / summary.exp_sum;
-}
+// A whole row's softmax, with the target kept apart from the other classes.
+struct RowSoftmax {
+  RowSummary others;  // against a maximum that a target's unrounded logit may have raised
+  float target_power, target_share;
+  float total;
 
-// The three things that a token's loss is made of. Only the last depends on an offset that the
-// row's logits share.
+  ONEPASS_INLINE RowSoftmax(const RowSummary& summary, float rate)
+      : others(raised_to(summary, at_least(summary.max, summary.target_logit), rate)),
+        target_power((summary.target_logit - others.max) * rate),
+        target_share(fast_exp2(target_power)),
+        total(target_share + others.exp_sum) {}
+
+  // Means under the softmax: of z - max, and of z - z[target].
+  [[nodiscard]] ONEPASS_INLINE float mean_from_max() const {
+    return kLn2 * (others.exp_moment + target_share * finite_power(target_power)) / total;
+  }
+  [[nodiscard]] ONEPASS_INLINE float mean_from_target() const {
+    return kLn2 * (others.exp_moment - others.exp_sum * finite_power(target_power)) / total;
+  }
+};
+
+// The things that a token's loss is made of. Only `lse` depends on an offset that the row's logits
+// share.
 struct TokenTerms {
-  float log_sum;
   float of_target;  // lse - z[target]
   float of_each;    // the sum of weight[c] * (lse - z[c])
   float lse;
+  float entropy;
 
   ONEPASS_INLINE TokenTerms(const Labels& labels, const LossNumbers& numbers,
-                            const RowSummary& summary)
-      : log_sum(logf(summary.exp_sum)),
-        of_target((summary.max - summary.target_logit) * gain_of(numbers) + log_sum),
-        of_each(class_weight_sum(labels, summary) * log_sum - kLn2 * summary.weighted_sum),
-        lse(summary.max * gain_of(numbers) + log_sum) {}
+                            const RowSummary& summary) {
+    const RowSoftmax row(summary, rate_of(numbers));
+    float log_sum = 0;
+    if (row.target_power > -1) {
+      of_target = log1pf(row.others.exp_sum / row.target_share);
+      log_sum = of_target + kLn2 * row.target_power;
+    } else {
+      log_sum = logf(row.total);
+      of_target = (row.others.max - summary.target_logit) * gain_of(numbers) + log_sum;
+    }
+    of_each = class_weight_sum(labels, summary) * log_sum - kLn2 * row.others.weighted_sum;
+    lse = row.others.max * gain_of(numbers) + log_sum;
+    entropy = log_sum - row.mean_from_max();
+  }
 };
 
 // A term that is switched off adds nothing, even if it is infinite.
@@ -109,7 +134,7 @@ ONEPASS_INLINE LossTotals terms_of(const Labels& labels, int64_t token, const Ro
                           summary.max_before_target < summary.max_through_target;
   return {weights.on_target * terms.of_target + weighted_term(weights.on_each, terms.of_each),
           weighted_term(weighted_term(weights.on_z, terms.lse), terms.lse),
-          labels.is_class(labels.target(token)) ? terms.log_sum - mean_from_max(summary) : kNaN,
+          labels.is_class(labels.target(token)) ? terms.entropy : kNaN,
           {weights.with_class, weights.own, 1},
           is_correct ? 1 : 0};
 }
@@ -177,14 +202,19 @@ class TokenGradient {
   // The entropy's gradient is p * (mean of z - z), with both z measured from the maximum.
   [[nodiscard]] ONEPASS_INLINE LogitGradient with(const Labels& labels,
                                                   const RowSummary& summary) const {
-    float on_probability =
-        on_target_ + on_each_ * class_weight_sum(labels, summary) + total(labels, summary);
+    const RowSoftmax row(summary, rate_of(labels.numbers()));
+    const float on_all = on_each_ * class_weight_sum(labels, summary) + total(labels, summary);
+    float on_other = on_target_ + on_all;
+    float on_own = on_all;
     float on_power = 0;
     if (on_entropy_ != 0) {
-      on_probability += on_entropy_ * mean_from_max(summary);
-      on_power = -kLn2 * on_entropy_ / summary.exp_sum;
+      on_other += on_entropy_ * row.mean_from_max();
+      on_own += on_entropy_ * row.mean_from_target();
+      on_power = -kLn2 * on_entropy_ / row.total;
     }
-    return {summary.max, on_probability / summary.exp_sum, on_power, on_target_, on_each_};
+    // The others' share stands for 1 - p[target].
+    const float of_target = on_own * row.target_share - on_target_ * row.others.exp_sum;
+    return {row.others.max, on_other / row.total, on_power, of_target / row.total, on_each_};
   }
 
  private:
