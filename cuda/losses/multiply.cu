@@ -132,9 +132,19 @@ bool is_slowed_by_stores(const HalfProduct& product) {
          cuda::device_attribute(cudaDevAttrComputeCapabilityMajor) == 9;
 }
 
+// Where cuBLAS 13.1 splits a sum on Hopper, it rounds the number of terms in a piece down before it
+// rounds that up to whole steps. If the two then agree, the last few terms are in no piece: a sum
+// of 4,225 terms lacks its last, in torch's products too.
+bool may_drop_terms(const HalfProduct& product, const Choice& choice) {
+  constexpr int64_t kShortestStep = 8;
+  const int64_t terms = product.left.sizes[1];
+  const int64_t pieces = setting_of(choice, CUBLASLT_ALGO_CONFIG_SPLITK_NUM);
+  return pieces > 1 && terms % pieces != 0 && terms / pieces % kShortestStep == 0;
+}
+
 // By rule, never by a race: results must repeat bit for bit.
 std::optional<Choice> choose(const HalfProduct& product, cublasLtMatmulDesc_t description,
-                             Stored& first, Stored& second, Stored& out) {
+                             Stored& first, Stored& second, Stored& out, bool may_split) {
   cublasLtMatmulPreferenceOpaque_t preference{};
   check(cublasLtMatmulPreferenceInit(&preference), "planning a product");
   const auto set = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
@@ -143,7 +153,8 @@ std::optional<Choice> choose(const HalfProduct& product, cublasLtMatmulDesc_t de
   };
   set(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, product.max_scratch_bytes);
   // A long sum that is split must be joined in float32, and in a fixed order.
-  set(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);
+  set(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
+      may_split ? CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE : CUBLASLT_REDUCTION_SCHEME_NONE);
   set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, first.alignment());
   set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, second.alignment());
   set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, out.alignment());
@@ -188,8 +199,11 @@ bool multiply(const CudaContext& context, const HalfProduct& product) {
   Stored second = stored(product.left);
   Stored out({result.data, result.dtype}, result.rows, result.columns, result.offsets[1]);
   cublasLtMatmulDescOpaque_t description = describe(product);
-  const std::optional<Choice> choice = choose(product, &description, first, second, out);
-  if (!choice.has_value()) {
+  std::optional<Choice> choice = choose(product, &description, first, second, out, true);
+  if (choice.has_value() && may_drop_terms(product, *choice)) {
+    choice = choose(product, &description, first, second, out, false);
+  }
+  if (!choice.has_value() || may_drop_terms(product, *choice)) {
     return false;
   }
 
