@@ -31,6 +31,7 @@ set(CMAKE_UNITY_BUILD_RELOCATABLE ON)  # so that a compiler cache serves other c
 set(CMAKE_COMPILE_WARNING_AS_ERROR ${ONEPASS_WERROR})
 
 include(cmake/simd.cmake)
+include(cmake/wheel_folder.cmake)
 if(ONEPASS_TORCH)
   find_package(Python 3.10 REQUIRED COMPONENTS Interpreter)
   include(cmake/torch.cmake)
@@ -89,14 +90,29 @@ target_compile_definitions(onepass_kernels INTERFACE ${TORCH_ABI_DEFINITION})
 target_link_libraries(onepass_kernels PRIVATE "$<LINK_LIBRARY:WHOLE_ARCHIVE,onepass_camera_kernels>")
 
 if(ONEPASS_WITH_CUDA)
-  file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS cuda/*.cu)
+  file(GLOB cuda_sources CONFIGURE_DEPENDS cuda/*/*.cu)
   target_sources(onepass_kernels PRIVATE ${cuda_sources})
   target_include_directories(onepass_kernels PRIVATE cuda)
   # Debian 12's CMake does not know nvcc's flag for C++20, and would silently leave it out.
-  target_compile_options(onepass_kernels PRIVATE
-    "$<$<COMPILE_LANGUAGE:CUDA>:-std=c++20;--expt-relaxed-constexpr>")
+  set(nvcc_options "$<$<COMPILE_LANGUAGE:CUDA>:-std=c++20;--expt-relaxed-constexpr>")
+  target_compile_options(onepass_kernels PRIVATE "${nvcc_options}")
   target_compile_definitions(onepass_kernels INTERFACE ONEPASS_WITH_CUDA)
   target_link_libraries(onepass_kernels PRIVATE CUDA::cudart CUDA::cublasLt)
+
+  # A family's `hopper` folder uses instructions that only that architecture has.
+  include(cmake/cutlass.cmake)
+  if(ONEPASS_NO_FUSED_HEAD_REASON)
+    file(GLOB stand_ins CONFIGURE_DEPENDS cuda/*/hopper/absent.cpp)
+    target_sources(onepass_kernels PRIVATE ${stand_ins})
+  else()
+    file(GLOB hopper_sources CONFIGURE_DEPENDS cuda/*/hopper/*.cu)
+    add_library(onepass_hopper OBJECT ${hopper_sources})
+    set_target_properties(onepass_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)
+    target_include_directories(onepass_hopper PRIVATE src cuda)
+    target_include_directories(onepass_hopper SYSTEM PRIVATE "${cutlass_headers}")
+    target_compile_options(onepass_hopper PRIVATE "${nvcc_options}")
+    target_sources(onepass_kernels PRIVATE "$<TARGET_OBJECTS:onepass_hopper>")
+  endif()
 endif()
 
 if(ONEPASS_TORCH)

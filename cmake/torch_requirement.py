@@ -1,10 +1,12 @@
-"""Tells pip which torch a build needs, and which one its wheel then requires.
+"""Tells pip what a build needs, and which torch its wheel then requires.
 
 A library built for one torch can load on another and leak every tensor. So the build uses the torch
 that is already installed, and fetches one only where there is none.
 """
 
 import json
+import os
+import shutil
 import subprocess
 import sys
 from collections.abc import Mapping
@@ -13,6 +15,7 @@ from pathlib import Path
 from packaging.version import Version
 
 _OLDEST = (2, 5)
+_CUTLASS = "nvidia-cutlass==4.2.0.0"
 _ANY_TORCH = "torch>={}.{}".format(*_OLDEST)
 
 
@@ -32,6 +35,14 @@ def _installed_torch() -> str | None:
     return None if facts is None else str(facts["package_version"])
 
 
+def _needs_cutlass() -> bool:
+    """Its wheel has large dependencies, so a build that cannot use it goes without."""
+    if os.environ.get("ONEPASS_CUDA") == "OFF" or os.environ.get("ONEPASS_CUTLASS_INCLUDE_DIR"):
+        return False
+    toolkits = os.environ.get("CUDA_HOME", "/usr/local/cuda"), "/usr/local/cuda"
+    return any(map(shutil.which, ["nvcc", *(f"{folder}/bin/nvcc" for folder in toolkits)]))
+
+
 class Provider:
     """The hooks of the `dynamic-metadata` protocol."""
 
@@ -41,7 +52,9 @@ class Provider:
         self._is_source = state == "sdist"
 
     def get_requires_for_dynamic_metadata(self, _settings: Mapping[str, object]) -> list[str]:
-        return [] if _installed_torch() else [_ANY_TORCH]
+        return ([] if _installed_torch() else [_ANY_TORCH]) + (
+            [_CUTLASS] if _needs_cutlass() else []
+        )
 
     def dynamic_wheel(self, _settings: Mapping[str, object]) -> dict[str, bool]:
         return {"dependencies": True}

@@ -22,8 +22,8 @@ inline constexpr int kWarpSize = 32;
 struct BlockShape {
   int threads;
   int shared_bytes = 0;  // dynamic; with the static part, at most the 64 KiB that every GPU has
-  // Blocks that run together and share that memory, or 0. Ask can_run_cluster first; it also lifts
-  // the limit above.
+  // Blocks that run together and share that memory, or 0. Ask can_run_cluster or
+  // resident_clusters first; they also lift the limit above.
   int cluster_blocks = 0;
 };
 
@@ -100,6 +100,21 @@ bool can_run_cluster(void (*kernel)(Params...), BlockShape block) {
     check(cudaOccupancyMaxPotentialClusterSize(&largest, kernel, &config), "sizing a cluster");
   }
   return known[key] = largest >= block.cluster_blocks;
+}
+
+// How many clusters of this kernel the device runs at once.
+template <typename... Params>
+int64_t resident_clusters(void (*kernel)(Params...), BlockShape block) {
+  thread_local std::map<std::tuple<int, decltype(kernel), int, int, int>, int> known;
+  int& clusters =
+      known[{current_device(), kernel, block.threads, block.shared_bytes, block.cluster_blocks}];
+  if (clusters == 0) {
+    allow_large_shared_memory(kernel);
+    cudaLaunchAttribute cluster{};
+    const cudaLaunchConfig_t config = configure(block.cluster_blocks, block, cluster);
+    check(cudaOccupancyMaxActiveClusters(&clusters, kernel, &config), "sizing a kernel's grid");
+  }
+  return std::max(clusters, 1);
 }
 
 // How many blocks of this kernel the device runs at once.

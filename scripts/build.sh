@@ -10,6 +10,8 @@ state=$({
   find python -name '*.py'
   find .venv/filled-with -printf '%T@\n'
   echo "${TORCH_CUDA_ARCH_LIST-} ${ONEPASS_CUDA-} ${ONEPASS_WERROR-} $(command -v nvcc)"
+  echo "${ONEPASS_CUTLASS_INCLUDE_DIR-}"
+  python -c 'from importlib.util import find_spec; print(find_spec("cutlass_library") is None)'
   python -c 'from importlib.metadata import version; print(version("torch"))'
 } | sort | cksum)
 [[ $(cat build/built-from 2>/dev/null) == "$state" ]] && exit

@@ -20,7 +20,7 @@ cd "$scratch"
 python3 -m venv "$environment"
 source "$environment/bin/activate"
 [[ -z $torch ]] || pip install --quiet "torch==$torch"
-build_tools=("cmake>=3.26" ninja nlohmann-json==3.12.0 pybind11 scikit-build-core)
+build_tools=("cmake>=3.26" ninja nlohmann-json==3.12.0 nvidia-cutlass==4.2.0.0 pybind11 scikit-build-core)
 
 case $route in
   git) pip install --no-cache-dir "git+file://$checkout" ;;

@@ -32,8 +32,11 @@ tidy() { python scripts/tidy.py "$cache/clang-tidy" "${flags[@]}" "$@"; }
 if nvcc=$(command -v nvcc); then
   toolkit=${CUDA_HOME:-$(dirname "$(dirname "$(realpath "$nvcc")")")}
   flags+=(-DONEPASS_WITH_CUDA "-isystem$toolkit/include")
+  cutlass=${ONEPASS_CUTLASS_INCLUDE_DIR:-$(python -c '
+import importlib.util
+print(importlib.util.find_spec("cutlass_library").submodule_search_locations[0])')/source/include}
   files '*.cu' | tidy -xcuda --cuda-host-only --cuda-path="$toolkit" -nocudalib \
-    -Wno-unknown-cuda-version "-isystem$toolkit/include/cccl"
+    -Wno-unknown-cuda-version "-isystem$toolkit/include/cccl" "-isystem$cutlass"
 else
   echo "No nvcc, so clang-tidy passes over the CUDA code."
 fi

@@ -47,3 +47,9 @@ fi
 has_header nlohmann/json.hpp ||
   .venv/bin/python -c 'import importlib.util as u; assert u.find_spec("nlohmann_json")' 2>/dev/null ||
   .venv/bin/python -m pip install --quiet --no-deps nlohmann-json==3.12.0
+
+# Without CUTLASS's headers the build goes on, and says what it lacks.
+[[ ${ONEPASS_CUDA-} == OFF || -n ${ONEPASS_CUTLASS_INCLUDE_DIR-} ]] ||
+  .venv/bin/python -c 'import importlib.util as u; assert u.find_spec("cutlass_library")' 2>/dev/null ||
+  .venv/bin/python -m pip install --quiet --no-deps --retries 0 nvidia-cutlass==4.2.0.0 ||
+  echo "CUTLASS's headers could not be fetched."

@@ -211,7 +211,10 @@ bool multiply(const CudaContext& context, const HalfProduct& product) {
   const float kept_share = product.adds ? 1 : 0;
   const float* alpha = &one;
   const float* beta = &kept_share;
-  if (product.scale != nullptr) {
+  if (product.addend != nullptr) {
+    alpha = product.scale;
+    beta = product.addend_scale;
+  } else if (product.scale != nullptr) {
     auto* zero = context.scratch.array<float>(1);  // both must be on the device
     cuda::check(cudaMemsetAsync(zero, 0, sizeof(float), context.stream), "clearing a number");
     alpha = product.scale;
@@ -219,7 +222,8 @@ bool multiply(const CudaContext& context, const HalfProduct& product) {
   }
   const cublasStatus_t status = cublasLtMatmul(
       library_handle(), &description, alpha, product.right.data, first.layout(), product.left.data,
-      second.layout(), beta, result.data, out.layout(), result.data, out.layout(), &choice->algo,
+      second.layout(), beta, product.addend != nullptr ? product.addend : result.data, out.layout(),
+      result.data, out.layout(), &choice->algo,
       aligned_workspace(context.scratch, choice->workspaceSize), choice->workspaceSize,
       context.stream);
   if (lacks_a_kernel(status)) {

@@ -32,8 +32,18 @@ def _describe(device: torch.device) -> str:
     return f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {gpu.total_memory / 2**30:.0f} GiB"
 
 
+def _describe_head(gpu: int) -> str:
+    if _C.has_fused_head(gpu):
+        return "In bfloat16 the linear losses use the fused head."
+    is_hopper = torch.cuda.get_device_capability(gpu)[0] == 9
+    reason = build.NO_FUSED_HEAD_REASON if is_hopper else "it needs a Hopper GPU, such as the H100"
+    return f"The linear losses run without the fused head, because {reason}."
+
+
 def _passes(device: torch.device) -> bool:
     print(f"\n{device}: {_describe(device)}")
+    if device.type == "cuda" and not build.CPU_ONLY_REASON:
+        print(f"  {_describe_head(device.index)}")
     passes = True
     for name, check in CHECKS.items():
         torch.manual_seed(0)

@@ -5,6 +5,7 @@ import math
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from onepass._native import _C
 from onepass.losses import linear_cross_entropy
 from support import as_float64, assert_near, product_tolerance
 from tests.losses import reference
@@ -17,6 +18,12 @@ def make(*shape, classes, device, dtype=torch.float32, ignored=0.0):
     target = torch.randint(classes, shape[:-1]).masked_fill(torch.rand(shape[:-1]) < ignored, -100)
     leaves = (leaf.to(device, dtype).requires_grad_() for leaf in (hidden, head))
     return *leaves, target.to(device)
+
+
+def is_fused(tensor):
+    return (
+        tensor.is_cuda and tensor.dtype == torch.bfloat16 and _C.has_fused_head(tensor.device.index)
+    )
 
 
 def widened(value):
@@ -50,21 +57,25 @@ class Plans(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.strategies, self.wanted = [], []
+        self.strategies, self.wanted, self.kept_bytes = [], [], []
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         results = func(*args, **(kwargs or {}))
         if func is torch.ops.onepass.linear_cross_entropy_forward.default:
             self.wanted.append(args[11])
+            self.kept_bytes.append(len(results[-1]))
             self.strategies.append(
-                self.strategy_that_keeps(results[-1], args[1], args[10], args[12])
+                self.strategy_that_keeps(results[-1], args[1], args[10], args[12], args[15])
             )
         return results
 
     @staticmethod
-    def strategy_that_keeps(kept, head, precision, rows):
+    def strategy_that_keeps(kept, head, precision, rows, is_fused):
         classes, width = head.shape
-        if 0 <= len(kept) - 4 * (rows + classes) * width <= 16:
+        sums = 4 * (rows + classes) * width
+        if is_fused:  # whose input's part is in bfloat16, with a few numbers beside it
+            sums += 8 * rows - 2 * rows * width
+        if 0 <= len(kept) - sums <= 16:
             return KEEPS_SUMS
         return KEEPS_GRADIENT if len(kept) >= rows * classes * precision.itemsize else KEEPS_LOGITS
 

@@ -113,3 +113,22 @@ def linear_token_logprobs(
 ) -> tuple[Tensor, Tensor]:
     logits = _shifted_logits(input, linear_weight, linear_bias, shift)
     return token_logprobs(logits, target[..., shift:], **options)
+
+
+def real_looking_head(
+    tokens: int, width: int, classes: int, shared: float, device: torch.device | str
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Logits of deviation 2.5, each target's raised by 0 to 20, and all by `shared`, in bfloat16.
+
+    That last comes from a direction that all of the head's rows have, and all hidden states.
+    """
+    direction = functional.normalize(torch.randn(width, device=device), dim=0)
+    hidden, head = (torch.randn(rows, width, device=device) for rows in (tokens, classes))
+    hidden, head = (rows - torch.outer(rows @ direction, direction) for rows in (hidden, head))
+    head *= 2.5 / width**0.5
+    target = torch.randint(classes, (tokens,), device=device)
+    own = head[target]
+    hidden += 20 * torch.rand(tokens, 1, device=device) * own / own.square().sum(1, keepdim=True)
+    hidden += 6 * direction
+    head += shared / 6 * direction
+    return hidden.bfloat16().requires_grad_(), head.bfloat16().requires_grad_(), target

@@ -90,7 +90,10 @@ def huge_input(elements, device):
     hidden = few.new_empty(tokens, 4104).index_copy_(0, places, few)
     target = labels.new_full([tokens], -100).index_copy_(0, places, labels)
     loss, of_hidden, of_head = gradients_of(hidden, head, target)
-    expected = gradients_of(few, head, labels)
+    # With an ignored token too, so that both round alike.
+    few, labels = torch.cat([few, few[:1]]), torch.cat([labels, labels.new_tensor([-100])])
+    few_loss, of_few, few_of_head = gradients_of(few, head, labels)
+    expected = few_loss, of_few[:9], few_of_head
     torch.testing.assert_close((loss, of_hidden[places], of_head), expected, rtol=1e-6, atol=0)
     assert torch.equal(of_hidden[:, -1].nonzero()[:, 0], places)
     if device == "cuda":

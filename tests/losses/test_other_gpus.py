@@ -36,7 +36,9 @@ def test_no_architecture_calls_into_the_driver(tmp_path):
 
 def test_that_kernel_has_every_instruction_that_could():
     risky = re.compile(r'"[^"\n]*(\.async\.bulk|\b(st|red)\.async|shared::cluster)')
-    users = [path.name for path in (ROOT / "cuda").rglob("*.cu*") if risky.search(path.read_text())]
+    # A `hopper` folder is compiled for that architecture alone.
+    paths = [path for path in (ROOT / "cuda").rglob("*.cu*") if path.parent.name != "hopper"]
+    users = [path.name for path in paths if risky.search(path.read_text())]
     assert users == ["cluster.cuh"]
 
 

@@ -46,7 +46,7 @@ void fill_result(void* result, cublasLtMatrixLayout_t layout, cudaStream_t strea
       element * attribute_of(layout, CUBLASLT_MATRIX_LAYOUT_LD));
 }
 
-// onepass puts beta on the device only when it is 0.
+// onepass puts beta on the device only when it is 0, or when what is added lies elsewhere.
 bool overwrites_result(cublasLtMatmulDesc_t description, const void* beta) {
   int32_t mode = 0;
   IN_CUBLAS(cublasLtMatmulDescGetAttribute)(description, CUBLASLT_MATMUL_DESC_POINTER_MODE, &mode,

@@ -95,6 +95,8 @@ class Arguments:
             isinstance(value, Tensor) or (is_compiling and least <= value <= most)
             for value, (least, most) in zip(values, _RANGES.values(), strict=True)
         ]
+        # The operators do less where they can see that there is no smoothing.
+        is_stored[0] = is_stored[0] and (isinstance(values[0], Tensor) or values[0] != 0)
         numbers = None
         if any(is_stored):
             numbers = torch.stack([_as_tensor(value, input) for value in values])

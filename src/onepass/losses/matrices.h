@@ -36,6 +36,9 @@ struct HalfProduct {
   const void* bias = nullptr;    // a row of `out`'s dtype to add to each
   const float* scale = nullptr;  // on the device; not with `adds`
   bool adds = false;             // to what `out` holds
+  // Laid out like `out`, and added times a number on the device. It needs `scale`.
+  const void* addend = nullptr;
+  const float* addend_scale = nullptr;
   int64_t max_scratch_bytes = 0;
 };
 

@@ -123,6 +123,23 @@ bool has_writable_rows(const at::Tensor& tensor) {
   return row_offsets(tensor).has_value();
 }
 
+at::Tensor matrix_in(const at::Tensor& scratch, int64_t first_byte, at::ScalarType dtype,
+                     int64_t rows, int64_t columns, int64_t stride) {
+  const auto element = static_cast<int64_t>(at::elementSize(dtype));
+  const int64_t start = scratch.storage_offset() * scratch.element_size() + first_byte;
+  TORCH_CHECK_VALUE(start % element == 0 && first_byte + rows * stride * element <=
+                                                static_cast<int64_t>(scratch.nbytes()),
+                    "onepass: a buffer has ", scratch.nbytes(),
+                    " bytes, expected the one that forward made");
+  const c10::DispatchKeySet keys(scratch.is_cuda() ? c10::DispatchKey::CUDA
+                                                   : c10::DispatchKey::CPU);
+  at::Tensor matrix = at::detail::make_tensor<c10::TensorImpl>(
+      c10::Storage(scratch.storage()), keys, c10::scalarTypeToTypeMeta(dtype));
+  matrix.unsafeGetTensorImpl()->set_sizes_and_strides(
+      std::array{rows, columns}, std::array<int64_t, 2>{stride, 1}, start / element);
+  return matrix;
+}
+
 MemoryRange memory_of(const at::Tensor& tensor) {
   const auto begin = reinterpret_cast<uintptr_t>(tensor.const_data_ptr());
   return {begin, begin + tensor.nbytes()};

@@ -12,6 +12,7 @@
 #include <array>
 #include <cstdint>
 #include <span>
+#include <type_traits>
 #include <utility>
 #include <vector>
 
@@ -45,6 +46,11 @@ class Result {
 inline at::Tensor as_float32(const at::Tensor& tensor) {
   return tensor.scalar_type() == at::kFloat ? tensor : tensor.to(at::kFloat);
 }
+
+// A matrix in a scratch tensor's memory, from that byte on. It skips the dispatcher, since the GPU
+// is idle while the linear loss lays out its buffers, and so autograd does not know it for a view.
+at::Tensor matrix_in(const at::Tensor& scratch, int64_t first_byte, at::ScalarType dtype,
+                     int64_t rows, int64_t columns, int64_t stride);
 
 // Tells autograd that a tensor's values are about to change.
 void declare_write(const at::Tensor& tensor);
@@ -133,6 +139,18 @@ class Call final : private Scratch {
 #endif
     }
     store_back();
+  }
+
+  // For a kernel that only a GPU has.
+  template <typename Kernel>
+  void run_on_gpu(const Kernel& kernel) {
+    run([&]<typename Context>(const Context& context) {
+      if constexpr (std::is_same_v<Context, CudaContext>) {
+        kernel(context);
+      } else {
+        TORCH_INTERNAL_ASSERT(false, "this kernel needs a GPU");
+      }
+    });
   }
 
  private:

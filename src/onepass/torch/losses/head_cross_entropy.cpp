@@ -6,8 +6,24 @@
 namespace onepass::ops {
 namespace {
 
-losses::CrossEntropyInputs with_labels(const HeadLabels& head, const TileLogits& logits) {
-  return {logits.values, head.labels, logits.tokens, head.first_class + logits.tile.classes.start};
+losses::CrossEntropyInputs with_labels(const HeadLabels& head, const TileLogits& logits,
+                                       const float* target_logits = nullptr) {
+  return {logits.values, head.labels, logits.tokens, head.first_class + logits.tile.classes.start,
+          target_logits};
+}
+
+// Of a tile whose logits are stored in half precision. Otherwise it is empty.
+Result unrounded_targets(const HeadLabels& head, LogitProduct& product, Tile tile,
+                         at::Device device) {
+  const bool is_rounded = head.precision != at::kFloat;
+  Result logits = Call(device).result_if(is_rounded, {tile.rows.size}, at::kFloat);
+  if (is_rounded) {
+    product.run_on_operands(tile, head.labels, head.first_class,
+                            [&](const auto& context, const losses::HeadTile& operands) {
+                              losses::find_target_logits(context, operands, logits.data<float>());
+                            });
+  }
+  return logits;
 }
 
 void find_unit(Call& call, const HeadLabels& head, const losses::Upstream& upstream,
@@ -18,23 +34,25 @@ void find_unit(Call& call, const HeadLabels& head, const losses::Upstream& upstr
 
 struct SummaryEpilogue {
   const HeadLabels& head;
+  Result targets;
   losses::RowSummary* summaries;
 
   void operator()(const auto& context, const TileLogits& logits) const {
-    losses::summarize_tile(context, with_labels(head, logits), logits.tile.classes.start == 0,
-                           summaries);
+    losses::summarize_tile(context, with_labels(head, logits, targets.data<float>()),
+                           logits.tile.classes.start == 0, summaries);
   }
 };
 
 struct SummaryAndGradientEpilogue {
   const HeadLabels& head;
+  Result targets;
   const losses::Normalizers* normalizers;
   losses::RowSummary* summaries;
   const at::Tensor& gradient;
 
   void operator()(const auto& context, const TileLogits& logits) const {
-    losses::summarize_with_gradient(context, with_labels(head, logits), normalizers, summaries,
-                                    Call::write_rows(gradient));
+    losses::summarize_with_gradient(context, with_labels(head, logits, targets.data<float>()),
+                                    normalizers, summaries, Call::write_rows(gradient));
   }
 };
 
@@ -48,8 +66,7 @@ struct GradientEpilogue {
   void operator()(const auto& context, const TileLogits& logits) const {
     const losses::CrossEntropyInputs inputs = with_labels(head, logits);
     if (slopes != nullptr) {
-      losses::run_step(context,
-                       losses::AddNumberSlopes{inputs, saved, slopes + logits.tile.rows.start});
+      losses::run_step(context, losses::AddNumberSlopes{inputs, saved, slopes});
     }
     losses::cross_entropy_backward(context, inputs, {saved.summaries, in_units, saved.upstream},
                                    Call::write_rows(gradient));
@@ -60,7 +77,18 @@ struct GradientEpilogue {
 
 void CrossEntropyForward::summarize(LogitProduct& product, Tile tile,
                                     const at::Tensor& logits) const {
-  product.run(tile, logits, SummaryEpilogue{head_, summaries_});
+  if (product.is_fused()) {
+    product.run_on_operands(tile, head_.labels, head_.first_class,
+                            [&](const auto& context, const losses::HeadTile& operands) {
+                              losses::summarize_product(context, operands, tile.classes.start == 0,
+                                                        summaries_, {},
+                                                        product.max_scratch_bytes());
+                            });
+    return;
+  }
+  product.run(
+      tile, logits,
+      SummaryEpilogue{head_, unrounded_targets(head_, product, tile, logits.device()), summaries_});
 }
 
 void CrossEntropyForward::choose_unit(Call& call) const {
@@ -69,8 +97,10 @@ void CrossEntropyForward::choose_unit(Call& call) const {
 
 void CrossEntropyForward::summarize_with_gradient(LogitProduct& product, Tile tile,
                                                   const at::Tensor& gradient) const {
-  product.run(tile, gradient,
-              SummaryAndGradientEpilogue{head_, normalizers_, summaries_, gradient});
+  product.run(
+      tile, gradient,
+      SummaryAndGradientEpilogue{head_, unrounded_targets(head_, product, tile, gradient.device()),
+                                 normalizers_, summaries_, gradient});
 }
 
 const float* CrossEntropyBackward::choose_scale(Call& call, Strategy strategy) {
@@ -85,10 +115,42 @@ const float* CrossEntropyBackward::choose_scale(Call& call, Strategy strategy) {
   return &in_units_->unit;
 }
 
+GradientSum::Correction CrossEntropyBackward::plan_correction(const LinearLayer& layer,
+                                                              const HeadRows& rows) {
+  if (!layer.is_fused) {
+    return nullptr;
+  }
+  const Result& rounding =
+      rounding_.emplace(Call(layer.input.device()).result({rows.count()}, at::kFloat));
+  rounding.tensor().zero_();
+  return [&](Range range, const losses::RowCopy& copy) {
+    Call call(layer.weight.device());
+    const losses::HeadTile tile{
+        {},           call.read_strided<2>(layer.weight), nullptr,
+        head_.labels, rows.tokens() + range.start,        head_.first_class};
+    call.run_on_gpu([&](const auto& context) {
+      losses::copy_without_rounding(context, tile, rounding.data<float>() + range.start, copy);
+    });
+  };
+}
+
 void CrossEntropyBackward::differentiate(LogitProduct& product, Tile tile, const at::Tensor& kept,
                                          const at::Tensor& gradient, bool is_first_sweep) const {
-  const GradientEpilogue epilogue{head_, saved_, in_units_,
-                                  is_first_sweep ? number_slopes_ : nullptr, gradient};
+  losses::NumberSlopes* slopes =
+      is_first_sweep && number_slopes_ != nullptr ? number_slopes_ + tile.rows.start : nullptr;
+  if (product.is_fused()) {
+    float* rounding = is_first_sweep && rounding_.has_value()
+                          ? rounding_->data<float>() + tile.rows.start
+                          : nullptr;
+    product.run_on_operands(
+        tile, head_.labels, head_.first_class,
+        [&](const auto& context, const losses::HeadTile& operands) {
+          losses::differentiate_product(
+              context, operands, {saved_, in_units_, slopes, rounding, Call::write_rows(gradient)});
+        });
+    return;
+  }
+  const GradientEpilogue epilogue{head_, saved_, in_units_, slopes, gradient};
   if (kept.defined()) {
     product.run_on_stored(tile, kept, epilogue);
   } else {

@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <utility>
 
 #include "onepass/losses/cross_entropy.h"
 #include "onepass/losses/numbers.h"
@@ -16,14 +17,15 @@ struct HeadLabels {
   losses::Labels labels;
   int64_t first_class;       // of this rank's part of the head
   at::ScalarType precision;  // of the logits and their gradient
+  at::Tensor class_weights;  // those of `labels`, or undefined
 };
 
 // Summarizes this rank's classes. `normalizers` is written by choose_unit.
 class CrossEntropyForward final : public ForwardObjective {
  public:
-  CrossEntropyForward(const HeadLabels& head, losses::RowSummary* summaries,
+  CrossEntropyForward(HeadLabels head, losses::RowSummary* summaries,
                       losses::Normalizers* normalizers)
-      : head_(head), summaries_(summaries), normalizers_(normalizers) {}
+      : head_(std::move(head)), summaries_(summaries), normalizers_(normalizers) {}
 
   void summarize(LogitProduct& product, Tile tile, const at::Tensor& logits) const override;
   void choose_unit(Call& call) const override;
@@ -39,11 +41,12 @@ class CrossEntropyForward final : public ForwardObjective {
 class CrossEntropyBackward final : public BackwardObjective {
  public:
   // `number_slopes`, if not null, is added to for each row. That needs kKeepLogits.
-  CrossEntropyBackward(const HeadLabels& head, const losses::GradientInputs& saved,
+  CrossEntropyBackward(HeadLabels head, const losses::GradientInputs& saved,
                        losses::NumberSlopes* number_slopes)
-      : head_(head), saved_(saved), number_slopes_(number_slopes) {}
+      : head_(std::move(head)), saved_(saved), number_slopes_(number_slopes) {}
 
   const float* choose_scale(Call& call, Strategy strategy) override;
+  GradientSum::Correction plan_correction(const LinearLayer& layer, const HeadRows& rows) override;
   void differentiate(LogitProduct& product, Tile tile, const at::Tensor& kept,
                      const at::Tensor& gradient, bool is_first_sweep) const override;
 
@@ -51,7 +54,8 @@ class CrossEntropyBackward final : public BackwardObjective {
   HeadLabels head_;
   losses::GradientInputs saved_;
   losses::NumberSlopes* number_slopes_;
-  std::optional<Result> storage_;  // of the next
+  std::optional<Result> rounding_;  // of each row's gradient, in a fused head
+  std::optional<Result> storage_;   // of the next
   losses::Normalizers* in_units_ = nullptr;
 };
 

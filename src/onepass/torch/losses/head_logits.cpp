@@ -5,7 +5,12 @@ namespace onepass::ops {
 LinearLayer LinearLayer::for_products() const {
   return {input, weight,
           bias.defined() ? bias.to(precision).clone(at::MemoryFormat::Contiguous) : at::Tensor(),
-          precision};
+          precision, is_fused};
+}
+
+LinearLayer LinearLayer::from_class(int64_t first) const {
+  return {input, weight.slice(0, first), bias.defined() ? bias.slice(0, first) : bias, precision,
+          is_fused};
 }
 
 std::vector<Range> product_parts(Range classes, at::ScalarType precision) {
@@ -20,10 +25,11 @@ LogitProduct::LogitProduct(const LinearLayer& layer, const HeadRows& rows,
                            int64_t max_scratch_bytes)
     : input_(layer.input,
              rows.is_packed() || as_matrix(layer.input).dim() != 2 ? rows.positions() : nullptr,
-             layer.precision),
-      weight_(layer.weight, nullptr, layer.precision),
+             layer.precision, layer.is_fused),
+      weight_(layer.weight, nullptr, layer.precision, layer.is_fused),
       bias_(layer.bias),
       precision_(layer.precision),
+      is_fused_(layer.is_fused),
       tokens_(rows.tokens()),
       max_scratch_bytes_(max_scratch_bytes) {}
 

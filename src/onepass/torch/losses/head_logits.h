@@ -1,9 +1,8 @@
 // A product with an epilogue: the one step that makes a tile of logits and uses them.
 //
 // An *epilogue* is what happens to the logits next. It is a small struct, called with a context and
-// the TileLogits. Here the logits are stored and the epilogue's kernel reads them back. A kernel
-// that applies an epilogue inside its product replaces `LogitProduct::run` for that epilogue's
-// type, and the walk and the passes stay as they are.
+// the TileLogits: the logits are stored, and the epilogue's kernel reads them back. A *fused* head
+// stores none. Its kernels make their own product, so they are given the operands.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -11,6 +10,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "onepass/losses/fused_head.h"
 #include "onepass/torch/losses/head_plan.h"
 #include "onepass/torch/losses/head_products.h"
 #include "onepass/torch/losses/head_rows.h"
@@ -22,9 +22,11 @@ namespace onepass::ops {
 struct LinearLayer {
   at::Tensor input, weight, bias;  // the bias may be undefined
   at::ScalarType precision;        // of the products' operands, and of the logits
+  bool is_fused;
 
   // With a copy of the bias that a product can read: aligned, and in that precision.
   [[nodiscard]] LinearLayer for_products() const;
+  [[nodiscard]] LinearLayer from_class(int64_t first) const;
 };
 
 struct Tile {
@@ -62,6 +64,27 @@ class LogitProduct {
     call.run([&](const auto& context) { epilogue(context, stored); });
   }
 
+  // Calls `kernel(context, HeadTile)` on the GPU. The layer's first class is `first_class`.
+  template <typename Kernel>
+  void run_on_operands(Tile tile, const losses::Labels& labels, int64_t first_class,
+                       const Kernel& kernel) {
+    const at::Tensor left = inputs(tile.rows);
+    Call call(left.device());
+    const losses::HeadTile operands{
+        call.read_strided<2>(left),
+        call.read_strided<2>(weights(tile.classes)),
+        bias_.defined()
+            ? call.read_flat(bias_.narrow(0, tile.classes.start, tile.classes.size)).data
+            : nullptr,
+        labels,
+        tokens_ + tile.rows.start,
+        first_class + tile.classes.start};
+    call.run_on_gpu([&](const auto& context) { kernel(context, operands); });
+  }
+
+  [[nodiscard]] bool is_fused() const { return is_fused_; }
+  [[nodiscard]] int64_t max_scratch_bytes() const { return max_scratch_bytes_; }
+
   // The product alone.
   void store(Tile tile, const at::Tensor& logits);
 
@@ -73,6 +96,7 @@ class LogitProduct {
   Operand input_, weight_;
   at::Tensor bias_;
   at::ScalarType precision_;
+  bool is_fused_;
   const int64_t* tokens_;
   int64_t max_scratch_bytes_;
 };

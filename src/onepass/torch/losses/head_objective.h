@@ -19,7 +19,8 @@ class ForwardObjective {
  public:
   virtual ~ForwardObjective() = default;
 
-  // Takes in one tile, and leaves its logits in `logits`. A row's first tile starts at class 0.
+  // Takes in one tile, and leaves its logits in `logits`, which is undefined for a fused product. A
+  // row's first tile starts at class 0.
   virtual void summarize(LogitProduct& product, Tile tile, const at::Tensor& logits) const = 0;
 
   // For the strategies that find the gradient in forward, for an upstream gradient of 1. The unit
@@ -36,6 +37,10 @@ class BackwardObjective {
   // Comes first. Returns what to multiply the layer's gradients by, as an address on the device.
   // Where forward found the gradient, that includes the upstream one.
   virtual const float* choose_scale(Call& call, Strategy strategy) = 0;
+
+  // For kKeepLogits, before any tile, if the input's gradient is wanted. It may return null.
+  virtual GradientSum::Correction plan_correction(const LinearLayer& layer,
+                                                  const HeadRows& rows) = 0;
 
   // For kKeepLogits. `kept` is the tile's logits, which must not change, or undefined if they have
   // to be found again. A second sweep visits the same logits again.

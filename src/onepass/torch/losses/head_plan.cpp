@@ -17,6 +17,7 @@ constexpr int64_t kPerTokenBytes = 128;  // summaries, row numbers and per-token
 // Measured on an H100. Larger chunks and tiles than these gain little.
 constexpr int64_t kChunkBytes = 1100 * kMiB;
 constexpr int64_t kTileBytes = 512 * kMiB;
+constexpr int64_t kLeastTileBytes = 320 * kMiB;  // of a fused head, which keeps more instead
 // Each chunk reads the weight twice and may rewrite its float32 sum. Below these many rows, that
 // takes longer than finding the logits again.
 constexpr int64_t kLeastChunkRows = 256;
@@ -71,6 +72,93 @@ Sweep shape_sweep(const HeadSizes<int64_t>& sizes, Wanted wanted, bool are_class
   return sweep(side_at_most(side, sizes.rows));
 }
 
+// What the strategies are made of.
+struct Bytes {
+  SymInt input_sums, head_sums, sums;  // the gradients in float32
+  SymInt inputs;                       // in the products' precision
+  SymInt logit_row, logits, weight_copy;
+  SymInt least_chunk;
+
+  Bytes(const HeadSizes<SymInt>& sizes, Wanted wanted) {
+    const int64_t element = sizes.element_bytes;
+    const SymInt weights = sizes.classes * sizes.hidden;
+    logit_row = (sizes.classes + (kPaddedClasses - 1)) / kPaddedClasses * kPaddedClasses * element;
+    input_sums = sizes.rows * sizes.hidden * kSumBytes;
+    head_sums = ((wanted.weight ? weights : 0) + (wanted.bias ? sizes.classes : 0)) * kSumBytes;
+    sums = (wanted.input ? input_sums : 0) + head_sums;
+    inputs = sizes.rows * sizes.hidden * element;
+    logits = sizes.rows * logit_row;
+    weight_copy = sizes.copies_weight ? weights * element : 0;
+    least_chunk = sizes.rows.min(wanted.weight ? kLeastSummedChunkRows : kLeastChunkRows) *
+                  (logit_row + sizes.hidden * element);
+  }
+};
+
+HeadPlan plan_stored(const Bytes& bytes, LossNeeds needs, const SymInt& room) {
+  const SymInt working_room = bytes.input_sums + bytes.inputs + bytes.weight_copy + kTileBytes;
+  const SymInt some_logits = bytes.logits.min((room - working_room).max(0));
+  if (needs.is_per_token || needs.is_sharded || needs.learns_numbers) {
+    return {static_cast<int64_t>(Strategy::kKeepLogits), some_logits, room};
+  }
+  const SymInt keeps_gradient = fits(bytes.logits + bytes.weight_copy + bytes.input_sums, room);
+  const SymInt keeps_sums =
+      (1 - keeps_gradient) * fits(bytes.sums + bytes.weight_copy + bytes.least_chunk, room);
+  return {keeps_gradient * static_cast<int64_t>(Strategy::kKeepLogitGradient) +
+              keeps_sums * static_cast<int64_t>(Strategy::kKeepSums),
+          keeps_gradient * bytes.logits + keeps_sums * bytes.sums +
+              (1 - keeps_gradient - keeps_sums) * some_logits,
+          room};
+}
+
+HeadPlan plan_factored(const HeadSizes<SymInt>& sizes, const Bytes& bytes, Wanted wanted,
+                       LossNeeds needs, const SymInt& room) {
+  const SymInt origins = sizes.rows * kOriginBytes;
+  const SymInt product_row = (sizes.hidden + 7) / 8 * 8 * sizes.element_bytes;
+  const SymInt whole = bytes.logits + origins;
+  // An entropy's gradient makes backward find the logits again, for which it needs a tile.
+  const SymInt beside = bytes.weight_copy + bytes.input_sums +
+                        (needs.has_entropies ? bytes.inputs + kLeastTileBytes : 0);
+  const SymInt keeps_whole = fits(whole + beside, room);
+
+  const bool can_keep_products =
+      !needs.is_sharded && !(needs.is_per_token && (wanted.weight || wanted.bias));
+  const SymInt products =
+      (wanted.input ? sizes.rows * product_row : 0) + bytes.head_sums +
+      (wanted.weight && wanted.bias ? sizes.classes * ((kBiasColumns - 1) * kSumBytes) : 0) +
+      origins;
+  const SymInt in_chunks =
+      can_keep_products
+          ? (1 - keeps_whole) * fits(products + bytes.weight_copy + bytes.least_chunk, room)
+          : 0;
+
+  // With no copy of the weight, its gradient has the products' precision. Its rows
+  // must be whole packs, so that what follows them is aligned.
+  const SymInt later = later_half(sizes.rows) * bytes.logit_row;
+  const SymInt of_weight =
+      sizes.classes * (sizes.hidden + (wanted.bias ? kBiasColumns : 0)) * sizes.element_bytes;
+  const SymInt halves =
+      later + of_weight + (wanted.input ? (sizes.rows + 1) / 2 * product_row : 0) + origins;
+  const bool can_keep_halves = wanted.weight && !sizes.copies_weight;
+  const SymInt keeps_halves =
+      can_keep_halves
+          ? in_chunks * fits(sizes.hidden % 8, 0) *
+                fits(later + of_weight * 2 + bytes.inputs * 3 +
+                         (wanted.bias ? sizes.rows * (kBiasColumns * sizes.element_bytes) : 0) +
+                         origins,
+                     room)
+          : 0;
+  const SymInt keeps_products = in_chunks - keeps_halves;
+
+  const SymInt part =
+      whole.min((room - bytes.input_sums * 2 - bytes.weight_copy - kLeastTileBytes).max(0));
+  return {keeps_products * static_cast<int64_t>(Strategy::kKeepProducts) +
+              keeps_halves * static_cast<int64_t>(Strategy::kKeepHalves) +
+              (1 - in_chunks) * static_cast<int64_t>(Strategy::kKeepExponentials),
+          keeps_whole * whole + keeps_products * products + keeps_halves * halves +
+              (1 - keeps_whole - in_chunks) * part,
+          room};
+}
+
 }  // namespace
 
 SymInt least_workspace(const SymInt& hidden) {
@@ -80,44 +168,22 @@ SymInt least_workspace(const SymInt& hidden) {
 
 int64_t product_scratch_bytes(int64_t room) { return std::min(room / 32, 32 * kMiB); }
 
-HeadPlan plan_head(const HeadSizes<SymInt>& sizes, const SymInt& positions, Wanted wanted,
-                   bool needs_whole_loss_first, std::optional<int64_t> max_workspace_bytes) {
-  const int64_t element = sizes.element_bytes;
-  const SymInt inputs = sizes.rows * sizes.hidden;
-  const SymInt weights = sizes.classes * sizes.hidden;
-  const SymInt row_bytes =
-      (sizes.classes + (kPaddedClasses - 1)) / kPaddedClasses * kPaddedClasses * element;
-  const SymInt logits = sizes.rows * row_bytes;
-  const SymInt weight_copy = sizes.copies_weight ? weights * element : 0;
-  const SymInt sums = ((wanted.input ? inputs : 0) + (wanted.weight ? weights : 0) +
-                       (wanted.bias ? sizes.classes : 0)) *
-                      kSumBytes;
+int64_t summary_scratch_bytes(int64_t room) { return std::min(room / 4, 48 * kMiB); }
 
-  SymInt room = sums + weight_copy + kChunkBytes;
+HeadPlan plan_head(const HeadSizes<SymInt>& sizes, const SymInt& positions, Wanted wanted,
+                   LossNeeds needs, std::optional<int64_t> max_workspace_bytes) {
+  const Bytes bytes(sizes, wanted);
+  SymInt room = bytes.sums + bytes.weight_copy + kChunkBytes;
   if (max_workspace_bytes.has_value()) {
     // A sixteenth is for cuBLAS and for the allocator's rounding. No machine has the larger bound.
     const int64_t most = std::min(*max_workspace_bytes, int64_t{1} << 56);
     room = (positions * -kPerTokenBytes + (most - most / 16)).max(most / 2);
   }
-  if (!wanted.any()) {
+  if (!wanted.any() || (sizes.is_fused && (needs.learns_numbers || !needs.can_be_factored))) {
     return {static_cast<int64_t>(Strategy::kKeepLogits), 0, room};
   }
-
-  const SymInt working_room = inputs * (kSumBytes + element) + weight_copy + kTileBytes;
-  const SymInt some_logits = logits.min((room - working_room).max(0));
-  if (needs_whole_loss_first) {
-    return {static_cast<int64_t>(Strategy::kKeepLogits), some_logits, room};
-  }
-  const SymInt least_chunk =
-      sizes.rows.min(wanted.weight ? kLeastSummedChunkRows : kLeastChunkRows) *
-      (row_bytes + sizes.hidden * element);
-  const SymInt keeps_gradient = fits(logits + weight_copy + inputs * kSumBytes, room);
-  const SymInt keeps_sums = (1 - keeps_gradient) * fits(sums + weight_copy + least_chunk, room);
-  return {
-      keeps_gradient * static_cast<int64_t>(Strategy::kKeepLogitGradient) +
-          keeps_sums * static_cast<int64_t>(Strategy::kKeepSums),
-      keeps_gradient * logits + keeps_sums * sums + (1 - keeps_gradient - keeps_sums) * some_logits,
-      room};
+  return sizes.is_fused ? plan_factored(sizes, bytes, wanted, needs, room)
+                        : plan_stored(bytes, needs, room);
 }
 
 std::vector<Range> split(Range whole, int64_t most) {
@@ -145,8 +211,10 @@ int64_t kept_classes(const HeadSizes<int64_t>& sizes, int64_t kept_bytes) {
 
 int64_t chunk_rows(const HeadSizes<int64_t>& sizes, int64_t room) {
   const int64_t weight_copy = sizes.copies_weight ? sizes.classes * sizes.hidden : 0;
-  const int64_t most =
-      (room / sizes.element_bytes - weight_copy) / (padded_classes(sizes.classes) + sizes.hidden);
+  const int64_t input_copies = sizes.is_fused ? 2 : 1;  // the second is scaled
+  const int64_t most = (room / sizes.element_bytes - weight_copy) /
+                       (padded_classes(sizes.classes) + input_copies * sizes.hidden +
+                        (sizes.is_fused ? kPaddedClasses : 0));
   return side_at_most(most, sizes.rows);
 }
 
@@ -161,6 +229,15 @@ std::vector<Sweep> plan_sweeps(const HeadSizes<int64_t>& sizes, Wanted wanted, i
   }
   return {shape_sweep(sizes, {.input = true}, false, room),
           shape_sweep(sizes, {.weight = true, .bias = wanted.bias}, true, room)};
+}
+
+Sweep plan_fused_summary(const HeadSizes<int64_t>& sizes, int64_t room) {
+  const int64_t most =
+      std::min(room / 3, kTileBytes) / (ceil_div(sizes.hidden, 8) * 8 * sizes.element_bytes);
+  return {{},
+          true,
+          sizes.copies_input ? side_at_most(most, sizes.rows) : sizes.rows,
+          sizes.copies_weight ? side_at_most(most, sizes.classes) : sizes.classes};
 }
 
 }  // namespace onepass::ops

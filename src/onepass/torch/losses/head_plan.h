@@ -26,6 +26,7 @@ struct HeadSizes {
   int64_t element_bytes;  // of the products' operands, and of logits
   bool copies_weight;     // since the products cannot read it as it is
   bool copies_input = true;
+  bool is_fused = false;  // the softmax runs inside the product, which stores no logits
 };
 
 // What forward leaves for backward.
@@ -37,7 +38,47 @@ enum class Strategy : uint8_t {
   kKeepSums,
   // The gradient of all logits. Backward multiplies it out, with no float32 copy of the result.
   kKeepLogitGradient,
+  // A fused head has the rest in place of the last two, and keeps no logits in the first.
+  // As many of the logits' exponentials as fit, for any upstream gradient.
+  kKeepExponentials,
+  // Their products with the operands, from chunks of tokens. The head's gradients are summed over
+  // tokens, so only a frozen head can take a different upstream gradient for each.
+  kKeepProducts,
+  // Where there would be just two chunks: the first one's products and the second one's
+  // exponentials.
+  // In the same memory, that spares the weight's gradient its float32 sum.
+  kKeepHalves,
 };
+
+inline bool is_factored(Strategy strategy) {
+  return strategy == Strategy::kKeepExponentials || strategy == Strategy::kKeepProducts ||
+         strategy == Strategy::kKeepHalves;
+}
+
+// Whether forward multiplies out gradients, and so needs the loss's normalizers before the loss.
+inline bool chooses_unit(Strategy strategy) {
+  return strategy != Strategy::kKeepLogits && strategy != Strategy::kKeepExponentials;
+}
+
+// What a loss's options leave open until backward.
+struct LossNeeds {
+  bool is_per_token, is_sharded, learns_numbers;
+  bool has_entropies;  // which may get a gradient
+  bool can_be_factored;
+};
+
+// A fused head's bias can get its gradient as one more column of the weight's, which spares a pass
+// over the exponentials. The others keep the product's rows aligned.
+inline constexpr int64_t kBiasColumns = 32;
+
+// Beside each row's exponentials.
+inline constexpr int64_t kOriginBytes = 8;
+
+// The most rows that kKeepHalves keeps exponentials for: half, in whole tiles.
+template <typename Int>
+Int later_half(const Int& rows) {
+  return (rows + 511) / 512 * 256;
+}
 
 struct HeadPlan {
   c10::SymInt strategy;
@@ -47,13 +88,16 @@ struct HeadPlan {
 
 // It never branches on a size, so a compiled graph serves all of them.
 HeadPlan plan_head(const HeadSizes<c10::SymInt>& sizes, const c10::SymInt& positions, Wanted wanted,
-                   bool needs_whole_loss_first, std::optional<int64_t> max_workspace_bytes);
+                   LossNeeds needs, std::optional<int64_t> max_workspace_bytes);
 
 // The least `max_workspace_bytes` that plan_head takes.
 c10::SymInt least_workspace(const c10::SymInt& hidden);
 
 // cuBLAS's, on top of the room.
 int64_t product_scratch_bytes(int64_t room);
+
+// For a fused product that stores nothing, and so has the room to itself.
+int64_t summary_scratch_bytes(int64_t room);
 
 struct Range {
   int64_t start, size;
@@ -65,13 +109,13 @@ struct Range {
 // Into pieces of at most `most`, evenly where the products' tiles allow.
 std::vector<Range> split(Range whole, int64_t most);
 
-// The stride of a row of that many logits.
+// The stride of a row of that many logits, or of other halves that a product reads.
 int64_t padded_classes(int64_t classes);
 
-// How many classes kKeepLogits keeps.
+// How many classes kKeepLogits or kKeepExponentials keeps.
 int64_t kept_classes(const HeadSizes<int64_t>& sizes, int64_t kept_bytes);
 
-// The rows of kKeepSums's chunks.
+// The rows of a chunk in kKeepSums or kKeepProducts.
 int64_t chunk_rows(const HeadSizes<int64_t>& sizes, int64_t room);
 
 // One visit to every tile. A gradient is summed over the inner loop one piece at a time, and over
@@ -84,5 +128,8 @@ struct Sweep {
 
 // One sweep, or two if neither gradient's float32 sum fits. With nothing wanted, forward's.
 std::vector<Sweep> plan_sweeps(const HeadSizes<int64_t>& sizes, Wanted wanted, int64_t room);
+
+// A fused forward's. Only copies of the operands limit its tiles.
+Sweep plan_fused_summary(const HeadSizes<int64_t>& sizes, int64_t room);
 
 }  // namespace onepass::ops

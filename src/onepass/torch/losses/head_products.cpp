@@ -36,10 +36,14 @@ void multiply_through_float32(const at::Tensor& out, const at::Tensor& left,
     for (int64_t column = 0; column < out.size(1); column += side) {
       const at::Tensor result = block(out, row, column);
       at::Tensor sum = Call(out.device()).result(result.sym_sizes(), at::kFloat).tensor();
-      if (options.adds || options.bias.defined()) {
-        sum.copy_(options.adds ? result : options.bias.slice(0, column, column + side));
+      if (options.addend.defined()) {
+        copy_rows(sum, block(options.addend, row, column),
+                  {.rows = sum.size(0), .scale = options.addend_scale});
       } else {
-        sum.zero_();
+        options.adds ? sum.copy_(result) : sum.zero_();
+      }
+      if (options.bias.defined()) {
+        sum.add_(options.bias.slice(0, column, column + side));
       }
       for (int64_t inner = 0; inner < left.size(1); inner += side) {
         at::addmm_out(sum, sum, as_float32(block(left, row, inner)),
@@ -53,18 +57,31 @@ void multiply_through_float32(const at::Tensor& out, const at::Tensor& left,
 }  // namespace
 
 at::Tensor as_matrix(const at::Tensor& tensor) {
+  if (tensor.dim() == 2) {
+    return tensor;
+  }
   const c10::DimVector sizes{tensor.numel() / tensor.size(-1), tensor.size(-1)};
   return at::detail::computeStride(tensor.sizes(), tensor.strides(), sizes).has_value()
              ? tensor.view(sizes)
              : tensor;
 }
 
-bool is_operand(const at::Tensor& matrix, at::ScalarType precision) {
+bool is_operand(const at::Tensor& matrix, at::ScalarType precision, bool is_fused) {
   const auto has_runs_along = [&](int64_t dim) {
     return matrix.sym_stride(dim) == 1 && matrix.sym_stride(1 - dim) >= matrix.sym_size(dim);
   };
-  return matrix.scalar_type() == precision && matrix.dim() == 2 &&
-         (has_runs_along(1) || (has_runs_along(0) && matrix.sym_stride(1) % 8 == 0));
+  if (matrix.scalar_type() != precision || matrix.dim() != 2) {
+    return false;
+  }
+  if (is_fused) {
+    return has_runs_along(1) && matrix.sym_stride(0) % 8 == 0;
+  }
+  return has_runs_along(1) || (has_runs_along(0) && matrix.sym_stride(1) % 8 == 0);
+}
+
+bool is_readable(const at::Tensor& matrix, at::ScalarType precision, bool is_fused) {
+  return is_operand(matrix, precision, is_fused) &&
+         (!is_fused || memory_of(matrix).begin % 16 == 0);
 }
 
 at::Tensor MatrixBuffer::matrix(int64_t rows, int64_t columns, int64_t stride) {
@@ -72,20 +89,22 @@ at::Tensor MatrixBuffer::matrix(int64_t rows, int64_t columns, int64_t stride) {
     elements_.reset();
     elements_ = Call(device_).result({rows * stride}, dtype_).tensor();
   }
-  return elements_.as_strided({rows, columns}, {stride, 1});
+  return matrix_in(elements_, 0, dtype_, rows, columns, stride);
 }
 
-Operand::Operand(const at::Tensor& tensor, const int64_t* positions, at::ScalarType precision)
+Operand::Operand(const at::Tensor& tensor, const int64_t* positions, at::ScalarType precision,
+                 bool is_fused)
     : tensor_(as_matrix(tensor)),
       positions_(positions),
-      is_copied_(positions != nullptr || !is_operand(tensor_, precision)),
+      is_copied_(positions != nullptr || !is_readable(tensor_, precision, is_fused)),
+      stride_(is_fused ? ceil_div(tensor.size(-1), 8) * 8 : tensor.size(-1)),
       buffer_(tensor.device(), precision) {}
 
 at::Tensor Operand::rows(Range range) {
   if (!is_copied_) {
-    return tensor_.narrow(0, range.start, range.size);
+    return range.size == tensor_.size(0) ? tensor_ : tensor_.narrow(0, range.start, range.size);
   }
-  at::Tensor copy = buffer_.matrix(range.size, tensor_.size(-1), tensor_.size(-1));
+  at::Tensor copy = buffer_.matrix(range.size, tensor_.size(-1), stride_);
   if (std::exchange(held_, range) != range) {
     if (positions_ != nullptr) {
       copy_rows(copy, tensor_, {.rows = range.size, .source_rows = positions_ + range.start});
@@ -109,13 +128,18 @@ void multiply(const at::Tensor& out, const at::Tensor& left, const at::Tensor& r
     return;
   }
   Call call(out.device());
+  const bool has_addend = options.addend.defined();
+  const float* scale =
+      has_addend ? call.read_floats(call.result({}, at::kFloat).tensor().fill_(1)) : options.scale;
   const losses::HalfProduct product{
       call.read_strided<2>(left),
       call.read_strided<2>(right),
       Call::write_rows(out),
       options.bias.defined() ? call.read_flat(options.bias).data : nullptr,
-      options.scale,
+      scale,
       options.adds,
+      has_addend ? call.read_flat(options.addend).data : nullptr,
+      options.addend_scale,
       options.max_scratch_bytes};
   bool is_done = false;
   call.run([&]<typename Context>(const Context& context) {
@@ -133,8 +157,10 @@ void store_rows(const at::Tensor& gradient, const int64_t* positions, const at::
   copy_rows(gradient, rows, {.rows = rows.size(0), .destination_rows = positions, .scale = scale});
 }
 
-GradientSum::GradientSum(at::Tensor gradient, const Options& options)
-    : gradient_(std::move(gradient)), options_(options), sums_(gradient_.device(), at::kFloat) {}
+GradientSum::GradientSum(at::Tensor gradient, Options options)
+    : gradient_(std::move(gradient)),
+      options_(std::move(options)),
+      sums_(gradient_.device(), at::kFloat) {}
 
 void GradientSum::add(Range range, const at::Tensor& left, const at::Tensor& right, bool is_first,
                       bool is_last) {
@@ -142,7 +168,8 @@ void GradientSum::add(Range range, const at::Tensor& left, const at::Tensor& rig
   const at::Tensor out = is_scattered ? gradient_ : gradient_.narrow(0, range.start, range.size);
   const at::ScalarType precision = left.scalar_type();
   const bool can_write_out = out.scalar_type() == precision || out.scalar_type() == at::kFloat;
-  if (is_first && is_last && !is_scattered && precision != at::kFloat && can_write_out) {
+  if (is_first && is_last && !is_scattered && precision != at::kFloat && can_write_out &&
+      !options_.correct) {
     multiply(out, left, right,
              {.scale = options_.scale, .max_scratch_bytes = options_.max_scratch_bytes});
     return;
@@ -155,8 +182,13 @@ void GradientSum::add(Range range, const at::Tensor& left, const at::Tensor& rig
               : sums_.matrix(range.size, hidden, hidden);
   }
   multiply(sum, left, right, {.adds = !is_first, .max_scratch_bytes = options_.max_scratch_bytes});
-  if (is_last && (options_.scale != nullptr || !sum.is_same(out))) {
-    store_rows(out, is_scattered ? options_.positions + range.start : nullptr, sum, options_.scale);
+  const int64_t* positions = is_scattered ? options_.positions + range.start : nullptr;
+  if (is_last && options_.correct) {
+    Call call(sum.device());
+    options_.correct(range, {call.read_rows(sum), Call::write_rows(out), range.size, nullptr,
+                             positions, options_.scale});
+  } else if (is_last && (options_.scale != nullptr || !sum.is_same(out))) {
+    store_rows(out, positions, sum, options_.scale);
   }
 }
 

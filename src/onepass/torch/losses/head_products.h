@@ -7,8 +7,10 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 
+#include "onepass/losses/matrices.h"
 #include "onepass/torch/losses/head_plan.h"
 
 namespace onepass::ops {
@@ -17,7 +19,11 @@ namespace onepass::ops {
 at::Tensor as_matrix(const at::Tensor& tensor);
 
 // Whether a product can read this matrix where it is.
-bool is_operand(const at::Tensor& matrix, at::ScalarType precision);
+// The fused product needs rows that are multiples of 16 bytes apart.
+bool is_operand(const at::Tensor& matrix, at::ScalarType precision, bool is_fused);
+
+// The same for a matrix that has data, since the fused product also needs its start aligned.
+bool is_readable(const at::Tensor& matrix, at::ScalarType precision, bool is_fused);
 
 // Uninitialised, and grown when a larger matrix is asked for.
 class MatrixBuffer {
@@ -36,13 +42,15 @@ class Operand {
  public:
   // `positions`, if not null, says which of the tensor's rows each row is. It is needed unless
   // as_matrix succeeds.
-  Operand(const at::Tensor& tensor, const int64_t* positions, at::ScalarType precision);
+  Operand(const at::Tensor& tensor, const int64_t* positions, at::ScalarType precision,
+          bool is_fused);
   at::Tensor rows(Range range);
 
  private:
   at::Tensor tensor_;
   const int64_t* positions_;
   bool is_copied_;
+  int64_t stride_;  // of a copy
   MatrixBuffer buffer_;
   std::optional<Range> held_;
 };
@@ -51,10 +59,13 @@ struct ProductOptions {
   at::Tensor bias = {};  // NOLINT(readability-redundant-member-init): or GCC warns
   const float* scale = nullptr;
   bool adds = false;
+  // Laid out like the result, and added to it times `*addend_scale`. Not with the last two.
+  at::Tensor addend = {};  // NOLINT(readability-redundant-member-init)
+  const float* addend_scale = nullptr;
   int64_t max_scratch_bytes = 0;
 };
 
-// Only half-precision operands take a scale.
+// Only half-precision operands take a scale or an addend.
 void multiply(const at::Tensor& out, const at::Tensor& left, const at::Tensor& right,
               const ProductOptions& options);
 
@@ -75,15 +86,19 @@ struct HeadGradients {
 // once.
 class GradientSum {
  public:
+  // Takes the place of store_rows, for those rows' complete sums.
+  using Correction = std::function<void(Range, const losses::RowCopy&)>;
+
   struct Options {
     const int64_t* positions = nullptr;
     const float* scale = nullptr;
     bool is_interleaved = false;  // other ranges begin before one is complete
     int64_t rows = 0;
     int64_t max_scratch_bytes = 0;
+    Correction correct = nullptr;
   };
 
-  GradientSum(at::Tensor gradient, const Options& options);
+  GradientSum(at::Tensor gradient, Options options);
   void add(Range range, const at::Tensor& left, const at::Tensor& right, bool is_first,
            bool is_last);
 

@@ -13,12 +13,14 @@ namespace onepass::ops {
 TileWalk::TileWalk(const LinearLayer& layer, const HeadRows& rows, int64_t max_scratch_bytes)
     : layer_(layer.for_products()),
       rows_(rows),
-      sizes_{rows.count(),
-             layer.weight.size(1),
-             layer.weight.size(0),
-             static_cast<int64_t>(at::elementSize(layer.precision)),
-             !is_operand(layer.weight, layer.precision),
-             rows.is_packed() || !is_operand(as_matrix(layer.input), layer.precision)},
+      sizes_{
+          rows.count(),
+          layer.weight.size(1),
+          layer.weight.size(0),
+          static_cast<int64_t>(at::elementSize(layer.precision)),
+          !is_readable(layer.weight, layer.precision, layer.is_fused),
+          rows.is_packed() || !is_readable(as_matrix(layer.input), layer.precision, layer.is_fused),
+          layer.is_fused},
       max_scratch_bytes_(max_scratch_bytes) {}
 
 std::vector<Tile> TileWalk::tiles(const Sweep& sweep, int64_t boundary) const {
@@ -26,8 +28,9 @@ std::vector<Tile> TileWalk::tiles(const Sweep& sweep, int64_t boundary) const {
   std::vector<Tile> tiles;
   for (const Range side : {Range{0, boundary}, Range{boundary, sizes_.classes - boundary}}) {
     // A run's sum must be finished before the next one's begins in the same buffer.
-    for (const Range run :
-         sweep.are_classes_outer ? product_parts(side, layer_.precision) : std::vector{side}) {
+    for (const Range run : sweep.are_classes_outer&& sweep.wanted.any()
+                               ? product_parts(side, layer_.precision)
+                               : std::vector{side}) {
       for (const Range classes : split(run, sweep.tile_classes)) {
         for (const Range some_rows : rows) {
           tiles.push_back({some_rows, classes});
@@ -51,7 +54,7 @@ void TileWalk::multiply_out(const Sweep& sweep, int64_t boundary, const Gradient
   if (sweep.wanted.input) {
     of_input.emplace(to.gradients.input,
                      GradientSum::Options{to.positions, to.scale, sweep.are_classes_outer,
-                                          sizes_.rows, max_scratch_bytes_});
+                                          sizes_.rows, max_scratch_bytes_, to.correct_input});
   }
   if (sweep.wanted.weight) {
     of_weight.emplace(to.gradients.weight,

@@ -19,6 +19,7 @@ struct GradientDestination {
   HeadGradients gradients;
   const int64_t* positions = nullptr;  // of the rows in the input's gradient
   const float* scale = nullptr;
+  GradientSum::Correction correct_input = nullptr;
 };
 
 // Room for one tile at a time.
@@ -42,8 +43,12 @@ class TileWalk {
   TileWalk(const LinearLayer& layer, const HeadRows& rows, int64_t max_scratch_bytes);
 
   [[nodiscard]] const HeadSizes<int64_t>& sizes() const { return sizes_; }
+  [[nodiscard]] const LinearLayer& layer() const { return layer_; }
   [[nodiscard]] Tile whole() const { return {{0, sizes_.rows}, {0, sizes_.classes}}; }
-  [[nodiscard]] LogitProduct product() const { return {layer_, rows_, max_scratch_bytes_}; }
+  [[nodiscard]] LogitProduct product() const { return product(max_scratch_bytes_); }
+  [[nodiscard]] LogitProduct product(int64_t max_scratch_bytes) const {
+    return {layer_, rows_, max_scratch_bytes};
+  }
 
   // In the sweep's order. No tile straddles `boundary`, a class.
   [[nodiscard]] std::vector<Tile> tiles(const Sweep& sweep, int64_t boundary) const;

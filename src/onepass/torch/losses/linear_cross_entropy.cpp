@@ -9,9 +9,11 @@
 #include <utility>
 
 #include "onepass/torch/autograd_node.h"
+#include "onepass/torch/build.h"
 #include "onepass/torch/checks.h"
 #include "onepass/torch/losses/head_arguments.h"
 #include "onepass/torch/losses/head_cross_entropy.h"
+#include "onepass/torch/losses/head_factored.h"
 #include "onepass/torch/losses/head_passes.h"
 #include "onepass/torch/losses/head_plan.h"
 #include "onepass/torch/losses/head_products.h"
@@ -36,7 +38,8 @@ constexpr int64_t kSpareBytes = 16;
 struct Choices {
   ONEPASS_FIELDS((Tensor, count), (at::ScalarType, precision), (int64_t, wanted),
                  (SymInt, rows),  // the kept tokens, or all of them where their count is not known
-                 (bool, copies_weight), (std::optional<int64_t>, max_workspace_bytes));
+                 (bool, copies_weight), (std::optional<int64_t>, max_workspace_bytes),
+                 (bool, is_fused));
 };
 
 struct Arguments {
@@ -45,23 +48,33 @@ struct Arguments {
   [[nodiscard]] HeadPlan plan() const {
     return plan_head(
         {choices.rows, head.input.sym_size(-1), head.linear_weight.sym_size(0),
-         static_cast<int64_t>(at::elementSize(choices.precision)), choices.copies_weight},
+         static_cast<int64_t>(at::elementSize(choices.precision)), choices.copies_weight, true,
+         choices.is_fused},
         head.target.sym_numel(), Wanted::from_bits(choices.wanted),
-        settings.reduction == "none" || settings.is_sharded() || settings.learns_numbers,
+        {.is_per_token = settings.reduction == "none",
+         .is_sharded = settings.is_sharded(),
+         .learns_numbers = settings.learns_numbers,
+         .has_entropies = settings.has_entropies(),
+         .can_be_factored = !settings.softcap.has_value() || settings.label_smoothing == 0},
         choices.max_workspace_bytes);
   }
 
   [[nodiscard]] HeadInputs read(Call& call, const LossArguments& args, const HeadPlan& plan,
                                 const Tensor& kept) const {
-    return {
-        {head.input, head.linear_weight, head.linear_bias.value_or(Tensor()), choices.precision},
-        head.read_labels(call, args),
-        head.rows(choices.count, args),
-        static_cast<Strategy>(plan.strategy.expect_int()),
-        plan.room.expect_int(),
-        kept,
-        Wanted::from_bits(choices.wanted),
-        settings.group};
+    return {{head.input, head.linear_weight, head.linear_bias.value_or(Tensor()), choices.precision,
+             choices.is_fused},
+            head.read_labels(call, args),
+            head.rows(choices.count, args),
+            static_cast<Strategy>(plan.strategy.expect_int()),
+            plan.room.expect_int(),
+            kept,
+            Wanted::from_bits(choices.wanted),
+            settings.group};
+  }
+
+  // `first_class` may have come from the other ranks.
+  [[nodiscard]] HeadLabels labels(const HeadInputs& inputs, int64_t first_class) const {
+    return {inputs.labels, first_class, choices.precision, head.weight.value_or(Tensor())};
   }
 };
 
@@ -103,17 +116,23 @@ Results forward_kernel(const Arguments& given) {
                    {head.input.size(-1), inputs.rows.count, inputs.planned.input});
     args.check_host_values(inputs.labels);
     auto* units = normalizers.data<losses::Normalizers>();
-    head_forward(inputs,
-                 CrossEntropyForward({inputs.labels, settings.first_class, given.choices.precision},
-                                     shards.own_summaries(), units));
-    shards.exchange(call, inputs.labels);
     const losses::LossOutputs outputs{loss.data<float>(),
                                       summaries.data<losses::RowSummary>(),
-                                      inputs.strategy == Strategy::kKeepLogits ? units : nullptr,
+                                      chooses_unit(inputs.strategy) ? nullptr : units,
                                       entropies.data<float>(),
                                       counts.data<losses::TokenCounts>(),
                                       details.data<losses::LossDetails>()};
-    call.run([&](const auto& context) { losses::finish_loss(context, inputs.labels, outputs); });
+    const auto finish = [&] {
+      shards.exchange(call, inputs.labels);
+      call.run([&](const auto& context) { losses::finish_loss(context, inputs.labels, outputs); });
+    };
+    const HeadLabels labels = given.labels(inputs, settings.first_class);
+    if (is_factored(inputs.strategy)) {
+      factored_forward(inputs, labels, {shards.own_summaries(), outputs.summaries, units}, finish);
+    } else {
+      head_forward(inputs, CrossEntropyForward(labels, shards.own_summaries(), units));
+      finish();
+    }
   }
   return {{{loss.tensor(), entropies.tensor()}, shards.layout(), counts.tensor(), details.tensor()},
           {{summaries.tensor(), normalizers.tensor()}, kept.tensor()}};
@@ -160,15 +179,17 @@ Gradients backward_kernel(const BackwardArguments& given) {
         args.read_for_backward(call, given.upstream, given.found.loss);
     const HeadInputs inputs =
         given.forward.read(call, args, given.forward.plan(), given.found.kept.contiguous());
+    const HeadLabels labels = given.forward.labels(inputs, settings.first_class);
+    const HeadGradients gradients{
+        needs.input ? of_input.view({head.target.numel(), input.size(-1)}) : Tensor(),
+        needs.weight ? of_weight : Tensor(), of_bias.numel() > 0 ? of_bias : Tensor()};
     const auto differentiate = [&](losses::NumberSlopes* number_slopes) {
-      CrossEntropyBackward objective({inputs.labels, settings.first_class, choices.precision},
-                                     saved, number_slopes);
-      head_backward(
-          inputs, objective,
-          {needs.input ? of_input.view({head.target.numel(), input.size(-1)}) : Tensor(),
-           needs.weight ? of_weight : Tensor(), of_bias.numel() > 0 ? of_bias : Tensor()});
+      CrossEntropyBackward objective(labels, saved, number_slopes);
+      head_backward(inputs, objective, gradients);
     };
-    if (settings.learns_numbers && head.numbers.has_value()) {
+    if (is_factored(inputs.strategy)) {
+      factored_backward(inputs, labels, saved, gradients);
+    } else if (settings.learns_numbers && head.numbers.has_value()) {
       find_number_gradient(call, settings, *head.numbers, inputs.rows.count, of_numbers,
                            differentiate);
     } else {
@@ -262,12 +283,14 @@ PublicResults public_kernel(const PublicArguments& given) {
           ? Wanted{input.requires_grad(), head.linear_weight.requires_grad(),
                    head.linear_bias.has_value() && head.linear_bias->requires_grad()}
           : Wanted{};
+  const bool is_fused = precision == at::kBFloat16 && has_fused_head(input.device());
   const Choices choices{.count = count,
                         .precision = precision,
                         .wanted = wanted.bits(),
                         .rows = rows,
-                        .copies_weight = !is_operand(head.linear_weight, precision),
-                        .max_workspace_bytes = max_workspace_bytes};
+                        .copies_weight = !is_operand(head.linear_weight, precision, is_fused),
+                        .max_workspace_bytes = max_workspace_bytes,
+                        .is_fused = is_fused};
   return kForward({std::move(head), choices, settings}).shown;
 }
 

@@ -1,0 +1,318 @@
+// left * right^T in bfloat16 on Hopper's tensor cores, with an epilogue in place of a stored
+// result.
+//
+// A block stays on its multiprocessor and has three groups of four warps. One thread of the first
+// loads the operands. The other two groups take tiles in turn: one multiplies while the other runs
+// its epilogue, so an epilogue of a dozen instructions a value takes no time of its own.
+// Two blocks form a cluster, on neighbouring tiles, and each loads half of the operand they share.
+//
+// An epilogue has a type `Row`, for what it needs to know about a row, and two functions:
+//   Row load(Place, int owned_row) const;
+//   void operator()(Boxes&, Place, const Row& owned, const BoxWriter&) const;
+#pragma once
+
+#include <cutlass/arch/barrier.h>
+#include <cutlass/arch/reg_reconfig.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <cute/arch/cluster_sm90.hpp>
+#include <cute/arch/mma_sm90.hpp>
+#include <utility>
+
+#include "hopper/tile.cuh"
+
+namespace onepass::cuda::hopper {
+
+inline constexpr int kGroupThreads = 4 * kWarpSize;
+inline constexpr int kProductThreads = 3 * kGroupThreads;
+inline constexpr int kClusterBlocks = 2;
+inline constexpr int kStages = 5;
+inline constexpr int kBoxRowBytes = kBoxColumns * int{sizeof(BFloat16)};
+
+// The order of the tiles. A *pair* is a cluster's two tiles, and a *strip* a row of pairs. A few
+// strips at a time go across all the columns, so that their part of `left` stays in the cache.
+struct Schedule {
+  int rows, columns;
+  int steps;        // along the inner dimension
+  bool is_stacked;  // a pair's tiles share their columns; otherwise, their rows
+  int strips, pairs_in_strip, strips_together;
+  // Unless null, the number of strips to visit, and then which.
+  const int* chosen = nullptr;
+
+  Schedule(int64_t left_rows, int64_t right_rows, int64_t depth)
+      : rows(narrow(left_rows + 2 * kTileRows) - 2 * kTileRows),
+        columns(narrow(right_rows + 2 * kTileColumns) - 2 * kTileColumns),
+        steps(narrow(ceil_div(depth, kBoxColumns))) {
+    // Stacking loads less, but with few rows an empty tile at the bottom would cost more.
+    constexpr int64_t kManyTiles = 32;
+    constexpr int64_t kCachedBytes =
+        16 << 20;  // a third of the cache, of which each half keeps a copy
+
+    const int64_t tiles_down = ceil_div(rows, kTileRows);
+    is_stacked = tiles_down % 2 == 0 || tiles_down > kManyTiles;
+    strips = narrow(ceil_div(rows, strip_rows()));
+    pairs_in_strip = narrow(ceil_div(columns, pair_columns()));
+    narrow(int64_t{strips} * pairs_in_strip * 2);  // a pair's number is an int, with room to step
+    const int64_t most =
+        std::max<int64_t>(kCachedBytes / (int64_t{strip_rows()} * steps * kBoxRowBytes), 4);
+    strips_together = narrow(ceil_div(strips, ceil_div(strips, most)));
+  }
+
+  [[nodiscard]] __host__ __device__ int strip_rows() const {
+    return is_stacked ? 2 * kTileRows : kTileRows;
+  }
+  [[nodiscard]] __host__ __device__ int pair_columns() const {
+    return is_stacked ? kTileColumns : 2 * kTileColumns;
+  }
+  [[nodiscard]] __device__ int visited_strips() const {
+    return chosen != nullptr ? chosen[0] : strips;
+  }
+
+  // Of this block's tile, which may lie outside the product.
+  [[nodiscard]] __device__ Place place(int pair, int visited) const {
+    const auto divide = [](unsigned a, unsigned b) { return static_cast<int>(a / b); };
+    const int first_strip = divide(pair, strips_together * pairs_in_strip) * strips_together;
+    const int within = pair - first_strip * pairs_in_strip;
+    const int height = min(strips_together, visited - first_strip);
+    const int across = divide(within, height);
+    const int strip = first_strip + within - across * height;
+    const int rank = rank_in_cluster();
+    return {(chosen != nullptr ? chosen[1 + strip] : strip) * strip_rows() +
+                (is_stacked ? rank * kTileRows : 0),
+            across * pair_columns() + (is_stacked ? 0 : rank * kTileColumns), 0};
+  }
+};
+
+struct Product {
+  CUtensorMap left, right;
+  CUtensorMap out;  // for the epilogue's BoxWriter, if it uses that
+  Schedule schedule;
+};
+
+struct SharedMemory {
+  struct Stage {
+    std::array<uint8_t, size_t{kTileRows} * kBoxRowBytes> left;
+    std::array<uint8_t, size_t{kTileColumns} * kBoxRowBytes> right;
+  };
+  std::array<Stage, kStages> stages;
+  std::array<std::array<uint8_t, BoxWriter::kBytes>, 2 * kGroupThreads / kWarpSize> staging;
+  std::array<uint64_t, kStages> is_full, is_free;
+};
+
+// A place in the ring of stages.
+struct Cursor {
+  int stage = 0;
+  uint32_t phase = 0;
+
+  __device__ void advance() {
+    if (++stage == kStages) {
+      stage = 0;
+      phase ^= 1;
+    }
+  }
+  __device__ void skip(int steps) {
+    const auto ahead = static_cast<unsigned>(stage + steps);
+    stage = static_cast<int>(ahead % kStages);
+    phase ^= ahead / kStages % 2;
+  }
+};
+
+using Barrier = cutlass::arch::ClusterTransactionBarrier;
+
+__device__ inline int cluster_count() { return static_cast<int>(gridDim.x) / kClusterBlocks; }
+
+// A shared operand's box is half a tile, and lands in both blocks.
+__device__ __forceinline__ void load_operand(const CUtensorMap& map, bool is_shared, uint8_t* stage,
+                                             int tile_rows, int row, int step, uint64_t* is_full) {
+  constexpr auto kHint = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
+  if (is_shared) {
+    constexpr uint16_t kBothBlocks = 0b11;
+    const int offset = rank_in_cluster() * (tile_rows / 2);
+    cute::SM90_TMA_LOAD_MULTICAST_2D::copy(&map, is_full, kBothBlocks, kHint,
+                                           &stage[ptrdiff_t{offset} * kBoxRowBytes],
+                                           step * kBoxColumns, row + offset);
+  } else {
+    cute::SM90_TMA_LOAD_2D::copy(&map, is_full, kHint, stage, step * kBoxColumns, row);
+  }
+}
+
+__device__ __forceinline__ void load_tiles(const Product& product, SharedMemory& shared,
+                                           int visited) {
+  const Schedule& schedule = product.schedule;
+  Cursor cursor;
+  for (int pair = static_cast<int>(cluster_index()); pair < visited * schedule.pairs_in_strip;
+       pair += cluster_count()) {
+    const Place place = schedule.place(pair, visited);
+#pragma unroll 1
+    for (int step = 0; step < schedule.steps; ++step, cursor.advance()) {
+      SharedMemory::Stage& stage = shared.stages[cursor.stage];
+      uint64_t* is_full = &shared.is_full[cursor.stage];
+      Barrier::wait(&shared.is_free[cursor.stage], cursor.phase ^ 1);
+      Barrier::arrive_and_expect_tx(is_full, sizeof(stage));
+      load_operand(product.left, !schedule.is_stacked, stage.left.data(), kTileRows, place.row,
+                   step, is_full);
+      load_operand(product.right, schedule.is_stacked, stage.right.data(), kTileColumns,
+                   place.column, step, is_full);
+    }
+  }
+}
+
+// How the tensor cores find an operand: its address, 1,024 bytes from one eight rows to the next,
+// and the swizzle of 128 bytes.
+__device__ __forceinline__ uint64_t describe(uint32_t address) {
+  constexpr uint64_t kLayout = uint64_t{1} << 62 | uint64_t{8 * kBoxRowBytes / 16} << 32 | 1 << 16;
+  return kLayout | (address & 0x3FFFF) / 16;
+}
+
+template <size_t... kIndices>
+__device__ __forceinline__ void multiply_add(uint64_t left, uint64_t right, HalfTile& sums,
+                                             bool adds,
+                                             std::index_sequence<kIndices...> /*indices*/) {
+  namespace gmma = cute::SM90::GMMA;
+  gmma::MMA_64x192x16_F32BF16BF16_SS<gmma::Major::K, gmma::Major::K>::fma(
+      left, right, sums[kIndices / kBoxValues][kIndices % kBoxValues]...,
+      adds ? gmma::ScaleOut::One : gmma::ScaleOut::Zero);
+}
+
+// Keeps the compiler from moving a use of the sums past the wait for the tensor cores.
+__device__ __forceinline__ void pin(Accumulators& sums) {
+#pragma unroll
+  for (HalfTile& half : sums) {
+#pragma unroll
+    for (Box& box : half) {
+      for_each_value(box, [](float& value, int, int) { cute::warpgroup_fence_operand(value); });
+    }
+  }
+}
+
+__device__ __forceinline__ void multiply_stage(const SharedMemory::Stage& stage, bool adds,
+                                               Accumulators& sums) {
+  constexpr int kDepth = 16;
+  const uint64_t left = describe(shared_address(stage.left.data()));
+  const uint64_t right = describe(shared_address(stage.right.data()));
+  cute::warpgroup_arrive();
+#pragma unroll
+  for (int inner = 0; inner < kBoxColumns; inner += kDepth) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int along = inner * int{sizeof(BFloat16)};
+      multiply_add(left + (half * kHalfRows * kBoxRowBytes + along) / 16, right + along / 16,
+                   sums[half], adds || inner > 0,
+                   std::make_index_sequence<size_t{kTileBoxes} * kBoxValues>());
+    }
+  }
+  cute::warpgroup_commit_batch();
+}
+
+// Each warp tells both blocks, since both write to the stage.
+__device__ __forceinline__ void release(SharedMemory& shared, int stage, int lane) {
+  Barrier::arrive(&shared.is_free[stage], lane, lane < kClusterBlocks ? 1 : 0);
+}
+
+// A group may only wait for stages once the other has passed all of its own: a barrier remembers
+// just one phase.
+__device__ __forceinline__ void wait_for_turn(int group) {
+  asm volatile("bar.sync %0, %1;" ::"r"(1 + group), "n"(2 * kGroupThreads) : "memory");
+}
+__device__ __forceinline__ void pass_turn(int group) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(2 - group), "n"(2 * kGroupThreads) : "memory");
+}
+
+template <typename Epilogue>
+__device__ __forceinline__ void multiply_tiles(const Product& product, SharedMemory& shared,
+                                               int visited, int group, const Epilogue& epilogue) {
+  const Schedule& schedule = product.schedule;
+  const int pairs = visited * schedule.pairs_in_strip;
+  Cursor cursor;
+  cursor.skip(group * schedule.steps);
+  // Outside the loop, which makes the compiler run the epilogue in these same registers.
+  Accumulators sums{};
+  const int warp = uniform(warp_index() % 4);
+  for (int pair = static_cast<int>(cluster_index()) + group * cluster_count(); pair < pairs;
+       pair += 2 * cluster_count()) {
+    const Place found = schedule.place(pair, visited);
+    const Place place{uniform(found.row), uniform(found.column), warp};
+    const typename Epilogue::Row owned =
+        epilogue.load(place, min(place.owned_row(), schedule.rows - 1));
+    if (pair >= cluster_count()) {
+      wait_for_turn(group);
+    }
+    pin(sums);
+    const int lane = fresh_lane();
+    int previous = 0;
+#pragma unroll 1
+    for (int step = 0; step < schedule.steps; ++step, cursor.advance()) {
+      Barrier::wait(&shared.is_full[cursor.stage], cursor.phase);
+      multiply_stage(shared.stages[cursor.stage], step > 0, sums);
+      cute::warpgroup_wait<1>();
+      if (step > 0) {
+        release(shared, previous, lane);
+      }
+      previous = cursor.stage;
+    }
+    if (pair + cluster_count() < pairs) {
+      pass_turn(group);
+    }
+    cute::warpgroup_wait<0>();
+    pin(sums);
+    release(shared, previous, lane);
+    cursor.skip(schedule.steps);
+    if (place.row < schedule.rows && place.column < schedule.columns) {
+      const BoxWriter writer(&product.out, shared.staging[4 * group + warp].data());
+      Boxes boxes(sums);
+      epilogue(boxes, place, owned, writer);
+    }
+  }
+  BoxWriter::wait();
+}
+
+template <typename Epilogue>
+__global__ void __launch_bounds__(kProductThreads, 1)
+    multiply_with_epilogue(const __grid_constant__ Product product,
+                           const __grid_constant__ Epilogue epilogue) {
+  extern __shared__ __align__(1024) uint8_t shared_bytes[];
+  auto& shared = *reinterpret_cast<SharedMemory*>(shared_bytes);
+  const int visited = product.schedule.visited_strips();
+  if (visited == 0) {
+    return;
+  }
+  if (thread_index() < kStages) {
+    Barrier::init(&shared.is_full[thread_index()], 1);
+    Barrier::init(&shared.is_free[thread_index()], kClusterBlocks * kGroupThreads / kWarpSize);
+    cutlass::arch::fence_barrier_init();
+  }
+  cute::cluster_sync();
+
+  // The multiplying groups get nearly all of the registers. Neither block may leave while the other
+  // can still signal to it.
+  const int role = uniform(thread_index() / kGroupThreads);
+  if (role == 0) {
+    cutlass::arch::warpgroup_reg_dealloc<24>();
+    if (uniform(warp_index()) == 0 && cute::elect_one_sync() != 0) {
+      load_tiles(product, shared, visited);
+    }
+    __syncwarp();
+    cute::cluster_sync();
+  } else {
+    cutlass::arch::warpgroup_reg_alloc<240>();
+    multiply_tiles(product, shared, visited, role - 1, epilogue);
+    cute::cluster_sync();
+  }
+}
+
+// `out` has no data if the epilogue stores no tiles.
+template <typename Epilogue>
+void multiply(const CudaContext& context, const AlignedMatrix& left, const AlignedMatrix& right,
+              const AlignedMatrix& out, const Schedule& schedule, const Epilogue& epilogue) {
+  const Product product{tensor_map(left, schedule.is_stacked ? kTileRows : kTileRows / 2),
+                        tensor_map(right, schedule.is_stacked ? kTileColumns / 2 : kTileColumns),
+                        out.data != nullptr ? tensor_map(out, kWarpRows) : CUtensorMap{}, schedule};
+  const BlockShape block{kProductThreads, sizeof(SharedMemory), kClusterBlocks};
+  const int64_t clusters = std::min(resident_clusters(multiply_with_epilogue<Epilogue>, block),
+                                    int64_t{schedule.strips} * schedule.pairs_in_strip);
+  launch(context, multiply_with_epilogue<Epilogue>, clusters * kClusterBlocks, block, product,
+         epilogue);
+}
+
+}  // namespace onepass::cuda::hopper
