@@ -37,26 +37,25 @@ def main() -> None:
     ]
     shapes = [
         shape
-        for shape in (*linear_loss.SHAPES, linear_loss.ODD_SHAPE)
+        for shape in linear_loss.SHAPES
         if device.type == "cuda" and args.work.search(linear_loss.name_of(shape))
     ]
+    is_compared = device.type == "cuda" and args.work.search(linear_loss.ACCURACY)
     trains = (
         device.type == "cuda"
         and training_step.IS_AVAILABLE
         and args.work.search(training_step.NAME)
     )
-    if not (runs or host_work or shapes or trains):
+    if not (runs or host_work or shapes or is_compared or trains):
         parser.error(f"no work matches '{args.work.pattern}'")
     args.output.mkdir(parents=True, exist_ok=True)
 
     # Before the profiler has run, which slows every later launch.
     host_timings = [timing for name in host_work for timing in host_time.WORK[name](device)]
     heads = [row for shape in shapes for row in linear_loss.measure(shape, device, args.peers)]
+    accuracy = list(linear_loss.measure_accuracy(device, args.peers)) if is_compared else []
     steps = training_step.measure(device, args.peers) if trains else []
     bandwidth = copy_bandwidth(device)
-    row_passes = {
-        size: linear_loss.row_kernel_passes(size, device, bandwidth) for *_, size in shapes
-    }
     measurements = [measure(*run, device, bandwidth) for run in tqdm(runs, disable=None)]
 
     cpu = f"{torch.get_num_threads()} CPU threads, {_C.cpu_isa()}"
@@ -66,8 +65,9 @@ def main() -> None:
     if host_timings:
         table += f"\n{host_time.as_table(host_timings)}\n"
     if heads:
-        passes = ", ".join(f"{value:.2f} at {size:,}" for size, value in row_passes.items())
-        table += f"\n{linear_loss.as_table(heads)}\n\nPasses from logits to gradient: {passes}\n"
+        table += f"\n{linear_loss.as_table(heads)}\n"
+    if accuracy:
+        table += f"\n{linear_loss.accuracy_table(accuracy)}\n"
     if steps:
         table += f"\n{training_step.as_table(steps)}\n"
     record = {
@@ -78,7 +78,7 @@ def main() -> None:
         "host_timings": [dataclasses.asdict(row) for row in host_timings],
         "linear_loss": [dataclasses.asdict(row) for row in heads],
         "training_step": [dataclasses.asdict(row) for row in steps],
-        "row_kernel_passes": row_passes,
+        "linear_loss_accuracy": [dataclasses.asdict(row) for row in accuracy],
     }
     stem = args.output / f"benchmarks-{device.type}"
     stem.with_suffix(".md").write_text(table, encoding="utf-8")

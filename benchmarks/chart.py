@@ -15,7 +15,7 @@ from matplotlib.transforms import blended_transform_factory
 # The harness's names are repeated here, so that drawing needs neither torch nor a build.
 OURS = "onepass"
 FLOOR = "bare products"
-QUACK = "quack"
+FORWARD = ", forward alone"
 
 _Parsed = TypeVar("_Parsed")
 
@@ -42,6 +42,11 @@ WORKS = (
     Work("cross-entropy 8192x128256 bfloat16", "Cross-entropy", "8,192 x 128,256, with backward"),
     Work("linear loss 8192x4096x128256", "Head and loss", "8,192 x 4,096 x 128,256, with backward"),
     Work("linear loss 16384x896x151936", "Head and loss", "16,384 x 896 x 151,936, with backward"),
+    Work(
+        f"linear loss 16384x896x151936{FORWARD}",
+        "Head and loss",
+        "16,384 x 896 x 151,936, forward alone",
+    ),
     Work("norm 146 tensors 1,236M bfloat16", "L2 norm", "Llama-3.2-1B in bfloat16"),
     Work(
         "clip + AdamW 146 tensors 1,236M bfloat16", "Clipping and AdamW", "Llama-3.2-1B in bfloat16"
@@ -51,7 +56,7 @@ WORKS = (
 _TIMES = "\N{MULTIPLICATION SIGN}"
 _INK, _FAINT_INK, _FASTER, _SLOWER = "#1f2328", "#59636e", "#2f6fb3", "#9aa4af"
 # In inches: the picture's width, a row's height, the margins, and where each column starts.
-_WIDTH, _ROW, _TOP, _BOTTOM = 9.6, 0.46, 0.5, 0.7
+_WIDTH, _ROW, _TOP, _BOTTOM = 9.6, 0.46, 0.5, 0.5
 _WORK_X, _BARS_X, _BARS_END_X, _OURS_X, _PEER_X = 0.2, 2.9, 6.5, 6.6, 7.8
 _STYLE: dict[Any, Any] = {
     "font.sans-serif": ["DejaVu Sans", "Helvetica", "Arial"],
@@ -66,7 +71,6 @@ _STYLE: dict[Any, Any] = {
 class Bar:
     work: Work
     time: float
-    """In seconds, but against quack as a multiple of the bare matrix products' time."""
     peer: str
     peer_time: float
     is_wall_time: bool
@@ -85,8 +89,10 @@ def bars_of(record: dict[str, Any]) -> list[Bar]:
         if row["timing"]["launches"] is None:  # on a CPU
             by_wall_time.add(row["case"])
     for row in record["linear_loss"]:
-        times.setdefault(row["case"], {})[row["contender"]] = row["wall_seconds"]
-        by_wall_time.add(row["case"])
+        name = row["contender"].removesuffix(FORWARD)
+        case = row["case"] + row["contender"].removeprefix(name)
+        times.setdefault(case, {})[name] = row["wall_seconds"]
+        by_wall_time.add(case)
 
     bars = []
     for work in WORKS:
@@ -94,31 +100,19 @@ def bars_of(record: dict[str, Any]) -> list[Bar]:
         peers = [name for name in own if name != FLOOR and not name.startswith(OURS)]
         if OURS in own and peers:
             peer = min(peers, key=own.__getitem__)
-            name = f"{peer} and {work.beside_peer}" if work.beside_peer else peer
+            name = (
+                f"{peer} and {work.beside_peer}"
+                if work.beside_peer
+                else peer.partition(", chunks")[0]
+            )
             bars.append(Bar(work, own[OURS], name, own[peer], work.case in by_wall_time))
     return bars
-
-
-def with_quack(bars: list[Bar], record: dict[str, Any]) -> list[Bar]:
-    """The harness does not run quack, the head's fastest peer, so its own bars for that go."""
-    rows = record["times_over_floor"]
-    works = [Work("", row["title"], row["size"]) for row in rows]
-    titles = {work.title for work in works}
-    return [bar for bar in bars if bar.work.title not in titles] + [
-        Bar(work, float(row[OURS]), QUACK, float(row[QUACK]), is_wall_time=True)
-        for work, row in zip(works, rows, strict=True)
-    ]
 
 
 def _duration(seconds: float) -> str:
     if seconds < 1e-3:
         return f"{seconds * 1e6:.0f} µs"
     return f"{seconds * 1e3:,.{2 if seconds < 1e-2 else 1}f} ms"
-
-
-def _times(bar: Bar) -> list[str]:
-    times = bar.time, bar.peer_time
-    return [f"{time:.2f}{_TIMES} floor" if bar.peer == QUACK else _duration(time) for time in times]
 
 
 def _clock(bars: list[Bar]) -> str:
@@ -128,7 +122,7 @@ def _clock(bars: list[Bar]) -> str:
     return f"GPU time, but wall time for the {', '.join(walls)}" if walls else "GPU time"
 
 
-def _figure(bars: list[Bar], machine: str, footnote: str) -> Figure:
+def _figure(bars: list[Bar], machine: str) -> Figure:
     height = _TOP + _ROW * len(bars) + _BOTTOM
     figure = Figure(figsize=(_WIDTH, height), facecolor="white")
     extent = (_BARS_END_X - _BARS_X) / _WIDTH, _ROW * len(bars) / height
@@ -153,22 +147,23 @@ def _figure(bars: list[Bar], machine: str, footnote: str) -> Figure:
         axes.text(max(bar.speed_up, 1) + 0.015 * longest, row + 0.1, label, size=10, weight="bold")
         write(_WORK_X, row - 0.04, bar.work.title)
         write(_WORK_X, row + 0.3, bar.work.size.replace(" x ", f" {_TIMES} "), is_faint=True)
-        for x, time in zip((_OURS_X, _PEER_X), _times(bar), strict=True):
+        for x, time in zip(
+            (_OURS_X, _PEER_X), map(_duration, (bar.time, bar.peer_time)), strict=True
+        ):
             write(x, row - 0.04, time)
         write(_PEER_X, row + 0.3, bar.peer, is_faint=True)
     caption = f"{machine}. {_clock(bars)}. The dashes mark equal speed."
     write(_WORK_X, len(bars) + 0.2, caption, is_faint=True)
-    write(_WORK_X, len(bars) + 0.6, footnote, is_faint=True)
     return figure
 
 
-def draw(bars: list[Bar], machine: str, footnote: str, path: Path) -> None:
+def draw(bars: list[Bar], machine: str, path: Path) -> None:
     """The same bars give the same bytes, whatever the date or the user's matplotlibrc."""
     with matplotlib.rc_context():
         matplotlib.rcdefaults()
         matplotlib.rcParams.update(_STYLE)
         metadata = {"Date": None, "Creator": None} if path.suffix == ".svg" else None
-        _figure(bars, machine, footnote).savefig(path, dpi=150, metadata=metadata)
+        _figure(bars, machine).savefig(path, dpi=150, metadata=metadata)
 
 
 def _read(path: Path, expected: str, parse: Callable[[dict[str, Any]], _Parsed]) -> _Parsed:
@@ -184,7 +179,6 @@ def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.chart", description=__doc__)
     parser.add_argument("record", type=Path, help="such as output/benchmarks-cuda.json")
     parser.add_argument("chart", type=Path, help="an .svg or .png file to write")
-    parser.add_argument("--quack", type=Path, help="times against quack, such as docs/quack.json")
     args = parser.parse_args(arguments)
     if args.chart.suffix not in (".svg", ".png"):
         parser.error(f"{args.chart} must end in .svg or .png")
@@ -200,19 +194,8 @@ def main(arguments: list[str] | None = None) -> None:
         sys.exit(f"{args.record} times none of these for both onepass and a peer:{missing}")
     if missing:
         print(f"Left out, with no time for onepass or for a peer:{missing}", file=sys.stderr)
-    footnote = "quack, which can be faster at the head and loss, was not measured."
-    if args.quack:
-        bars, footnote = _read(
-            args.quack,
-            "a record of times against quack",
-            lambda record: (
-                with_quack(bars, record),
-                f"The rows with quack are from a separate run: {record['machine']}. "
-                "Their floor is the bare matrix products.",
-            ),
-        )
     try:
-        draw(bars, machine, footnote, args.chart)
+        draw(bars, machine, args.chart)
     except OSError as error:
         sys.exit(f"Cannot write {args.chart}: {error.strerror}")
 

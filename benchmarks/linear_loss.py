@@ -1,4 +1,4 @@
-"""The head and its loss, forward and backward, beside the three bare matrix products.
+"""The head and its loss, beside the bare matrix products: three, or one for forward alone.
 
 Products this large run at the GPU's power limit, and its clock wanders by a tenth. So contenders
 take turns, and ratios are taken within a round.
@@ -14,7 +14,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.profiler import ProfilerActivity, profile
 
 from benchmarks import peers
 from benchmarks.harness import COMPILED, EAGER, OURS, markdown, wall_seconds
@@ -22,10 +21,24 @@ from onepass.losses import linear_cross_entropy, linear_token_logprobs
 from tests.losses import reference as loss_reference
 
 FLOOR = "bare products"
+FORWARD = ", forward alone"
+LOGPROBS = ", log-probabilities"
 LEAN = f"{OURS}, lean"
+TENFOLD = ", ten times the tokens"
 LEAN_BYTES = 256 * 2**20
-SHAPES = (8192, 4096, 128_256), (8192, 2304, 256_000), (16_384, 896, 151_936)
-ODD_SHAPE = 16_384, 768, 50_257
+SHAPES = (
+    (8192, 4096, 128_256),
+    (8192, 2048, 128_256),
+    (8192, 2304, 256_000),
+    (16_384, 896, 151_936),
+    (16_384, 768, 50_304),
+    (16_384, 768, 50_257),
+    (16_384, 576, 49_152),
+    (2048, 4096, 128_256),
+    (300, 2048, 128_256),
+)
+ACCURACY = "linear loss accuracy"
+_ACCURACY_SHAPE = 4096, 2048, 128_256
 _ROUNDS = 7
 _TURN_SECONDS = 0.15
 
@@ -35,6 +48,7 @@ class Contender:
     loss: Callable[..., Tensor]
     ignores_half: bool = False
     is_frozen: bool = False
+    is_forward: bool = False
     options: dict[str, Any] = field(default_factory=dict)
     """Those that change the result, which the reference needs too."""
 
@@ -48,31 +62,63 @@ class HeadMeasurement:
     over_ours: float
     peak_bytes: int
     error: float
-    """The gradients' largest relative error in norm, against float32."""
+    """The gradients' largest relative error in norm, against float32, or else the loss's."""
 
 
-def _mean_logprob(*tensors: Tensor) -> Tensor:
-    return -linear_token_logprobs(*tensors).mean()
+@dataclass(frozen=True)
+class Accuracy:
+    contender: str
+    shared: int
+    """What a direction that the head's rows share adds to every logit."""
+    logprob_error: float | None
+    """The largest, for a contender that gives them."""
+    gradient_error: float
+
+
+def _mean_of(logprobs: Callable[..., Tensor], *tensors: Tensor, **options: object) -> Tensor:
+    return -logprobs(*tensors, **options).mean()
 
 
 def _with_statistics(*tensors: Tensor) -> Tensor:
     return linear_cross_entropy(*tensors, return_stats=True)[0]
 
 
-def contenders(classes: int, device: torch.device) -> dict[str, Contender]:
-    bias = torch.randn(classes, device=device, dtype=torch.bfloat16)
-    options = {"softcap": 30.0, "label_smoothing": 0.1, "z_loss": 1e-4, "linear_bias": bias}
-    return {
-        OURS: Contender(linear_cross_entropy),
-        LEAN: Contender(partial(linear_cross_entropy, max_workspace_bytes=LEAN_BYTES)),
-        f"{OURS}, half ignored": Contender(linear_cross_entropy, ignores_half=True),
-        f"{OURS}, frozen head": Contender(linear_cross_entropy, is_frozen=True),
-        f"{OURS}, statistics": Contender(_with_statistics),
-        f"{OURS}, options": Contender(linear_cross_entropy, options=options),
-        f"{OURS}, log-probabilities": Contender(_mean_logprob),
-        COMPILED: Contender(torch.compile(loss_reference.linear_cross_entropy, dynamic=False)),
-        EAGER: Contender(loss_reference.linear_cross_entropy),
-    } | {name: Contender(loss) for name, loss in peers.LINEAR_LOSS.items()}
+def contenders(shape: tuple[int, int, int], device: torch.device) -> dict[str, Contender]:
+    bias = torch.randn(shape[2], device=device, dtype=torch.bfloat16, requires_grad=True)
+    options: dict[str, dict[str, Any]] = {
+        "bias": {"linear_bias": bias},
+        "smoothing": {"label_smoothing": 0.1},
+        "z-loss": {"z_loss": 1e-4},
+        "softcap": {"softcap": 30.0},
+        "softcap and smoothing": {"softcap": 30.0, "label_smoothing": 0.1},
+    }
+    logprobs = partial(_mean_of, linear_token_logprobs)
+    with_quack = peers.quack_losses(*shape)
+    any_quack = next(iter(with_quack.values()), None)  # its forward alone has no chunks
+    return (
+        {
+            OURS: Contender(linear_cross_entropy),
+            LEAN: Contender(partial(linear_cross_entropy, max_workspace_bytes=LEAN_BYTES)),
+            OURS + FORWARD: Contender(linear_cross_entropy, is_forward=True),
+            OURS + LOGPROBS: Contender(logprobs),
+            f"{OURS}{LOGPROBS}, all kept": Contender(partial(logprobs, max_workspace_bytes=2**34)),
+            f"{OURS}, half ignored": Contender(linear_cross_entropy, ignores_half=True),
+            f"{OURS}, frozen head": Contender(linear_cross_entropy, is_frozen=True),
+            f"{OURS}, statistics": Contender(_with_statistics),
+            COMPILED: Contender(torch.compile(loss_reference.linear_cross_entropy, dynamic=False)),
+            EAGER: Contender(loss_reference.linear_cross_entropy),
+        }
+        | {
+            f"{OURS}, {name}": Contender(linear_cross_entropy, options=each)
+            for name, each in options.items()
+        }
+        | {name: Contender(loss) for name, loss in (peers.LINEAR_LOSS | with_quack).items()}
+        | ({"quack" + FORWARD: Contender(any_quack, is_forward=True)} if any_quack else {})
+        | {
+            name + LOGPROBS: Contender(partial(_mean_of, each))
+            for name, each in peers.LINEAR_LOGPROBS.items()
+        }
+    )
 
 
 def make_inputs(tokens: int, hidden: int, classes: int, device: torch.device) -> list[Tensor]:
@@ -84,9 +130,10 @@ def make_inputs(tokens: int, hidden: int, classes: int, device: torch.device) ->
 
 def step_of(contender: Contender, inputs: Sequence[Tensor]) -> Callable[[], Sequence[Tensor]]:
     hidden, head, target = (tensor.detach() for tensor in inputs)
-    leaves = [
-        leaf.requires_grad_() for leaf in ([hidden] if contender.is_frozen else [hidden, head])
-    ]
+    if contender.is_forward:
+        return lambda: [contender.loss(hidden, head, target)]
+    leaves = [hidden.requires_grad_()] + ([] if contender.is_frozen else [head.requires_grad_()])
+    leaves += [value for value in contender.options.values() if isinstance(value, Tensor)]
     if contender.ignores_half:
         target = target.clone()
         target[::2] = -100
@@ -95,13 +142,16 @@ def step_of(contender: Contender, inputs: Sequence[Tensor]) -> Callable[[], Sequ
     )
 
 
-def _floor(inputs: Sequence[Tensor]) -> Callable[[], object]:
+def _floors(inputs: Sequence[Tensor]) -> dict[str, Callable[[], object]]:
     hidden, head, _ = inputs
     # An odd vocabulary is padded, or the floor would be several times too high.
     head = torch.nn.functional.pad(head, (0, 0, 0, -len(head) % 64))
     # Values like a real gradient's, since a product's power, and so its speed, depends on them.
     gradient = (hidden @ head.T).softmax(-1)
-    return lambda: (hidden @ head.T, gradient @ head, gradient.T @ hidden)
+    return {
+        FLOOR: lambda: (hidden @ head.T, gradient @ head, gradient.T @ hidden),
+        FLOOR + FORWARD: lambda: hidden @ head.T,
+    }
 
 
 def peak_bytes(step: Callable[[], object]) -> int:
@@ -117,7 +167,10 @@ def _in_float32(contender: Contender, inputs: Sequence[Tensor]) -> Sequence[Tens
 
     options = {name: widened(value) for name, value in contender.options.items()}
     reference = Contender(
-        loss_reference.linear_cross_entropy, contender.ignores_half, options=options
+        loss_reference.linear_cross_entropy,
+        contender.ignores_half,
+        is_forward=contender.is_forward,
+        options=options,
     )
     return step_of(reference, [widened(tensor) for tensor in inputs])()
 
@@ -148,18 +201,20 @@ def measure(
     inputs = make_inputs(*shape, device)
     chosen = {
         name: contender
-        for name, contender in contenders(shape[2], device).items()
+        for name, contender in contenders(shape, device).items()
         if name == OURS or wanted_peers.search(name)
     }
     plain = _in_float32(chosen[OURS], inputs)
     errors = {
         name: _error(
             step_of(each, inputs)(),
-            _in_float32(each, inputs) if each.options or each.ignores_half else plain,
+            _in_float32(each, inputs)
+            if each.options or each.ignores_half or each.is_forward
+            else plain,
         )
         for name, each in chosen.items()
     }
-    steps = {FLOOR: _floor(inputs)} | {name: step_of(each, inputs) for name, each in chosen.items()}
+    steps = _floors(inputs) | {name: step_of(each, inputs) for name, each in chosen.items()}
     calls = {
         name: math.ceil(_TURN_SECONDS / min(wall_seconds(step, 1, device) for _ in range(2)))
         for name, step in steps.items()
@@ -170,35 +225,71 @@ def measure(
         order = [names[index] for index in torch.randperm(len(names))]
         table.append({name: wall_seconds(steps[name], calls[name], device) for name in order})
     for name, step in steps.items():
+        floor = FLOOR + FORWARD if name.endswith(FORWARD) else FLOOR
         yield HeadMeasurement(
             name_of(shape),
             name,
             statistics.median(row[name] for row in table),
-            statistics.median(row[name] / row[FLOOR] for row in table),
+            statistics.median(row[name] / row[floor] for row in table),
             statistics.median(row[name] / row[OURS] for row in table),
             peak_bytes(step),
             errors.get(name, 0.0),
         )
-    floor, ours = (10 * statistics.median(row[name] for row in table) for name in (FLOOR, OURS))
-    for name in [name for name in (OURS, LEAN) if name in chosen]:
+    bare, ours = (10 * statistics.median(row[name] for row in table) for name in (FLOOR, OURS))
+    for name in [
+        name for name in (OURS, LEAN) if name in chosen and wanted_peers.search(name + TENFOLD)
+    ]:
         seconds, peak, error = _tenfold(chosen[name], inputs, plain)
-        label = f"{name}, ten times the tokens"
+        label = name + TENFOLD
         yield HeadMeasurement(
-            name_of(shape), label, seconds, seconds / floor, seconds / ours, peak, error
+            name_of(shape), label, seconds, seconds / bare, seconds / ours, peak, error
         )
 
 
-def row_kernel_passes(classes: int, device: torch.device, bandwidth: float) -> float:
-    """Of the kernel that turns logits into their loss and gradient, between narrow products."""
-    tokens, calls = 8192, 10
-    loss = partial(linear_cross_entropy, max_workspace_bytes=2**34)
-    step = step_of(Contender(loss), make_inputs(tokens, 64, classes, device))
-    step()
-    with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as trace:
-        wall_seconds(step, calls, device)
-    own = [event for event in trace.events() if "losses" in event.name]
-    seconds: float = sum(event.device_time for event in own) * 1e-6 / calls
-    return seconds * bandwidth / (tokens * classes * 2)
+def measure_accuracy(device: torch.device, wanted_peers: re.Pattern[str]) -> Iterator[Accuracy]:
+    """On a trained-looking head, against float32 products of the same bfloat16 inputs."""
+
+    def in_torch(*tensors: Tensor) -> Tensor:
+        return loss_reference.linear_token_logprobs(*tensors)[0]
+
+    logprobs = {
+        OURS: linear_token_logprobs,
+        LEAN: partial(linear_token_logprobs, max_workspace_bytes=LEAN_BYTES),
+        EAGER: in_torch,
+    }
+    for shared in (0, 10, 30):
+        torch.manual_seed(0)
+        inputs = hidden, head, target = loss_reference.real_looking_head(
+            *_ACCURACY_SHAPE, shared, device
+        )
+        every = contenders(_ACCURACY_SHAPE, device)
+        gradients = _in_float32(every[OURS], inputs)
+        with torch.no_grad():
+            exact = in_torch(hidden.float(), head.float(), target)
+            errors = {
+                name: float((each(*inputs) - exact).abs().max()) for name, each in logprobs.items()
+            }
+        for name, each in every.items():
+            if name in logprobs or (name == "quack, chunks of 4096" and wanted_peers.search(name)):
+                yield Accuracy(
+                    name, shared, errors.get(name), _error(step_of(each, inputs)(), gradients)
+                )
+
+
+def accuracy_table(measurements: Sequence[Accuracy]) -> str:
+    header = (
+        "Contender|Shared by all logits|Log-probability, largest error|Gradients, relative error"
+    )
+    rows = [
+        [
+            row.contender,
+            str(row.shared),
+            "" if row.logprob_error is None else f"{row.logprob_error:.1e}",
+            f"{row.gradient_error:.2e}",
+        ]
+        for row in measurements
+    ]
+    return markdown([header.split("|"), *rows])
 
 
 def as_table(measurements: Sequence[HeadMeasurement]) -> str:

@@ -1,5 +1,6 @@
 """Other libraries' versions of the operators. Each is offered only if it is installed."""
 
+import logging
 from collections.abc import Callable, Sequence
 from functools import partial
 from importlib import import_module
@@ -61,6 +62,34 @@ def _cut_cross_entropy(hidden: Tensor, head: Tensor, target: Tensor) -> object:
     return import_module("cut_cross_entropy").linear_cross_entropy(hidden, head, target)
 
 
+def _quack(hidden: Tensor, head: Tensor, target: Tensor, chunk_size: int) -> object:
+    # quack 0.6.5 fails at import without a cache key for a logger that its kernels refer to.
+    logging.Logger.__quack_semantic_key__ = lambda logger: logger.name  # type: ignore[attr-defined]
+    loss = import_module("quack.linear_cross_entropy").scaled_exp_linear_cross_entropy
+    return loss(hidden, head, target, chunk_size)
+
+
+def quack_losses(tokens: int, hidden: int, classes: int) -> Peers:
+    """With each chunk size that can be its best.
+
+    It fails on an odd vocabulary, a chunk of 2^31 logits, and one with as many rows as `hidden`.
+    """
+    sizes = [
+        size
+        for size in (4096, 8192, 16_384)
+        if size <= max(tokens, 4096) and size * classes < 2**31 and min(size, tokens) != hidden
+    ]
+    if classes % 128 != 0 or not find_spec("quack"):
+        return {}
+    return {f"quack, chunks of {size}": partial(_quack, chunk_size=size) for size in sizes}
+
+
+def _trl(hidden: Tensor, head: Tensor, target: Tensor) -> object:
+    """With the chunk size that its trainers use, and no optional results."""
+    function = import_module("trl.kernels.chunked_logprob").ChunkedLogProbFunction
+    return function.apply(hidden, head, None, target, 1.0, 32_768, None, 1.0, (), None, None)[0]
+
+
 def _apex_flag(tensors: Sequence[Tensor]) -> Tensor:
     return torch.zeros(1, dtype=torch.int32, device=tensors[0].device)
 
@@ -87,5 +116,6 @@ LINEAR_LOSS = (
     | _installed("liger_kernel", "Liger, tuned", partial(_liger_linear, **LIGER_TUNING))
     | _installed("cut_cross_entropy", "Cut Cross-Entropy", _cut_cross_entropy)
 )
+LINEAR_LOGPROBS = _installed("trl", "TRL", _trl)
 NORM = _installed("amp_C", "apex", _apex_norm)
 SCALE = _installed("amp_C", "apex", _apex_scale)

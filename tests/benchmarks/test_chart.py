@@ -1,7 +1,5 @@
 import dataclasses
 import json
-import re
-from pathlib import Path
 from xml.etree import ElementTree
 
 import matplotlib
@@ -12,7 +10,6 @@ from benchmarks import cases, chart, harness, linear_loss, loss_cases, module_ca
 
 CAMERA, NORM = "camera 3840x2160 float32 RGB", "norm 146 tensors 1,236M bfloat16"
 HEAD = "linear loss 8192x4096x128256"
-DOCS = Path(__file__).parents[2] / "docs"
 
 
 def record_of(times, launches=1):
@@ -20,20 +17,20 @@ def record_of(times, launches=1):
     record = {"hardware": "A made-up GPU", "torch": "2.0", "measurements": [], "linear_loss": []}
     for case, own in times.items():
         for name, seconds in own.items():
-            if case == HEAD:
+            if case.startswith("linear"):
                 row = linear_loss.HeadMeasurement(case, name, seconds, 1, 1, 0, 0)
             else:
                 timing = harness.Timing(seconds, 9 * seconds, launches)
                 row = harness.Measurement(case, name, timing, 1, 1, 0, True)
-            record["linear_loss" if case == HEAD else "measurements"].append(
+            record["linear_loss" if case.startswith("linear") else "measurements"].append(
                 dataclasses.asdict(row)
             )
     return record
 
 
-def drawn(record, folder, *options):
+def drawn(record, folder):
     (folder / "run.json").write_text(json.dumps(record))
-    chart.main([str(folder / "run.json"), str(folder / "speed.svg"), *options])
+    chart.main([str(folder / "run.json"), str(folder / "speed.svg")])
     return (folder / "speed.svg").read_bytes()
 
 
@@ -62,44 +59,22 @@ def test_each_work_is_set_against_its_fastest_peer(record):
 def test_the_chart_has_the_times_and_the_hardware_as_text(record, tmp_path, capsys):
     written = texts(drawn(record, tmp_path))
     assert {"200 µs", "1.50 ms", "PPISP", "0.95\N{MULTIPLICATION SIGN}"} <= set(written)
-    assert written[-2].startswith("A made-up GPU, torch 2.0. GPU time, but wall time for the head")
-    assert written[-1] == "quack, which can be faster at the head and loss, was not measured."
+    assert written[-1].startswith("A made-up GPU, torch 2.0. GPU time, but wall time for the head")
     assert "L2 norm" not in written
     assert NORM in capsys.readouterr().err
 
 
-def test_quacks_times_replace_the_heads_slower_peers(record, tmp_path):
-    row = {"title": "Head and loss", "size": "2 x 3", "onepass": 1.25, "quack": 1}
-    path = tmp_path / "quack.json"
-    path.write_text(json.dumps({"machine": "another GPU", "times_over_floor": [row]}))
-    written = texts(drawn(record, tmp_path, "--quack", str(path)))
-    times = "\N{MULTIPLICATION SIGN}"
-    assert {"PPISP", "quack", f"0.80{times}", f"1.25{times} floor"} <= set(written)
-    assert "Liger" not in written
-    assert "from a separate run: another GPU." in written[-1]
-
-    path.write_text(json.dumps(record))
-    with pytest.raises(SystemExit, match="is not a record of times against quack"):
-        drawn(record, tmp_path, "--quack", str(path))
-
-
-def test_the_readmes_chart_and_the_manual_give_the_recorded_times_against_quack():
-    bars = chart.with_quack([], json.loads((DOCS / "quack.json").read_bytes()))
-    written = "|".join(texts((DOCS / "speed.svg").read_bytes()))
-    table = (DOCS / "benchmarks.md").read_text("utf-8").partition("### Against quack")[2]
-    times = "\N{MULTIPLICATION SIGN}"
-    assert bars
-    for bar in bars:
-        ours, theirs = f"{bar.time:.2f}", f"{bar.peer_time:.2f}"
-        size = bar.work.size.replace(" x ", f" {times} ")
-        assert f"{size}|{ours}{times} floor|{theirs}{times} floor|quack" in written
-        shape = size.rpartition(", ")[0]
-        assert re.search(rf"^\| {shape} .*\| {ours}[^|]*\| {theirs}", table, re.M)
+def test_forward_alone_is_set_against_peers_that_are_forward_alone():
+    head = "linear loss 16384x896x151936"
+    times = {"onepass": 3, "quack, chunks of 4096": 6, "bare products, forward alone": 0.5}
+    times |= {"onepass, forward alone": 1, "quack, forward alone": 1.5}
+    bars = chart.bars_of(record_of({head: times}))
+    assert [(bar.peer, bar.speed_up) for bar in bars] == [("quack", 2), ("quack", 1.5)]
 
 
 def test_a_cpus_times_are_called_wall_times(tmp_path):
     record = record_of({CAMERA: {"onepass": 0.1, "torch eager": 1}}, launches=None)
-    assert ". Wall time." in texts(drawn(record, tmp_path))[-2]
+    assert ". Wall time." in texts(drawn(record, tmp_path))[-1]
 
 
 def test_the_same_record_gives_the_same_bytes(record, tmp_path):
@@ -136,5 +111,6 @@ def test_the_names_are_those_that_the_harness_writes():
         cases.clipped_adamw(cpu, llama, torch.bfloat16),
     ]
     names = {case.name for case in measured} | set(map(linear_loss.name_of, linear_loss.SHAPES))
-    assert {work.case for work in chart.WORKS} <= names
-    assert (chart.OURS, chart.FLOOR) == (harness.OURS, linear_loss.FLOOR)
+    assert {work.case.removesuffix(chart.FORWARD) for work in chart.WORKS} <= names
+    assert chart.OURS == harness.OURS
+    assert (chart.FLOOR, chart.FORWARD) == (linear_loss.FLOOR, linear_loss.FORWARD)
