@@ -252,7 +252,7 @@ def measure_accuracy(device: torch.device, wanted_peers: re.Pattern[str]) -> Ite
     def in_torch(*tensors: Tensor) -> Tensor:
         return loss_reference.linear_token_logprobs(*tensors)[0]
 
-    logprobs = {
+    logprobs: dict[str, Callable[..., Tensor]] = {
         OURS: linear_token_logprobs,
         LEAN: partial(linear_token_logprobs, max_workspace_bytes=LEAN_BYTES),
         EAGER: in_torch,
