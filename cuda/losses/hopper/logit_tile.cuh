@@ -59,8 +59,8 @@ struct Columns {
     return box_column + cuda::kBoxColumns <= count;
   }
 
-  [[nodiscard]] __device__ bool is_in_box(int column, int box_column) const {
-    return static_cast<unsigned>(column - box_column) < cuda::kBoxColumns && column < count;
+  [[nodiscard]] __device__ bool is_in_box(int target, int box_column) const {
+    return static_cast<unsigned>(target - box_column) < cuda::kBoxColumns && target < count;
   }
 
   // Before a tile's product, so that its epilogue does not wait for the bias.
