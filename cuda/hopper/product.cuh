@@ -41,8 +41,8 @@ struct Schedule {
   const int* chosen = nullptr;
 
   Schedule(int64_t left_rows, int64_t right_rows, int64_t depth)
-      : rows(narrow(left_rows + 2 * kTileRows) - 2 * kTileRows),
-        columns(narrow(right_rows + 2 * kTileColumns) - 2 * kTileColumns),
+      : rows(narrow(left_rows + int64_t{2} * kTileRows) - 2 * kTileRows),
+        columns(narrow(right_rows + int64_t{2} * kTileColumns) - 2 * kTileColumns),
         steps(narrow(ceil_div(depth, kBoxColumns))) {
     // Stacking loads less, but with few rows an empty tile at the bottom would cost more.
     constexpr int64_t kManyTiles = 32;

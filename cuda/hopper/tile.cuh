@@ -175,7 +175,7 @@ class BoxWriter {
 #pragma unroll
     for (int step = 0; step < kBoxValues / 8; ++step) {
       const int swizzled = (2 * step + lane / kWarpRows) ^ (lane % 8);
-      auto* line = reinterpret_cast<cute::uint128_t*>(staging_) + lane % kWarpRows * 8;
+      auto* line = reinterpret_cast<cute::uint128_t*>(staging_) + ptrdiff_t{8} * (lane % kWarpRows);
       const uint32_t* words = &rounded.words[size_t{4} * step];
       cute::SM90_U32x4_STSM_N::copy(words[0], words[1], words[2], words[3], line[swizzled]);
     }

@@ -191,7 +191,7 @@ void differentiate_product(const CudaContext& context, const HeadTile& tile,
 
   const GradientWork work{columns, schedule.rows, by_logit, gradient.rounding,
                           by_z,    numbers,       slopes};
-  const auto multiply = [&]<bool kHasMore, bool kLearns>() {
+  const auto multiply = [&]<bool kHasMore, bool kLearns> {
     const auto with = [&](const auto& epilogue) {
       hopper::multiply(context, aligned(tile.input), aligned(tile.weight),
                        aligned(gradient.grad_logits), schedule, epilogue);

@@ -204,7 +204,7 @@ void multiply(const CudaContext& context, const HeadTile& tile, const cuda::Alig
   };
   with_flag(out.data != nullptr, [&]<typename Stores>(Stores) {
     with_flag(work.columns.is_capped, [&]<typename Capped>(Capped) {
-      const auto with = [&]<bool kSmooths, bool kDetailed>() {
+      const auto with = [&]<bool kSmooths, bool kDetailed> {
         hopper::multiply(context, aligned(tile.input), aligned(tile.weight), out, schedule,
                          SummaryEpilogue<Stores::value, Capped::value, kSmooths, kDetailed>{work});
       };
