@@ -7,8 +7,9 @@ set(libraries kernels)
 set(root "${PROJECT_SOURCE_DIR}/src/onepass")
 file(GLOB pending CONFIGURE_DEPENDS RELATIVE "${root}" "${root}/*/*_cpu.cpp")
 list(TRANSFORM pending REPLACE "_cpu\\.cpp$" ".h")
-# These serve only the photo tool and the linear loss.
+# These serve only the photo tool and the linear losses.
 list(REMOVE_ITEM pending isp/recast.h losses/copy_rows.h losses/tokens.h)
+list(FILTER pending EXCLUDE REGEX "^distillation/")
 if(ONEPASS_TORCH)
   list(APPEND libraries torch)
   list(APPEND pending torch/ops.h)

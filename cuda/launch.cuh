@@ -81,6 +81,9 @@ inline cudaLaunchConfig_t configure(int64_t blocks, BlockShape block,
   return config;
 }
 
+// Every GPU with clusters has room for this many blocks in one. An H100 has room for twice as many.
+inline constexpr int kPortableClusterBlocks = 8;
+
 // Clusters need a GPU from Hopper on, and code that was compiled for one.
 template <typename... Params>
 bool can_run_cluster(void (*kernel)(Params...), BlockShape block) {
@@ -93,8 +96,14 @@ bool can_run_cluster(void (*kernel)(Params...), BlockShape block) {
   int largest = 0;
   cudaFuncAttributes attributes{};
   check(cudaFuncGetAttributes(&attributes, kernel), "querying a kernel");
-  if (attributes.ptxVersion >= 90 && device_attribute(cudaDevAttrClusterLaunch) != 0) {
+  const bool fits = block.shared_bytes + static_cast<int>(attributes.sharedSizeBytes) <=
+                    device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
+  if (attributes.ptxVersion >= 90 && device_attribute(cudaDevAttrClusterLaunch) != 0 && fits) {
     allow_large_shared_memory(kernel);
+    if (block.cluster_blocks > kPortableClusterBlocks) {
+      check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1),
+            "asking for a large cluster");
+    }
     cudaLaunchAttribute cluster{};
     const cudaLaunchConfig_t config = configure(block.cluster_blocks, block, cluster);
     check(cudaOccupancyMaxPotentialClusterSize(&largest, kernel, &config), "sizing a cluster");

@@ -27,6 +27,16 @@ __device__ T exchange(const T& value, int distance) {
   return std::bit_cast<T>(words);
 }
 
+template <typename T>
+__device__ T from_first_lane(const T& value) {
+  auto words = std::bit_cast<std::array<uint32_t, sizeof(T) / 4>>(value);
+#pragma unroll
+  for (uint32_t& word : words) {
+    word = __shfl_sync(kWholeWarp, word, 0);
+  }
+  return std::bit_cast<T>(words);
+}
+
 // Over each `width` neighbouring lanes, a power of two. The whole warp must call it.
 template <typename T, typename Combine = Add>
 __device__ T reduce_lanes(T value, int width, Combine combine = {}) {

@@ -22,7 +22,7 @@ __global__ void __launch_bounds__(kThreads)
   const int64_t from = copy.source_row(row);
   const From* source = from < 0 ? nullptr : copy.source.row<From>(from) + start;
   To* destination = copy.destination.row<To>(copy.destination_row(row)) + start;
-  const float scale = copy.scale != nullptr ? *copy.scale : 1.0F;
+  const float scale = copy.scale_of(row);
 
   const auto move = [&]<size_t kCount>(int offset, cuda::Floats<kCount> values) {
     if (source != nullptr) {

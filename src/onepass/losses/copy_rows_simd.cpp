@@ -13,7 +13,7 @@ void CopyLoops<kIsa>::copy_segment(const RowCopy& copy, Segment segment) {
   if (to < 0) {
     return;
   }
-  const float scale = copy.scale != nullptr ? *copy.scale : 1.0F;
+  const float scale = copy.scale_of(segment.line);
   with_element_type(copy.destination.dtype, [&]<typename To>(To) {
     To* destination = copy.destination.row<To>(to) + segment.start;
     if (from < 0) {

@@ -17,7 +17,11 @@ struct RowCopy {
   const int64_t* source_rows = nullptr;
   const int64_t* destination_rows = nullptr;
   const float* scale = nullptr;
+  const float* row_scales = nullptr;  // a further factor for each row
 
+  [[nodiscard]] ONEPASS_INLINE float scale_of(int64_t row) const {
+    return (scale != nullptr ? *scale : 1.0F) * (row_scales != nullptr ? row_scales[row] : 1.0F);
+  }
   [[nodiscard]] ONEPASS_INLINE int64_t source_row(int64_t row) const {
     return source_rows != nullptr ? source_rows[row] : row;
   }

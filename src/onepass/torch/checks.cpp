@@ -31,6 +31,12 @@ const Argument& Argument::is_integer() const {
                    "integers, such as int64");
 }
 
+const Argument& Argument::is_real() const {
+  return has_dtype({at::kFloat, at::kBFloat16, at::kHalf, at::kDouble, at::kLong, at::kInt,
+                    at::kShort, at::kChar, at::kByte, at::kBool},
+                   "real numbers");
+}
+
 const Argument& Argument::is_on(at::Device device, const char* beside) const {
   TORCH_CHECK_VALUE(tensor_.device() == device, label(), " is on ", tensor_.device(), ", expected ",
                     device, " like ", beside);

@@ -18,6 +18,7 @@ class Argument {
   // NOLINTBEGIN(modernize-use-nodiscard): the result is only for chaining
   const Argument& is_float() const;  // float32, bfloat16 or float16
   const Argument& is_integer() const;
+  const Argument& is_real() const;  // any of those, float64 or bool
   const Argument& has_dtype(std::initializer_list<at::ScalarType> dtypes, const char* wanted) const;
   const Argument& is_on(at::Device device, const char* beside) const;
   const Argument& is_single() const;

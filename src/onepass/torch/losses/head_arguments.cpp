@@ -6,51 +6,52 @@
 
 namespace onepass::ops {
 
-LossArguments HeadArguments::check(const LossSettings& settings) const {
-  const char* name = HeadArguments::name(settings);
-  Argument(name, "input", input)
+void check_head(const char* op, const HeadNames& names, const Tensor& input, const Tensor& weight,
+                const OptionalTensor& bias) {
+  Argument(op, names.input, input)
       .is_float()
       .has_shape(input.dim() >= 1 && input.sym_size(-1) >= 1, "[..., hidden], with 1 or more");
-  Argument(name, "linear_weight", linear_weight)
+  Argument(op, names.weight, weight)
       .is_float()
-      .is_on(input.device(), "input")
-      .has_shape(linear_weight.dim() == 2 && linear_weight.sym_size(0) >= 1 &&
-                     linear_weight.sym_size(1) == input.sym_size(-1),
-                 "[classes, ", input.sym_size(-1), "], with 1 or more: input has shape ",
-                 input.sym_sizes());
-  const SymInt classes = linear_weight.sym_size(0);
-  if (linear_bias.has_value()) {
-    Argument(name, "linear_bias", *linear_bias)
+      .is_on(input.device(), names.input)
+      .has_shape(weight.dim() == 2 && weight.sym_size(0) >= 1 &&
+                     weight.sym_size(1) == input.sym_size(-1),
+                 "[classes, ", input.sym_size(-1), "], with 1 or more: ", names.input,
+                 " has shape ", input.sym_sizes());
+  if (bias.has_value()) {
+    const SymInt classes = weight.sym_size(0);
+    Argument(op, names.bias, *bias)
         .is_float()
-        .is_on(input.device(), "input")
-        .has_shape(linear_bias->sym_sizes().equals({classes}), "[", classes,
-                   "]: one for each row of linear_weight");
+        .is_on(input.device(), names.input)
+        .has_shape(bias->sym_sizes().equals({classes}), "[", classes, "]: one for each row of ",
+                   names.weight);
   }
+}
+
+LossArguments HeadArguments::check(const LossSettings& settings) const {
+  const char* name = HeadArguments::name(settings);
+  check_head(name, {"input", "linear_weight", "linear_bias"}, input, linear_weight, linear_bias);
+  const SymInt classes = linear_weight.sym_size(0);
   LossArguments args(name, settings, input, classes, target, weight, numbers, shift);
-  const auto check_real = [&](const char* argument, const Tensor& tensor) {
-    return Argument(name, argument, tensor)
-        .has_dtype({at::kFloat, at::kBFloat16, at::kHalf, at::kDouble, at::kLong, at::kInt,
-                    at::kShort, at::kChar, at::kByte, at::kBool},
-                   "real numbers");
-  };
   if (token_weight.has_value()) {
-    check_real("token_weight", *token_weight)
+    Argument(name, "token_weight", *token_weight).is_real()
         .is_on(input.device(), "input")
         .has_shape(token_weight->sym_sizes().equals(target.sym_sizes()), target.sym_sizes(),
                    " like target");
   }
   if (normalizer.has_value()) {
-    check_real("normalizer", *normalizer).is_single().is_on(input.device(), "input");
+    Argument(name, "normalizer", *normalizer).is_real().is_single().is_on(input.device(), "input");
   }
   return args;
 }
 
-at::ScalarType HeadArguments::precision(const LossSettings& settings) const {
+at::ScalarType product_precision(const char* op, const Tensor& input, const char* weight_name,
+                                 const Tensor& weight) {
   const at::DeviceType device = input.is_cuda() ? at::kCUDA : at::kCPU;
   const bool is_autocast = at::autocast::is_autocast_enabled(device);
-  if (!is_autocast) {
-    Argument(name(settings), "linear_weight", linear_weight)
-        .has_dtype({input.scalar_type()}, "that of input, or else autocast");
+  if (!is_autocast && input.scalar_type() != at::kFloat) {
+    Argument(op, weight_name, weight)
+        .has_dtype({input.scalar_type()}, "that of the hidden states, or else autocast");
   }
   if (!input.is_cuda()) {
     return at::kFloat;
@@ -59,18 +60,7 @@ at::ScalarType HeadArguments::precision(const LossSettings& settings) const {
 }
 
 RowCount HeadArguments::rows(const Tensor& count, const LossArguments& args) const {
-  Argument("count_rows", "count", count)
-      .has_dtype({at::kLong}, "int64")
-      .is_on(at::kCPU, "its result")
-      .is_single();
-  const int64_t rows = *count.const_data_ptr<int64_t>();
-  const int64_t tokens = args.tokens().expect_int();
-  if (rows == target.numel()) {
-    return {rows, false};
-  }
-  TORCH_CHECK_VALUE(rows >= kUnknownCount && rows <= tokens, "onepass: count is ", rows,
-                    ", expected the result of count_rows");
-  return {rows == kUnknownCount ? tokens : rows, true};
+  return read_count(count, target.numel(), args.tokens().expect_int());
 }
 
 losses::Labels HeadArguments::read_labels(Call& call, const LossArguments& args) const {

@@ -21,11 +21,16 @@ std::vector<Range> product_parts(Range classes, at::ScalarType precision) {
   return {{classes.start, classes.size - odd}, {classes.end() - odd, odd}};
 }
 
+Operand LogitProduct::input_of(const LinearLayer& layer, const HeadRows& rows,
+                               const float* row_scales) {
+  const bool is_gathered = rows.is_packed() || as_matrix(layer.input).dim() != 2;
+  return {layer.input, is_gathered ? rows.positions() : nullptr, layer.precision, layer.is_fused,
+          row_scales};
+}
+
 LogitProduct::LogitProduct(const LinearLayer& layer, const HeadRows& rows,
                            int64_t max_scratch_bytes)
-    : input_(layer.input,
-             rows.is_packed() || as_matrix(layer.input).dim() != 2 ? rows.positions() : nullptr,
-             layer.precision, layer.is_fused),
+    : input_(input_of(layer, rows)),
       weight_(layer.weight, nullptr, layer.precision, layer.is_fused),
       bias_(layer.bias),
       precision_(layer.precision),
@@ -39,7 +44,7 @@ void LogitProduct::store(Tile tile, const at::Tensor& logits) {
   for (const Range part : product_parts(tile.classes, precision_)) {
     const int64_t offset = part.start - tile.classes.start;
     multiply(logits.narrow(1, offset, part.size), left, right.narrow(0, offset, part.size).t(),
-             {.bias = bias_.defined() ? bias_.narrow(0, part.start, part.size) : at::Tensor(),
+             {.bias = bias_.defined() ? bias_.narrow(0, part.start, part.size).to(logits.scalar_type()) : at::Tensor(),
               .max_scratch_bytes = max_scratch_bytes_});
   }
 }

@@ -85,8 +85,12 @@ class LogitProduct {
   [[nodiscard]] bool is_fused() const { return is_fused_; }
   [[nodiscard]] int64_t max_scratch_bytes() const { return max_scratch_bytes_; }
 
-  // The product alone.
+  // The product alone. `logits` has the layer's precision, or is float32.
   void store(Tile tile, const at::Tensor& logits);
+
+  // The input's rows, each times its scale.
+  static Operand input_of(const LinearLayer& layer, const HeadRows& rows,
+                          const float* row_scales = nullptr);
 
   // The operands, which the gradients' products share.
   at::Tensor inputs(Range rows) { return input_.rows(rows); }

@@ -31,20 +31,13 @@ constexpr int64_t kPaddedClasses = 64;  // so that wide rows start on a cache li
 // 1 or 0.
 SymInt fits(const SymInt& bytes, const SymInt& room) { return (room - bytes + 1).max(0).min(1); }
 
-int64_t side_at_most(int64_t most, int64_t whole) {
-  if (most >= whole) {
-    return whole;
-  }
-  const int64_t granule = most >= kCoarseSide ? kCoarseSide : kFineSide;
-  return std::min(std::max(most / granule * granule, kFineSide), whole);
-}
-
 Sweep shape_sweep(const HeadSizes<int64_t>& sizes, Wanted wanted, bool are_classes_outer,
                   int64_t room) {
-  const int64_t element = sizes.element_bytes;
-  const int64_t per_row = sizes.hidden * ((sizes.copies_input ? element : 0) +
-                                          (wanted.input && !are_classes_outer ? kSumBytes : 0));
-  const int64_t per_class = sizes.copies_weight ? sizes.hidden * element : 0;
+  const int64_t element = sizes.element_bytes + sizes.more_per_logit;
+  const int64_t operand_row = sizes.hidden * sizes.element_bytes;
+  const int64_t per_row = sizes.more_per_row + (sizes.copies_input ? operand_row : 0) +
+                                          (wanted.input && !are_classes_outer ? sizes.hidden * kSumBytes : 0);
+  const int64_t per_class = sizes.more_per_class + (sizes.copies_weight ? operand_row : 0);
   const int64_t per_summed_class =
       per_class + (wanted.weight && are_classes_outer ? sizes.hidden * kSumBytes : 0);
   const int64_t tile_room = std::min(room, kTileBytes);
@@ -197,6 +190,14 @@ std::vector<Range> split(Range whole, int64_t most) {
     pieces.push_back({start, std::min(size, whole.end() - start)});
   }
   return pieces;
+}
+
+int64_t side_at_most(int64_t most, int64_t whole) {
+  if (most >= whole) {
+    return whole;
+  }
+  const int64_t granule = most >= kCoarseSide ? kCoarseSide : kFineSide;
+  return std::min(std::max(most / granule * granule, kFineSide), whole);
 }
 
 int64_t padded_classes(int64_t classes) {

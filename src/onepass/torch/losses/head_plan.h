@@ -27,6 +27,8 @@ struct HeadSizes {
   bool copies_weight;     // since the products cannot read it as it is
   bool copies_input = true;
   bool is_fused = false;  // the softmax runs inside the product, which stores no logits
+  // What else a tile needs, such as a teacher's logits and operands.
+  int64_t more_per_logit = 0, more_per_row = 0, more_per_class = 0;
 };
 
 // What forward leaves for backward.
@@ -80,6 +82,9 @@ Int later_half(const Int& rows) {
   return (rows + 511) / 512 * 256;
 }
 
+// Beside the kept bytes. torch.compile adds a guard on a size unless it can see that it is never 0 or 1.
+inline constexpr int64_t kSpareBytes = 16;
+
 struct HeadPlan {
   c10::SymInt strategy;
   c10::SymInt kept_bytes;
@@ -108,6 +113,9 @@ struct Range {
 
 // Into pieces of at most `most`, evenly where the products' tiles allow.
 std::vector<Range> split(Range whole, int64_t most);
+
+// At most `most` of `whole`, and a size that the products are fast at. It is never less than 8.
+int64_t side_at_most(int64_t most, int64_t whole);
 
 // The stride of a row of that many logits, or of other halves that a product reads.
 int64_t padded_classes(int64_t classes);

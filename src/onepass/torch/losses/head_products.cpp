@@ -14,6 +14,11 @@
 namespace onepass::ops {
 namespace {
 
+template <typename T>
+const T* from_row(const T* for_each_row, Range rows) {
+  return for_each_row != nullptr ? for_each_row + rows.start : nullptr;
+}
+
 // A Call of its own frees each step's scratch before the next step.
 void copy_rows(const at::Tensor& destination, const at::Tensor& source, losses::RowCopy copy) {
   Call call(source.device());
@@ -93,10 +98,11 @@ at::Tensor MatrixBuffer::matrix(int64_t rows, int64_t columns, int64_t stride) {
 }
 
 Operand::Operand(const at::Tensor& tensor, const int64_t* positions, at::ScalarType precision,
-                 bool is_fused)
+                 bool is_fused, const float* row_scales)
     : tensor_(as_matrix(tensor)),
       positions_(positions),
-      is_copied_(positions != nullptr || !is_readable(tensor_, precision, is_fused)),
+      row_scales_(row_scales),
+      is_copied_(positions != nullptr || row_scales != nullptr || !is_readable(tensor_, precision, is_fused)),
       stride_(is_fused ? ceil_div(tensor.size(-1), 8) * 8 : tensor.size(-1)),
       buffer_(tensor.device(), precision) {}
 
@@ -106,11 +112,10 @@ at::Tensor Operand::rows(Range range) {
   }
   at::Tensor copy = buffer_.matrix(range.size, tensor_.size(-1), stride_);
   if (std::exchange(held_, range) != range) {
-    if (positions_ != nullptr) {
-      copy_rows(copy, tensor_, {.rows = range.size, .source_rows = positions_ + range.start});
-    } else {
-      copy_rows(copy, tensor_.narrow(0, range.start, range.size), {.rows = range.size});
-    }
+    copy_rows(copy, positions_ != nullptr ? tensor_ : tensor_.narrow(0, range.start, range.size),
+              {.rows = range.size,
+               .source_rows = from_row(positions_, range),
+               .row_scales = from_row(row_scales_, range)});
   }
   return copy;
 }
@@ -169,7 +174,7 @@ void GradientSum::add(Range range, const at::Tensor& left, const at::Tensor& rig
   const at::ScalarType precision = left.scalar_type();
   const bool can_write_out = out.scalar_type() == precision || out.scalar_type() == at::kFloat;
   if (is_first && is_last && !is_scattered && precision != at::kFloat && can_write_out &&
-      !options_.correct) {
+      !options_.correct && options_.row_scales == nullptr) {
     multiply(out, left, right,
              {.scale = options_.scale, .max_scratch_bytes = options_.max_scratch_bytes});
     return;
@@ -182,13 +187,17 @@ void GradientSum::add(Range range, const at::Tensor& left, const at::Tensor& rig
               : sums_.matrix(range.size, hidden, hidden);
   }
   multiply(sum, left, right, {.adds = !is_first, .max_scratch_bytes = options_.max_scratch_bytes});
-  const int64_t* positions = is_scattered ? options_.positions + range.start : nullptr;
+  const int64_t* positions = from_row(options_.positions, range);
   if (is_last && options_.correct) {
     Call call(sum.device());
     options_.correct(range, {call.read_rows(sum), Call::write_rows(out), range.size, nullptr,
                              positions, options_.scale});
   } else if (is_last && (options_.scale != nullptr || !sum.is_same(out))) {
-    store_rows(out, positions, sum, options_.scale);
+    copy_rows(out, sum,
+              {.rows = range.size,
+               .destination_rows = positions,
+               .scale = options_.scale,
+               .row_scales = from_row(options_.row_scales, range)});
   }
 }
 

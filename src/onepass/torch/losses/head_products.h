@@ -41,14 +41,15 @@ class MatrixBuffer {
 class Operand {
  public:
   // `positions`, if not null, says which of the tensor's rows each row is. It is needed unless
-  // as_matrix succeeds.
+  // as_matrix succeeds. `row_scales`, if not null, multiplies them.
   Operand(const at::Tensor& tensor, const int64_t* positions, at::ScalarType precision,
-          bool is_fused);
+          bool is_fused, const float* row_scales = nullptr);
   at::Tensor rows(Range range);
 
  private:
   at::Tensor tensor_;
   const int64_t* positions_;
+  const float* row_scales_;
   bool is_copied_;
   int64_t stride_;  // of a copy
   MatrixBuffer buffer_;
@@ -96,6 +97,7 @@ class GradientSum {
     int64_t rows = 0;
     int64_t max_scratch_bytes = 0;
     Correction correct = nullptr;
+    const float* row_scales = nullptr;  // not with a correction
   };
 
   GradientSum(at::Tensor gradient, Options options);

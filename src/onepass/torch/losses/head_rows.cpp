@@ -1,6 +1,8 @@
 #include "onepass/torch/losses/head_rows.h"
 
+#include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/ops/linalg_vector_norm.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
 
 #include "onepass/losses/tokens.h"
 #include "onepass/torch/checks.h"
@@ -80,6 +82,26 @@ TORCH_LIBRARY_FRAGMENT(onepass, library) { kCount.define_without_gradient(librar
 Tensor count_rows(const Tensor& input, const Tensor& target, const OptionalTensor& token_weight,
                   int64_t ignore_index, int64_t shift) {
   return count_rows_op::kCount({input.detach(), target, token_weight, ignore_index, shift});
+}
+
+bool is_traced(const Tensor& count) {
+  using c10::impl::TorchDispatchModeKey;
+  return !(count.key_set() & at::kTensorSubclassLike).empty() ||
+         c10::impl::TorchDispatchModeTLS::get_mode(TorchDispatchModeKey::PROXY).has_value();
+}
+
+RowCount read_count(const Tensor& count, int64_t positions, int64_t tokens) {
+  Argument("count_rows", "count", count)
+      .has_dtype({at::kLong}, "int64")
+      .is_on(at::kCPU, "its result")
+      .is_single();
+  const int64_t rows = *count.const_data_ptr<int64_t>();
+  if (rows == positions) {
+    return {rows, false};
+  }
+  TORCH_CHECK_VALUE(rows >= kUnknownCount && rows <= tokens, "onepass: count is ", rows,
+                    ", expected the result of count_rows");
+  return {rows == kUnknownCount ? tokens : rows, true};
 }
 
 HeadRows::HeadRows(Call& call, const losses::Labels& labels, RowCount rows)

@@ -20,10 +20,17 @@ at::Tensor count_rows(const at::Tensor& input, const at::Tensor& target,
                       const std::optional<at::Tensor>& token_weight, int64_t ignore_index,
                       int64_t shift);
 
+// Whether the count is missing, or would be frozen into a graph. A mode that only watches, as
+// selective checkpointing does, must not change the plan: a recomputation may run without it.
+bool is_traced(const at::Tensor& count);
+
 struct RowCount {
   int64_t count;
   bool is_packed;  // the kept tokens alone; otherwise every position, which then needs no copy
 };
+
+// From the result of count_rows, which is checked. A shift makes the tokens fewer than the positions.
+RowCount read_count(const at::Tensor& count, int64_t positions, int64_t tokens);
 
 // Each row's token and its position in the input, on the device.
 class HeadRows {

@@ -51,10 +51,16 @@ void TileWalk::multiply_out(const Sweep& sweep, int64_t boundary, const Gradient
   std::optional<GradientSum> of_input;
   std::optional<GradientSum> of_weight;
   at::Tensor of_bias;
+  std::optional<Operand> scaled_inputs;
+  const float* row_scales = nullptr;
+  if (to.row_scales.defined()) {
+    row_scales = to.row_scales.const_data_ptr<float>();
+    scaled_inputs = LogitProduct::input_of(layer_, rows_, row_scales);
+  }
   if (sweep.wanted.input) {
     of_input.emplace(to.gradients.input,
                      GradientSum::Options{to.positions, to.scale, sweep.are_classes_outer,
-                                          sizes_.rows, max_scratch_bytes_, to.correct_input});
+                                          sizes_.rows, max_scratch_bytes_, to.correct_input, row_scales});
   }
   if (sweep.wanted.weight) {
     of_weight.emplace(to.gradients.weight,
@@ -75,11 +81,16 @@ void TileWalk::multiply_out(const Sweep& sweep, int64_t boundary, const Gradient
                       part.end() == sizes_.classes);
       }
       if (of_weight.has_value()) {
-        of_weight->add(part, columns.t(), operands.inputs(tile.rows), tile.rows.start == 0,
+        of_weight->add(part, columns.t(), scaled_inputs.has_value() ? scaled_inputs->rows(tile.rows) : operands.inputs(tile.rows), tile.rows.start == 0,
                        tile.rows.end() == sizes_.rows);
       }
+      if (of_bias.defined() && row_scales != nullptr) {
+        const at::Tensor scales = to.row_scales.narrow(0, tile.rows.start, tile.rows.size);
+        multiply(of_bias.narrow(1, part.start, part.size), scales.to(layer_.precision).view({1, -1}),
+                 columns, {.adds = true, .max_scratch_bytes = max_scratch_bytes_});
+      }
     }
-    if (of_bias.defined()) {
+    if (of_bias.defined() && row_scales == nullptr) {
       of_bias.narrow(1, tile.classes.start, tile.classes.size)
           .add_(at::sum(gradient, 0, true, at::kFloat));
     }

@@ -20,6 +20,9 @@ struct GradientDestination {
   const int64_t* positions = nullptr;  // of the rows in the input's gradient
   const float* scale = nullptr;
   GradientSum::Correction correct_input = nullptr;
+  // Unless undefined, a float32 factor on each row of the logits' gradient. It goes on the small
+  // matrices, which spares a pass over that gradient. It needs `scale`, and no correction.
+  at::Tensor row_scales = {};  // NOLINT(readability-redundant-member-init): or GCC warns
 };
 
 // Room for one tile at a time.

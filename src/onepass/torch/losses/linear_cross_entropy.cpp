@@ -1,9 +1,7 @@
 // losses.linear_cross_entropy and losses.linear_token_logprobs: checks, dispatch and autograd.
 //
 // The public operator is made of others, so that torch.compile records its choices as arguments.
-#include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/ops/full.h>
-#include <c10/core/impl/TorchDispatchModeTLS.h>
 
 #include <optional>
 #include <utility>
@@ -28,9 +26,6 @@
 namespace onepass::ops {
 namespace {
 namespace linear_cross_entropy_op {
-
-// torch.compile adds a guard on a size unless it can see that it is never 0 or 1.
-constexpr int64_t kSpareBytes = 16;
 
 // What the public operator decided. Each pass makes the plan from these again. Its own numbers are
 // minima and maxima of sizes, and as inputs of a backward graph they would turn into guards when
@@ -240,14 +235,6 @@ struct PublicArguments {
                  (LossSettings, settings));
 };
 
-// Whether the count is missing, or would be frozen into a graph. A mode that only watches, as
-// selective checkpointing does, must not change the plan: a recomputation may run without it.
-bool is_traced(const Tensor& count) {
-  using c10::impl::TorchDispatchModeKey;
-  return !(count.key_set() & at::kTensorSubclassLike).empty() ||
-         c10::impl::TorchDispatchModeTLS::get_mode(TorchDispatchModeKey::PROXY).has_value();
-}
-
 PublicResults public_kernel(const PublicArguments& given) {
   const LossSettings& settings = given.settings;
   const std::optional<int64_t> max_workspace_bytes = given.max_workspace_bytes;
@@ -268,7 +255,7 @@ PublicResults public_kernel(const PublicArguments& given) {
     head.normalizer = normalizer->to(input.device(), normalizer->scalar_type(), true);
   }
   const LossArguments args = head.check(settings);
-  const at::ScalarType precision = head.precision(settings);
+  const at::ScalarType precision = product_precision(name, input, "linear_weight", head.linear_weight);
   if (max_workspace_bytes.has_value()) {
     const SymInt least = least_workspace(input.sym_size(-1));
     TORCH_CHECK_VALUE(least <= *max_workspace_bytes, "onepass.", name, ": max_workspace_bytes is ",

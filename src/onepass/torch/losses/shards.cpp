@@ -11,6 +11,8 @@ namespace {
 
 constexpr int64_t kNoteWords = sizeof(losses::ShardNote) / sizeof(int64_t);
 
+}  // namespace
+
 losses::Fingerprint fingerprint_of(Call& call, const losses::Labels& labels,
                                    int64_t class_weights) {
   const Result found = call.result({sizeof(losses::Fingerprint) / sizeof(double)}, at::kDouble);
@@ -20,8 +22,6 @@ losses::Fingerprint fingerprint_of(Call& call, const losses::Labels& labels,
   });
   return *static_cast<const losses::Fingerprint*>(found.tensor().cpu().const_data_ptr());
 }
-
-}  // namespace
 
 ShardExchange::ShardExchange(const Call& call, LossSettings& settings, c10::SymInt own_classes,
                              const Result& summaries)

@@ -6,10 +6,14 @@
 #include <cstdint>
 
 #include "onepass/losses/cross_entropy.h"
+#include "onepass/losses/tokens.h"
 #include "onepass/torch/losses/settings.h"
 #include "onepass/torch/ownership.h"
 
 namespace onepass::ops {
+
+// It waits for the device. There are `class_weights` of those.
+losses::Fingerprint fingerprint_of(Call& call, const losses::Labels& labels, int64_t class_weights);
 
 // What decides a linear loss's collectives. A loss of logits leaves it at 0.
 struct HeadFacts {
