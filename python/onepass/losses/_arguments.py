@@ -67,6 +67,9 @@ class Arguments:
             raise wrong_type(self._op, name, value, "an integer of 64 bits")
         return integer
 
+    def constant(self, name: str, value: Any) -> float:
+        return as_number(self._op, name, value)
+
     def flag(self, name: str, value: Any) -> bool:
         return as_flag(self._op, name, value)
 
@@ -75,15 +78,20 @@ class Arguments:
             return int(min(value, 2**62))
         return None if value is None else self.integer(name, value)
 
+    def reduction(self, value: Any) -> str:
+        if not isinstance(value, str):
+            raise wrong_type(self._op, "reduction", value, "'mean', 'sum' or 'none'")
+        return value
+
     def normalizer(self, value: Any, input: Tensor) -> Tensor | None:
+        if isinstance(value, Tensor) and value.is_cpu and input.is_cuda:
+            return value.to(input.device, non_blocking=True)
         if value is None or isinstance(value, Tensor):
             return value
         return _as_tensor(self._number("normalizer", value, input), input)
 
     def settings(self, given: Settings, input: Tensor) -> tuple[Tensor | None, tuple[Any, ...]]:
         """The operators' `numbers`, and their arguments from `ignore_index` to `learns_numbers`."""
-        if not isinstance(given.reduction, str):
-            raise wrong_type(self._op, "reduction", given.reduction, "'mean', 'sum' or 'none'")
         cap = 1.0 if given.softcap is None else given.softcap
         five = given.label_smoothing, given.z_loss, cap, given.logit_scale, given.temperature
         values = [
@@ -104,7 +112,7 @@ class Arguments:
         smoothing, z_loss, cap, scale, temperature = values
         return numbers, (
             self.integer("ignore_index", given.ignore_index),
-            given.reduction,
+            self.reduction(given.reduction),
             smoothing,
             z_loss,
             None if given.softcap is None else cap,

@@ -38,3 +38,25 @@ class LogprobOptions(_Logits, total=False):
 
 class LinearLogprobOptions(_Head, total=False):
     temperature: float | Tensor
+    support: Tensor | None
+
+
+class LinearDivergenceOptions(TypedDict, total=False):
+    linear_bias: Tensor | None
+    teacher_bias: Tensor | None
+    beta: float
+    temperature: float
+    mask: Tensor | None
+    reduction: str
+    normalizer: float | Tensor | None
+    softcap: float | None
+    logit_scale: float
+    teacher_softcap: float | None
+    teacher_logit_scale: float
+    classes: int | None
+    target: Tensor | None
+    ignore_index: int
+    cross_entropy_weight: float
+    max_workspace_bytes: float | None
+    process_group: Group
+    shard_sizes: Sequence[int] | None

@@ -7,7 +7,14 @@ from typing_extensions import Unpack
 from onepass.losses._arguments import Settings
 from onepass.losses._keywords import LinearLogprobOptions, LogprobOptions
 from onepass.losses._operators import loss_of_head, loss_of_logits
-from onepass.losses._shards import Group
+from onepass.losses._rows import Head
+from onepass.losses._several_targets import (
+    Targets,
+    TokenStats,
+    has_several_targets,
+    logprobs_of_targets,
+)
+from onepass.losses._shards import Group, raise_on_every_rank
 
 
 @overload
@@ -63,6 +70,7 @@ def linear_token_logprobs(
     target: Tensor,
     *,
     return_entropy: Literal[False] = False,
+    return_stats: Literal[False] = False,
     **options: Unpack[LinearLogprobOptions],
 ) -> Tensor: ...
 @overload
@@ -72,8 +80,29 @@ def linear_token_logprobs(
     target: Tensor,
     *,
     return_entropy: Literal[True],
+    return_stats: Literal[False] = False,
     **options: Unpack[LinearLogprobOptions],
 ) -> tuple[Tensor, Tensor]: ...
+@overload
+def linear_token_logprobs(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    *,
+    return_entropy: Literal[False] = False,
+    return_stats: Literal[True],
+    **options: Unpack[LinearLogprobOptions],
+) -> tuple[Tensor, TokenStats]: ...
+@overload
+def linear_token_logprobs(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    *,
+    return_entropy: Literal[True],
+    return_stats: Literal[True],
+    **options: Unpack[LinearLogprobOptions],
+) -> tuple[Tensor, Tensor, TokenStats]: ...
 def linear_token_logprobs(
     input: Tensor,
     linear_weight: Tensor,
@@ -81,7 +110,9 @@ def linear_token_logprobs(
     *,
     linear_bias: Tensor | None = None,
     temperature: float | Tensor = 1.0,
+    support: Tensor | None = None,
     return_entropy: bool = False,
+    return_stats: bool = False,
     ignore_index: int = -100,
     shift: int = 0,
     softcap: float | Tensor | None = None,
@@ -89,24 +120,53 @@ def linear_token_logprobs(
     max_workspace_bytes: float | None = None,
     process_group: Group = None,
     shard_sizes: Sequence[int] | None = None,
-) -> Tensor | tuple[Tensor, Tensor]:
+) -> Tensor | tuple[Tensor | TokenStats, ...]:
     """`token_logprobs` of a head's logits, in bounded memory.
 
-    Its other arguments are those of `linear_cross_entropy`. With a `shift`, the results' last
-    dimension is that much shorter than the target's.
+    Its other arguments are those of `linear_cross_entropy`. With a `shift`, the results have that
+    many fewer positions than the target.
+
+    Args:
+        target: [...], or [..., K] for several classes of each token. Those may repeat, and -1 or
+            `ignore_index` is padding, which gets 0.
+        support: [..., S], padded likewise. The softmax is then over these classes and the targets
+            alone, as for a sampler with top-k or top-p. The entropy is still over all classes.
+        return_stats: Also returns a `TokenStats`, last.
     """
-    settings = Settings(
-        ignore_index, "none", 0.0, 0.0, softcap, logit_scale, temperature, True, return_entropy
+
+    def of_one_target(hidden: Tensor, classes: Tensor, ignored: int, steps: int) -> list[Tensor]:
+        settings = Settings(
+            ignored, "none", 0.0, 0.0, softcap, logit_scale, temperature, True, return_entropy
+        )
+        logprobs, entropy, _, _ = loss_of_head(
+            hidden,
+            linear_weight,
+            linear_bias,
+            (classes, None, None, None),
+            steps,
+            max_workspace_bytes,
+            settings,
+            process_group,
+            shard_sizes,
+        )
+        return [logprobs, entropy]
+
+    if support is None and not return_stats and not has_several_targets(input, target):
+        logprobs, entropy = of_one_target(input, target, ignore_index, shift)
+        return (logprobs, entropy) if return_entropy else logprobs
+
+    try:
+        targets = Targets(input, target, support, ignore_index, shift)
+    except (TypeError, ValueError) as error:
+        raise_on_every_rank(error, linear_weight, process_group)
+        raise
+    head = Head(input, linear_weight, linear_bias, softcap, logit_scale)
+    logprobs, stats = logprobs_of_targets(
+        head, targets, temperature, return_stats, max_workspace_bytes, process_group, shard_sizes
     )
-    logprobs, entropy, _, _ = loss_of_head(
-        input,
-        linear_weight,
-        linear_bias,
-        (target, None, None, None),
-        shift,
-        max_workspace_bytes,
-        settings,
-        process_group,
-        shard_sizes,
-    )
-    return (logprobs, entropy) if return_entropy else logprobs
+    more: list[Tensor | TokenStats] = [] if stats is None else [stats]
+    if return_entropy:
+        # Class 0 stands in for the targets, which the entropy does not depend on.
+        stand_ins = targets.is_given.any(-1).long() - 1
+        more.insert(0, of_one_target(targets.input, stand_ins, -1, 0)[1])
+    return (logprobs, *more) if more else logprobs

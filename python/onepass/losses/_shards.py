@@ -22,7 +22,7 @@ Shard = tuple[str, int, int]
 ShardedCall = Callable[[Shard], Sequence[Tensor]]
 """Its third result has the last two, where it has found them out."""
 
-_WHOLE: Shard = ("", 0, 0)
+WHOLE: Shard = ("", 0, 0)
 _last_seen: dict[tuple[str, int], Shard] = {}
 """For CUDA graphs, which cannot find anything out."""
 
@@ -38,7 +38,7 @@ def call_on_shard(
     if group is None:
         if shard_sizes is not None:
             raise ValueError("onepass.losses: shard_sizes needs a process_group")
-        return call(_WHOLE)
+        return call(WHOLE)
     if not isinstance(group, torch.distributed.ProcessGroup):
         raise TypeError(
             f"onepass.losses: process_group is {group!r}, expected a group that has this rank"
@@ -92,7 +92,7 @@ def _call(
 
 def _as_told(own_classes: int, group: "ProcessGroup", shard_sizes: Sequence[int] | None) -> Shard:
     if shard_sizes is None:
-        return _WHOLE if group.size() == 1 else (group.group_name, 0, 0)
+        return WHOLE if group.size() == 1 else (group.group_name, 0, 0)
     try:
         sizes = [size if isinstance(size, int) else operator.index(size) for size in shard_sizes]
     except TypeError:
@@ -105,5 +105,5 @@ def _as_told(own_classes: int, group: "ProcessGroup", shard_sizes: Sequence[int]
             f"{group.size()} ranks, and {own_classes} for this one, rank {group.rank()}"
         )
     if len(sizes) == 1:
-        return _WHOLE
+        return WHOLE
     return group.group_name, sum(sizes[: group.rank()]), sum(sizes)

@@ -29,7 +29,7 @@ enum Side : uint8_t { kStudent, kTeacher };
 // Some rows and a run of their classes. What is kept for each row is indexed by `row`, which counts
 // from the first tile's first one.
 struct RowTile {
-  RowsView<const void> student, teacher;
+  RowsView<const void> student = {}, teacher = {};
   Levels student_levels, teacher_levels;
   Labels labels;
   const int64_t* tokens = nullptr;  // of each row, unless the rows are all the tokens in order

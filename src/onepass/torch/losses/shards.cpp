@@ -23,6 +23,13 @@ losses::Fingerprint fingerprint_of(Call& call, const losses::Labels& labels,
   return *static_cast<const losses::Fingerprint*>(found.tensor().cpu().const_data_ptr());
 }
 
+Result make_layout(const Call& call, bool is_lacking) {
+  TORCH_CHECK_VALUE(!is_lacking || (call.has_data() && !call.is_capturing()),
+                    "onepass.losses: shard_sizes is None, expected each rank's number of classes: "
+                    "they cannot be found out while the loss is being traced");
+  return is_lacking ? Call(at::kCPU).result({2}, at::kLong) : call.result({0}, at::kLong);
+}
+
 ShardExchange::ShardExchange(const Call& call, LossSettings& settings, c10::SymInt own_classes,
                              const Result& summaries)
     : settings_(settings),
@@ -31,12 +38,7 @@ ShardExchange::ShardExchange(const Call& call, LossSettings& settings, c10::SymI
       message_(settings.is_sharded()
                    ? call.result({summaries.tensor().sym_size(0) + 1, kNoteWords}, at::kLong)
                    : summaries),
-      layout_(settings.lacks_layout() ? Call(at::kCPU).result({2}, at::kLong)
-                                      : call.result({0}, at::kLong)) {
-  TORCH_CHECK_VALUE(!settings.lacks_layout() || (call.has_data() && !call.is_capturing()),
-                    "onepass.losses: shard_sizes is None, expected each rank's number of classes: "
-                    "they cannot be found out while the loss is being traced");
-}
+      layout_(make_layout(call, settings.lacks_layout())) {}
 
 void ShardExchange::compare(Call& call, const LossArguments& args, losses::Labels& labels,
                             const HeadFacts& head) const {

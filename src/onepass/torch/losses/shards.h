@@ -15,6 +15,9 @@ namespace onepass::ops {
 // It waits for the device. There are `class_weights` of those.
 losses::Fingerprint fingerprint_of(Call& call, const losses::Labels& labels, int64_t class_weights);
 
+// Room for this rank's first class and the number of all classes. It is empty if they are known.
+Result make_layout(const Call& call, bool is_lacking);
+
 // What decides a linear loss's collectives. A loss of logits leaves it at 0.
 struct HeadFacts {
   int64_t hidden = 0, rows = 0;
