@@ -62,8 +62,8 @@ def record_calls(row, args):
 def test_every_registered_operator_has_a_row():
     names = torch._C._dispatch_get_all_op_names()
     registered = {name.removeprefix("onepass::") for name in names if name.startswith("onepass::")}
-    # It only calls the operators that its rows list.
-    composite = {"linear_cross_entropy"}
+    # They only call the operators that their rows list.
+    composite = {"linear_cross_entropy", "linear_divergence", "linear_picks", "linear_topk"}
     assert registered == composite | {operator for row in ROWS for operator in row.operators}
 
 

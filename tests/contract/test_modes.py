@@ -110,7 +110,7 @@ def test_a_mode_may_watch_only_the_recomputation(row, device):
 @every_row
 def test_a_traced_graph_keeps_nothing_of_the_values_it_saw(row, device):
     seen, args = ([arg.detach() for arg in row.make(5, device, F32)] for _ in range(2))
-    if row.is_linear:
+    if "count_rows" in row.operators:
         next(arg for arg in seen if not arg.is_floating_point())[1:] = -100
     graph = make_fx(lambda *tensors: row.call(*tensors))(*seen)
     torch.testing.assert_close(graph(*args), row.call(*args))

@@ -65,9 +65,9 @@ def bad_head(args):
         (replaced(args, 1, None), TypeError, "linear_weight is None, expected a tensor"),
         (replaced(args, 1, head.T), ValueError, r"linear_weight .*, expected \[classes, 24\]"),
         (
-            replaced(args, 1, head.half()),
+            replaced(args, 0, hidden.half()),
             TypeError,
-            "float16, expected that of input, or else auto",
+            "float32, expected that of the hidden states, or else auto",
         ),
         (replaced(args, 1, head.to("meta")), ValueError, "linear_weight is on meta, expected"),
         (replaced(args, 2, bias[:7]), ValueError, r"linear_bias has shape \[7\], expected \["),

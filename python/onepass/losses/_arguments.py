@@ -84,7 +84,7 @@ class Arguments:
         return value
 
     def normalizer(self, value: Any, input: Tensor) -> Tensor | None:
-        if isinstance(value, Tensor) and value.is_cpu and input.is_cuda:
+        if isinstance(value, Tensor) and value.is_cpu and input.is_cuda and not value.requires_grad:
             return value.to(input.device, non_blocking=True)
         if value is None or isinstance(value, Tensor):
             return value

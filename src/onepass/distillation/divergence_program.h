@@ -70,7 +70,7 @@ struct DivergenceProgram {
   [[nodiscard]] ONEPASS_TEAM_CODE First find_first(const Share& share) const {
     using V = Share::V;
     First found{find_softmax(share, kStudent, tile.student_levels.rate()),
-                find_softmax(share, kTeacher, tile.teacher_levels.rate())};
+                find_softmax(share, kTeacher, tile.teacher_levels.rate()), 0, 0, {}};
     if (options.on_cross_entropy != 0) {
       const int target = locate_target(share.segment);
       const float rate = tile.student_levels.untempered_rate();
@@ -90,9 +90,9 @@ struct DivergenceProgram {
 
   [[nodiscard]] ONEPASS_INLINE First merged(const First& a, const First& b) const {
     First both{merge(a.student, b.student, tile.student_levels.rate()),
-               merge(a.teacher, b.teacher, tile.teacher_levels.rate())};
+               merge(a.teacher, b.teacher, tile.teacher_levels.rate()), 0, 0, {}};
     if (options.on_cross_entropy != 0) {
-      both.others_sum = merge({a.student.max, a.others_sum}, {b.student.max, b.others_sum},
+      both.others_sum = merge(SoftmaxSums{a.student.max, a.others_sum}, {b.student.max, b.others_sum},
                               tile.student_levels.untempered_rate())
                             .sum;
       both.target_level = a.target_level + b.target_level;
@@ -156,12 +156,12 @@ struct DivergenceProgram {
       }
     });
     return {share.total(sums.excess), share.total(sums.loss), share.total(sums.pull),
-            share.total(pull_size), share.total(mean_power)};
+            share.total(pull_size), share.total(mean_power), {}};
   }
 
   [[nodiscard]] ONEPASS_INLINE static Second merged(const Second& a, const Second& b) {
     return {a.excess + b.excess, a.loss + b.loss, a.pull + b.pull, a.pull_size + b.pull_size,
-            a.mean_power + b.mean_power};
+            a.mean_power + b.mean_power, {}};
   }
 
   template <typename Share>

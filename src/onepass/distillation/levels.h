@@ -14,11 +14,11 @@ class Levels {
   Levels() = default;
   // `softcap` is 0 for none.
   Levels(float softcap, float logit_scale, float temperature)
-      : capped_({.softcap = softcap > 0 ? softcap : 1, .logit_scale = logit_scale}),
+      : capped_({0, 0, softcap > 0 ? softcap : 1, logit_scale}),
         inverse_cap_(softcap > 0 ? 1 / softcap : 0),
         sign_(sign_of(logit_scale)),
-        untempered_rate_(rate_of({.softcap = softcap, .logit_scale = logit_scale})),
-        gain_(at_most(gain_of({.softcap = softcap, .logit_scale = logit_scale}) / temperature,
+        untempered_rate_(rate_of({0, 0, softcap, logit_scale})),
+        gain_(at_most(gain_of({0, 0, softcap, logit_scale}) / temperature,
                       kLargestFinite / 2)),
         factor_(logit_scale / temperature) {}
 
@@ -49,7 +49,7 @@ class Levels {
  private:
   static constexpr float kAbsent = -0x1.fffff6p127F;
 
-  LogitTransform<true> capped_{{.softcap = 1}};
+  LogitTransform<true> capped_{{0, 0, 1, 1}};
   float inverse_cap_ = 0, sign_ = 1, untempered_rate_ = kLog2E, gain_ = 1, factor_ = 1;
 };
 

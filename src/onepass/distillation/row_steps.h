@@ -75,7 +75,7 @@ struct FinishDivergence : ForAllRows {
         entropies[token] = DivergenceProgram::entropy(program.first[row], program.second[row]);
       }
       const float weight = labels.token_weight(token);
-      return LossTotals{.cross_entropy = value, .denominators = {weight, weight, 1}};
+      return LossTotals{value, 0, 0, {weight, weight, 1}, 0};
     });
     team.for_each(1, [&](int64_t) {
       const double factor = ReductionFactors(labels, totals.denominators).on_cross_entropy;

@@ -23,11 +23,11 @@ struct SoftmaxProgram {
 
   template <typename Share>
   [[nodiscard]] ONEPASS_TEAM_CODE First find_first(const Share& share) const {
-    return {find_softmax(share, kStudent, tile.student_levels.rate())};
+    return {find_softmax(share, kStudent, tile.student_levels.rate()), {}};
   }
 
   [[nodiscard]] ONEPASS_INLINE First merged(const First& a, const First& b) const {
-    return {merge(a, b, tile.student_levels.rate())};
+    return {merge(a, b, tile.student_levels.rate()), {}};
   }
 
   template <typename Share>
@@ -88,14 +88,14 @@ struct StatisticsProgram {
             {max, share.total(sum)},
             share.total(moment),
             share.total(squares),
-            share.total(levels)};
+            share.total(levels), 0};
   }
 
   [[nodiscard]] ONEPASS_INLINE First merged(const First& a, const First& b) const {
     const float rate = tile.student_levels.rate();
     const bool leads = a.softmax.max > b.softmax.max ||
                        (a.softmax.max == b.softmax.max && a.likeliest < b.likeliest);
-    First both{leads ? a.likeliest : b.likeliest, merge(a.softmax, b.softmax, rate)};
+    First both{leads ? a.likeliest : b.likeliest, merge(a.softmax, b.softmax, rate), 0, 0, 0, 0};
     const auto add = [&](const First& part) {
       const float power = (part.softmax.max - both.softmax.max) * rate;
       const float fading = fast_exp2(power);

@@ -1,6 +1,8 @@
 // losses.linear_topk: checks and dispatch.
 //
 // The public operator is made of others, so that torch.compile records its choices as arguments.
+#include <ATen/TensorOperators.h>
+
 #include <optional>
 
 #include "onepass/distillation/top_classes.h"

@@ -1,4 +1,5 @@
 // Completes a stored teacher's top classes to a distribution, for losses.linear_topk_divergence.
+#include <ATen/TensorOperators.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/where.h>
 
