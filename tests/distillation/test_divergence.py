@@ -65,22 +65,36 @@ ROWS = [
 ]
 
 
-def both_steps(student, teacher, **options):
+def assert_matches(student, teacher, **options):
     options = {"reduction": "none", "upstream": 37.0} | options
     exact = {name: widened(value) for name, value in options.items()}
-    return (
-        step(divergence, student.requires_grad_(), teacher, **options),
-        step(reference.divergence, widened(student), widened(teacher), **exact),
-    )
+    actual = step(divergence, student.requires_grad_(), teacher, **options)
+    expected = step(reference.divergence, widened(student), widened(teacher), **exact)
+    for result, wanted in zip(actual, expected, strict=True):
+        assert_near(result, wanted)
 
 
-def assert_matches(student, teacher, **options):
-    for actual, expected in zip(*both_steps(student, teacher, **options), strict=True):
-        assert_near(actual, expected)
+def without_cancellation(student, teacher, beta, reduction):
+    """The usual formula's rounding, even in float64, is larger than the smallest losses here."""
+
+    def kl(base, log_ratio):
+        return (base * (log_ratio * log_ratio.exp() - log_ratio.expm1())).sum(-1)
+
+    gap = teacher.detach() - student
+    gap = gap - gap.detach().gather(-1, student.argmax(-1, keepdim=True))
+    s = student.softmax(-1)
+    log_ratio = gap - (s * gap.expm1()).sum(-1, keepdim=True).log1p()
+    if beta in (0, 1):
+        return kl(s * log_ratio.exp(), -log_ratio) if beta else kl(s, log_ratio)
+    of_mixture = (beta * log_ratio.expm1()).log1p()
+    mixture = s * of_mixture.exp()
+    return beta * kl(mixture, log_ratio - of_mixture) + (1 - beta) * kl(mixture, -of_mixture)
 
 
-def assert_each_token_matches(student, teacher, tolerance, **options):
-    (loss, gradient), (wanted, of_wanted) = both_steps(student, teacher, **options)
+def assert_each_token_matches(student, teacher, tolerance, beta):
+    options = {"beta": beta, "reduction": "none"}
+    loss, gradient = step(divergence, student.requires_grad_(), teacher, **options)
+    wanted, of_wanted = step(without_cancellation, widened(student), widened(teacher), **options)
     assert (loss.cpu() / wanted - 1).abs().max() < tolerance
     assert ((gradient.cpu() - of_wanted).norm(dim=-1) / of_wanted.norm(dim=-1)).max() < tolerance
 
@@ -132,9 +146,7 @@ def test_a_near_student_keeps_its_relative_accuracy(beta, distance, device):
     teacher = 3 * torch.randn(6, 20_000)
     teacher[3:, 17] = torch.tensor([20.0, 24.0, 28.0])  # the last leaves the others a millionth
     student = teacher + distance * torch.randn_like(teacher)
-    # The reference's own rounding, 1e-16, would show in the loss of the surest.
-    rows = slice(None) if distance >= 0.1 else slice(0, 3 if beta in (0.001, 0.999) else 4)
-    assert_each_token_matches(student[rows].to(device), teacher[rows].to(device), 1e-3, beta=beta)
+    assert_each_token_matches(student.to(device), teacher.to(device), 1e-3, beta)
 
 
 @pytest.mark.parametrize("beta", [0.0, 0.5, 1.0])

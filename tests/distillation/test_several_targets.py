@@ -78,7 +78,7 @@ def test_upstream_gradients_that_cancel_leave_only_the_targets(device, dtype):
     logprobs = linear_token_logprobs(hidden, head, target)
     (of_head,) = torch.autograd.grad((logprobs[:, 0] - logprobs[:, 1]).sum(), head)
     assert_near(of_head[:12], torch.stack([hidden, -hidden], 1).flatten(0, 1))
-    assert of_head[12:].abs().max() < 1e-9
+    assert of_head[12:].float().abs().max() < 1e-9
 
 
 def test_confident_tokens_keep_their_relative_accuracy(device):

@@ -17,15 +17,23 @@ struct ClassTerms {
   V pull;
 };
 
-// ln(1 + x) - x. `whole` is 1 + x, found without that addition.
+// Either model's probability p of a class, beside the mixture's, m.
 template <typename V>
-ONEPASS_INLINE V log_less_linear(V x, V whole) {
-  const V square = x * x;
-  const V high_terms = -1.0F / 4 + x * (1.0F / 5 + x * (-1.0F / 6 + x * (1.0F / 7)));
-  const V series = square * (-0.5F + x * (1.0F / 3 + x * high_terms));
-  return select(square < 1.0F / 64, series,
-                fast_log2(at_least(whole, kSmallestNormal)) * kLn2 - x);
-}
+struct BesideMixture {
+  V log_ratio;  // ln(p / m)
+  V term;       // p ln(p / m) - (p - m)
+
+  ONEPASS_INLINE BesideMixture(V p, V p_less_m, V inverse_m) {
+    const V x = p_less_m * inverse_m;
+    const V square = x * x;
+    const auto is_near = square < 1.0F / 64;
+    const V high_terms = -1.0F / 4 + x * (1.0F / 5 + x * (-1.0F / 6 + x * (1.0F / 7)));
+    const V bend = square * (-0.5F + x * (1.0F / 3 + x * high_terms));  // ln(1 + x) - x
+    log_ratio =
+        select(is_near, x + bend, fast_log2(at_least(p * inverse_m, kSmallestNormal)) * kLn2);
+    term = select(is_near, p * bend + p_less_m * x, p * log_ratio - p_less_m);
+  }
+};
 
 // The two weights of the mixture. Each is rounded by itself, since beta may be very near 1.
 struct Mixture {
@@ -55,16 +63,11 @@ struct Mixture {
       const V pull = select(s == 0.0F, 0.0F, -s * r);
       return {excess, select(is_near, bend, excess + pull), pull};
     }
-    const V inverse_mixture =
-        fast_reciprocal(at_least(t * of_teacher + s * of_student, kSmallestNormal));
-    const V relative = excess * inverse_mixture;
-    const V above = relative * of_student;   // t / m - 1
-    const V below = relative * -of_teacher;  // s / m - 1
-    const V of_t = log_less_linear(above, t * inverse_mixture);
-    const V of_s = log_less_linear(below, s * inverse_mixture);
-    const V weighted_s = s * of_student;
-    const V weighted_t_part = (t * of_t + above * excess) * of_teacher;
-    return {excess, weighted_t_part + weighted_s * of_s, weighted_s * (of_s + below)};
+    const V inverse_m = fast_reciprocal(at_least(t * of_teacher + s * of_student, kSmallestNormal));
+    const BesideMixture<V> teacher(t, excess * of_student, inverse_m);
+    const BesideMixture<V> student(s, excess * -of_teacher, inverse_m);
+    return {excess, teacher.term * of_teacher + student.term * of_student,
+            s * student.log_ratio * of_student};
   }
 };
 
