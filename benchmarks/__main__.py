@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from tqdm import tqdm
 
-from benchmarks import host_time, linear_loss, training_step
+from benchmarks import distillation, host_time, linear_loss, training_step
 from benchmarks.cases import all_cases
 from benchmarks.harness import OURS, as_table, copy_bandwidth, measure
 from onepass._native import _C
@@ -41,18 +41,20 @@ def main() -> None:
         if device.type == "cuda" and args.work.search(linear_loss.name_of(shape))
     ]
     is_compared = device.type == "cuda" and args.work.search(linear_loss.ACCURACY)
+    distils = device.type == "cuda" and args.work.search(distillation.NAME)
     trains = (
         device.type == "cuda"
         and training_step.IS_AVAILABLE
         and args.work.search(training_step.NAME)
     )
-    if not (runs or host_work or shapes or is_compared or trains):
+    if not (runs or host_work or shapes or is_compared or distils or trains):
         parser.error(f"no work matches '{args.work.pattern}'")
     args.output.mkdir(parents=True, exist_ok=True)
 
     # Before the profiler has run, which slows every later launch.
     host_timings = [timing for name in host_work for timing in host_time.WORK[name](device)]
     heads = [row for shape in shapes for row in linear_loss.measure(shape, device, args.peers)]
+    heads += distillation.measure(device, args.peers) if distils else []
     accuracy = list(linear_loss.measure_accuracy(device, args.peers)) if is_compared else []
     steps = training_step.measure(device, args.peers) if trains else []
     bandwidth = copy_bandwidth(device)

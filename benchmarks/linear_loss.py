@@ -7,7 +7,7 @@ take turns, and ratios are taken within a round.
 import math
 import re
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -175,7 +175,7 @@ def _in_float32(contender: Contender, inputs: Sequence[Tensor]) -> Sequence[Tens
     return step_of(reference, [widened(tensor) for tensor in inputs])()
 
 
-def _error(gradients: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
+def largest_error(gradients: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
     pairs = zip(gradients, expected, strict=False)  # a frozen head has no gradient
     return max(float((actual - wanted).norm() / wanted.norm()) for actual, wanted in pairs)
 
@@ -186,8 +186,24 @@ def _tenfold(
     """The seconds, peak and error of one step on ten copies of the tokens."""
     hidden, head, target = inputs
     step = step_of(contender, [hidden.repeat(10, 1), head, target.repeat(10)])
-    error = _error(step(), [expected[0].repeat(10, 1) / 10, expected[1]])
+    error = largest_error(step(), [expected[0].repeat(10, 1) / 10, expected[1]])
     return wall_seconds(step, 1, hidden.device), peak_bytes(step), error
+
+
+def take_turns(
+    steps: Mapping[str, Callable[[], object]], device: torch.device
+) -> list[dict[str, float]]:
+    """Each step's seconds, in each round."""
+    calls = {
+        name: math.ceil(_TURN_SECONDS / min(wall_seconds(step, 1, device) for _ in range(2)))
+        for name, step in steps.items()
+    }
+    table, names = [], list(steps)
+    for _ in range(_ROUNDS):
+        # In a new order each time: a turn inherits the clock that the last one left.
+        order = [names[index] for index in torch.randperm(len(names))]
+        table.append({name: wall_seconds(steps[name], calls[name], device) for name in order})
+    return table
 
 
 def name_of(shape: Sequence[int]) -> str:
@@ -206,7 +222,7 @@ def measure(
     }
     plain = _in_float32(chosen[OURS], inputs)
     errors = {
-        name: _error(
+        name: largest_error(
             step_of(each, inputs)(),
             _in_float32(each, inputs)
             if each.options or each.ignores_half or each.is_forward
@@ -215,15 +231,7 @@ def measure(
         for name, each in chosen.items()
     }
     steps = _floors(inputs) | {name: step_of(each, inputs) for name, each in chosen.items()}
-    calls = {
-        name: math.ceil(_TURN_SECONDS / min(wall_seconds(step, 1, device) for _ in range(2)))
-        for name, step in steps.items()
-    }
-    table, names = [], list(steps)
-    for _ in range(_ROUNDS):
-        # In a new order each time: a turn inherits the clock that the last one left.
-        order = [names[index] for index in torch.randperm(len(names))]
-        table.append({name: wall_seconds(steps[name], calls[name], device) for name in order})
+    table = take_turns(steps, device)
     for name, step in steps.items():
         floor = FLOOR + FORWARD if name.endswith(FORWARD) else FLOOR
         yield HeadMeasurement(
@@ -272,7 +280,7 @@ def measure_accuracy(device: torch.device, wanted_peers: re.Pattern[str]) -> Ite
         for name, each in every.items():
             if name in logprobs or (name == "quack, chunks of 4096" and wanted_peers.search(name)):
                 yield Accuracy(
-                    name, shared, errors.get(name), _error(step_of(each, inputs)(), gradients)
+                    name, shared, errors.get(name), largest_error(step_of(each, inputs)(), gradients)
                 )
 
 

@@ -90,6 +90,16 @@ def _trl(hidden: Tensor, head: Tensor, target: Tensor) -> object:
     return function.apply(hidden, head, None, target, 1.0, 32_768, None, 1.0, (), None, None)[0]
 
 
+def _trl_divergence(*tensors: Tensor, beta: float) -> object:
+    function = import_module("trl.kernels.chunked_divergence").ChunkedDivergenceFunction
+    return function.apply(*tensors[:2], None, *tensors[2:], None, beta)[0].mean()
+
+
+def _liger_divergence(*tensors: Tensor, beta: float) -> object:
+    loss = import_module("liger_kernel.transformers.fused_linear_jsd").LigerFusedLinearJSD
+    return loss(beta)(*tensors, None)
+
+
 def _apex_flag(tensors: Sequence[Tensor]) -> Tensor:
     return torch.zeros(1, dtype=torch.int32, device=tensors[0].device)
 
@@ -117,5 +127,8 @@ LINEAR_LOSS = (
     | _installed("cut_cross_entropy", "Cut Cross-Entropy", _cut_cross_entropy)
 )
 LINEAR_LOGPROBS = _installed("trl", "TRL", _trl)
+LINEAR_DIVERGENCE = _installed("trl", "TRL", _trl_divergence) | _installed(
+    "liger_kernel", "Liger", _liger_divergence
+)
 NORM = _installed("amp_C", "apex", _apex_norm)
 SCALE = _installed("amp_C", "apex", _apex_scale)

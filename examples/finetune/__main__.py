@@ -21,6 +21,7 @@ def _parser() -> argparse.ArgumentParser:
     add("data", type=Path, nargs="?", help="a .txt or .jsonl file (default: Python's reference)")
     add("--format", choices=["text", "records"], help="of the data (default: by its ending)")
     add("--model", default=Settings.model, help="a name or a folder (default: %(default)s)")
+    add("--teacher", help="a model with the same tokenizer, to imitate in place of the data")
     add("--output", type=Path, default=Path("output/finetune"), help="default: %(default)s")
     add("--steps", type=int, default=Settings.steps, help="default: %(default)s")
     add("--batch", type=int, default=Settings.batch, help="examples in a forward, on each rank")
@@ -58,8 +59,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     no_gpu = _build_info.CPU_ONLY_REASON if torch.cuda.is_available() else "torch finds none"
     if args.device == "cuda" and no_gpu:
         parser.error(f"--device cuda cannot use a GPU, because {no_gpu}")
-    if (folder := Path(args.model).expanduser()).exists():
-        args.model = str(folder.resolve())
+    for option in "model", "teacher":
+        if (name := getattr(args, option)) and (folder := Path(name).expanduser()).exists():
+            setattr(args, option, str(folder.resolve()))
 
     try:
         from examples.finetune.run import Run

@@ -20,27 +20,27 @@ from examples.finetune.settings import InputError, Settings
 
 
 @contextmanager
-def _loading(name: str) -> Iterator[None]:
+def loading(option: str, name: str) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError) as error:
         cause = str(error).partition("\n")[0]
-        raise InputError(f"--model {name} does not load as a causal LM: {cause}") from error
+        raise InputError(f"{option} {name} does not load as a causal LM: {cause}") from error
 
 
-def load_tokenizer(settings: Settings) -> Any:
-    with _loading(settings.model):
-        config = transformers.AutoConfig.from_pretrained(settings.model).get_text_config()
-        tokenizer = transformers.AutoTokenizer.from_pretrained(settings.model)
+def load_tokenizer(option: str, name: str, length: int) -> Any:
+    with loading(option, name):
+        config = transformers.AutoConfig.from_pretrained(name).get_text_config()
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     longest = getattr(config, "max_position_embeddings", None)
-    if longest is not None and settings.length > longest:
-        raise InputError(f"--length is {settings.length}, but this model takes {longest} tokens.")
+    if longest is not None and length > longest:
+        raise InputError(f"--length is {length}, but {option} takes {longest} tokens.")
     return tokenizer
 
 
 def load_model(settings: Settings, ranks: Ranks, checkpoints_gradients: bool) -> Any:
     torch.manual_seed(settings.seed)
-    with _loading(settings.model):
+    with loading("--model", settings.model):
         model = transformers.AutoModelForCausalLM.from_pretrained(
             settings.model, dtype=settings.weights
         )

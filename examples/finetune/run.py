@@ -17,6 +17,7 @@ from examples.finetune.model import load_model, load_tokenizer, save_model
 from examples.finetune.ranks import joined
 from examples.finetune.results import Result, peak_bytes, reset_peak, write_results
 from examples.finetune.settings import InputError, Settings
+from examples.finetune.teacher import Teacher
 from examples.finetune.trainer import Trainer
 from examples.outputs import Outputs
 
@@ -33,14 +34,16 @@ class Run:
         self, data: Path | None, format: str | None, device_type: str, compares: bool
     ) -> None:
         folders = {"onepass": self.output} | ({"stock": self.output / "stock"} if compares else {})
-        base, models = Path(self.settings.model), [own / "model" for own in folders.values()]
-        if base.exists() and any(own.exists() and own.samefile(base) for own in models):
-            raise InputError("The result would overwrite --model. Choose another --output.")
+        models = [own / "model" for own in folders.values() if (own / "model").exists()]
+        for option, base in ("--model", self.settings.model), ("--teacher", self.settings.teacher):
+            if base and Path(base).exists() and any(own.samefile(base) for own in models):
+                raise InputError(f"The result would overwrite {option}. Choose another --output.")
         outputs = {name: outputs_in(folder, self.settings) for name, folder in folders.items()}
         with joined(device_type) as ranks, ExitStack() as claims:
-            tokenizer = load_tokenizer(self.settings)
+            tokenizer = load_tokenizer("--model", self.settings.model, self.settings.length)
             examples = read_examples(data, tokenizer, self.settings.length, format)
             ranks.say(examples.summary())
+            teacher = Teacher(self.settings, tokenizer, ranks) if self.settings.teacher else None
             for own in outputs.values():
                 ranks.on_first(
                     partial(checkpoint.check_names, own.folder, self._is_due, self.restarts)
@@ -49,7 +52,7 @@ class Run:
             results = {}
             for name, own in outputs.items():
                 model = load_model(self.settings, ranks, self.checkpoints_gradients)
-                trainer = Trainer(model, examples, self.settings, ranks, name == "stock")
+                trainer = Trainer(model, examples, self.settings, ranks, name == "stock", teacher)
                 results[name] = self._train(trainer, name, own)
                 save_model(model, tokenizer, own.draft / "model", ranks)
                 if ranks.is_first and name == "onepass":

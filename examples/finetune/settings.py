@@ -22,3 +22,4 @@ class Settings:
     seed: int = 0
     state_bits: int | None = None
     weight_bits: int | None = None
+    teacher: str | None = None

@@ -2,8 +2,8 @@
 
 import math
 import random
-from collections.abc import Iterator
-from functools import lru_cache
+from collections.abc import Callable, Iterator
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ import onepass
 from examples.finetune.data import IGNORED, Examples
 from examples.finetune.ranks import Ranks
 from examples.finetune.settings import InputError, Settings
+from examples.finetune.teacher import Teacher
 
 _MAX_GRAD_NORM = 1.0
 
@@ -28,6 +29,7 @@ class Trainer:
         settings: Settings,
         ranks: Ranks,
         is_stock: bool,
+        teacher: Teacher | None = None,
     ) -> None:
         self.model, self.examples, self.settings, self.ranks = model, examples, settings, ranks
         self.losses: list[float] = []
@@ -36,6 +38,9 @@ class Trainer:
             including_emulation=False
         )
         self._weights = [weight for weight in model.parameters() if weight.requires_grad]
+        self._mean_loss: Callable[..., Tensor] = lambda **batch: model(**batch, use_cache=False).loss
+        if teacher is not None:
+            self._mean_loss = partial(teacher.stock_loss if is_stock else teacher.loss, model)
         self.optimizer: torch.optim.Optimizer
         if is_stock:
             is_on_gpu = ranks.device.type == "cuda"
@@ -60,7 +65,7 @@ class Trainer:
         for start in range(0, len(own), settings.batch):
             indices = own[start : start + settings.batch]
             with torch.autocast("cuda", torch.bfloat16, enabled=self._autocasts):
-                mean = self.model(**self._batch(indices), use_cache=False).loss
+                mean = self._mean_loss(**self._batch(indices))
             share = mean * (self._targets(indices) / total)
             (share * ranks.count).backward()  # FSDP takes the mean over the ranks
             loss += share.detach()

@@ -45,7 +45,7 @@ struct Arguments {
                          .teacher = call.read_rows(teacher_input),
                          .student_levels = levels,
                          .teacher_levels = levels,
-                         .labels = kept().read(call, tokens, shard.classes(input.size(-1))),
+                         .labels = kept().read(call, tokens, input.size(-1)),
                          .may_drop_rows = mask.has_value()};
     settings.complete(call, tile.labels);
     return tile;
