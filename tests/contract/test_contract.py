@@ -185,7 +185,7 @@ def test_7_graphs_in_one_pool_cost_what_the_largest_does(row):
 
 def test_8_passes_opcheck(row, device):
     for name, (operator, args, kwargs) in record_calls(row, row.make(5, device, F32)).items():
-        if name == row.operators[0] and not name.endswith("_"):
+        if name == row.operators[0] and row.differentiable and not name.endswith("_"):
             # The first list, or else the first tensor, is what every operator differentiates by.
             for tensor in next((arg for arg in args if is_tensor_list(arg)), args[:1]):
                 tensor.requires_grad_()

@@ -179,7 +179,7 @@ def test_only_the_same_run_resumes(tmp_path):
 def test_bad_arguments(tmp_path, capsys):
     command = Command(tmp_path)
     for flags, pattern in [
-        ("--length 65", "this model takes 64 tokens"),
+        ("--length 65", "but --model takes 64 tokens"),
         (f"--model {tmp_path}", "does not load as a causal LM"),
         ("--lr 1e30", "Try a lower --lr"),
     ]:
