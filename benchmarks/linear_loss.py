@@ -280,7 +280,10 @@ def measure_accuracy(device: torch.device, wanted_peers: re.Pattern[str]) -> Ite
         for name, each in every.items():
             if name in logprobs or (name == "quack, chunks of 4096" and wanted_peers.search(name)):
                 yield Accuracy(
-                    name, shared, errors.get(name), largest_error(step_of(each, inputs)(), gradients)
+                    name,
+                    shared,
+                    errors.get(name),
+                    largest_error(step_of(each, inputs)(), gradients),
                 )
 
 

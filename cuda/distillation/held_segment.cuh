@@ -15,8 +15,8 @@
 
 namespace onepass::losses {
 
-// The share of rows.h is a warp's part of it. A thread always visits the same values, so passes need
-// no barrier between them.
+// The share of rows.h is a warp's part of it. A thread always visits the same values, so passes
+// need no barrier between them.
 template <int kSides, int kThreads>
 class HeldSegment {
  public:

@@ -18,7 +18,8 @@ constexpr int kClusterThreads = 256;
 constexpr int64_t kHeldBytes = 64 << 10;
 constexpr int64_t kMaxHeldBytes = 200 << 10;
 constexpr int kMaxClusterBlocks = 16;
-constexpr int64_t kGranule = 64;  // logits, so that segments start on a cache line if their row does
+constexpr int64_t kGranule =
+    64;  // logits, so that segments start on a cache line if their row does
 
 constexpr int kPassThreads = 128;
 constexpr int kPassBytes = 16 << 10;

@@ -101,7 +101,8 @@ __device__ float stream_row(const Row& row, SoftmaxSums* sums) {
   return largest;
 }
 
-__global__ void __launch_bounds__(kThreads, kBlocksTogether) choose_classes(const __grid_constant__ TopClasses top) {
+__global__ void __launch_bounds__(kThreads, kBlocksTogether)
+    choose_classes(const __grid_constant__ TopClasses top) {
   __shared__ std::array<ClassKey, size_t{2} * kThreads> keys;
   __shared__ std::array<int, kThreads> leaders;
   __shared__ int key_count;

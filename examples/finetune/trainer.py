@@ -38,7 +38,9 @@ class Trainer:
             including_emulation=False
         )
         self._weights = [weight for weight in model.parameters() if weight.requires_grad]
-        self._mean_loss: Callable[..., Tensor] = lambda **batch: model(**batch, use_cache=False).loss
+        self._mean_loss: Callable[..., Tensor] = lambda **batch: (
+            model(**batch, use_cache=False).loss
+        )
         if teacher is not None:
             self._mean_loss = partial(teacher.stock_loss if is_stock else teacher.loss, model)
         self.optimizer: torch.optim.Optimizer

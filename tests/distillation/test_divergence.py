@@ -121,7 +121,9 @@ def test_masks_and_reductions(mask_dtype, normalizer, reduction, device):
     options = {"mask": mask, "reduction": reduction, "normalizer": normalizer}
     assert_matches(student, teacher, **options)
     clean = step(divergence, student, teacher, **options)
-    spoilt = (each.detach().masked_fill(mask[..., None] == 0, math.nan) for each in (student, teacher))
+    spoilt = (
+        each.detach().masked_fill(mask[..., None] == 0, math.nan) for each in (student, teacher)
+    )
     actual = step(divergence, next(spoilt).requires_grad_(), next(spoilt), **options)
     torch.testing.assert_close(actual, clean, rtol=0, atol=0)
 
@@ -129,14 +131,18 @@ def test_masks_and_reductions(mask_dtype, normalizer, reduction, device):
 def test_a_mean_over_no_tokens_is_zero(device):
     student, teacher = torch.randn(2, 4, 33).to(device)
     mask = torch.zeros(4, device=device)
-    assert not any(each.any() for each in step(divergence, student.requires_grad_(), teacher, mask=mask))
+    assert not any(
+        each.any() for each in step(divergence, student.requires_grad_(), teacher, mask=mask)
+    )
 
 
 @pytest.mark.parametrize("beta", BETAS)
 def test_an_equal_student_has_no_loss_and_no_gradient(beta, device, dtype):
     teacher = (5 * torch.randn(4, 70_001)).to(device, dtype)
     teacher[0, ::3] = -math.inf
-    results = step(divergence, teacher.clone().requires_grad_(), teacher, beta=beta, temperature=0.7)
+    results = step(
+        divergence, teacher.clone().requires_grad_(), teacher, beta=beta, temperature=0.7
+    )
     assert not any(each.any() for each in results)
 
 
@@ -153,7 +159,9 @@ def test_a_near_student_keeps_its_relative_accuracy(beta, distance, device):
 def test_offsets_that_a_row_shares_do_not_matter(beta, device):
     teacher = 3 * torch.randn(4, 5000)
     student = teacher + 0.05 * torch.randn_like(teacher)
-    assert_each_token_matches((student + 3000).to(device), (teacher + 2990).to(device), 1e-4, beta=beta)
+    assert_each_token_matches(
+        (student + 3000).to(device), (teacher + 2990).to(device), 1e-4, beta=beta
+    )
 
 
 @pytest.mark.parametrize("masked_as", [-math.inf, torch.finfo(torch.float32).min])
@@ -172,10 +180,14 @@ def test_an_infinite_divergence_is_infinite_and_spoils_no_gradient(device):
     possible = torch.randn(2, 50, device=device)
     impossible = possible.roll(1, 1).index_fill(1, torch.tensor([7], device=device), -math.inf)
     impossible[1] = 0
-    loss, gradient = step(divergence, impossible.clone().requires_grad_(), possible, reduction="sum")
+    loss, gradient = step(
+        divergence, impossible.clone().requires_grad_(), possible, reduction="sum"
+    )
     assert loss == math.inf
     assert_near(gradient, impossible.softmax(-1) - possible.softmax(-1))
-    loss, gradient = step(divergence, possible.requires_grad_(), impossible, beta=1, reduction="none")
+    loss, gradient = step(
+        divergence, possible.requires_grad_(), impossible, beta=1, reduction="none"
+    )
     assert loss.isinf().tolist() == [True, False]
     assert (gradient == 0).all(1).tolist() == [True, False]
 
@@ -185,7 +197,9 @@ def test_an_infinite_divergence_is_infinite_and_spoils_no_gradient(device):
 def test_a_nan_stays_in_its_token(side, beta, device):
     logits = torch.randn(2, 3, 9000, device=device)
     logits[side, 1, 8888] = math.nan
-    loss, gradient = step(divergence, logits[0].requires_grad_(), logits[1], beta=beta, reduction="none")
+    loss, gradient = step(
+        divergence, logits[0].requires_grad_(), logits[1], beta=beta, reduction="none"
+    )
     assert loss.isnan().tolist() == gradient.isnan().any(1).tolist() == [False, True, False]
 
 

@@ -74,7 +74,9 @@ def huge_row(elements, device):
     places = torch.linspace(0, tokens - 1, 9, device=device).long()
     hidden = few.new_empty(tokens, 4104).index_copy_(0, places, few).requires_grad_()
     mask = torch.zeros(tokens, device=device).index_fill_(0, places, 1)
-    loss, of_hidden = step(linear_divergence, hidden, head, hidden.detach(), teacher_head, mask=mask)
+    loss, of_hidden = step(
+        linear_divergence, hidden, head, hidden.detach(), teacher_head, mask=mask
+    )
     expected = step(linear_divergence, few.requires_grad_(), head, few.detach(), teacher_head)
     assert_near(loss, expected[0])
     assert_near(of_hidden[places], expected[1])
@@ -91,7 +93,9 @@ def huge_gradient_of_logits(elements):
     copies = elements // (61 * 50_264) + 2
     hidden = block.detach().repeat(copies, 1, 1).requires_grad_()
     teacher = teacher_block.expand(copies, -1, -1), teacher_head
-    actual = step(linear_divergence, hidden, head, *teacher, reduction="sum", max_workspace_bytes=2**34)
+    actual = step(
+        linear_divergence, hidden, head, *teacher, reduction="sum", max_workspace_bytes=2**34
+    )
     assert_near(actual[0], copies * loss)
     assert_near(actual[1], of_block.expand_as(hidden))
     assert_near(actual[2], copies * of_head.float(), 6e-3)
@@ -129,7 +133,12 @@ def test_matches_float64_whatever_is_kept(plan, beta, has_options, device, dtype
     assert is_as_planned(kept.share), kept.share
     for reduction in ("none", "mean"):
         assert_matches(
-            linear_divergence, *tensors, beta=beta, reduction=reduction, max_workspace_bytes=cap, **options
+            linear_divergence,
+            *tensors,
+            beta=beta,
+            reduction=reduction,
+            max_workspace_bytes=cap,
+            **options,
         )
 
 
@@ -139,10 +148,14 @@ def test_any_vocabulary(classes, device, dtype):
     assert_matches(linear_divergence, *tensors, beta=0.2, **biases)
 
 
-@pytest.mark.parametrize("sizes", [(1024, 1088, 1001), (1088, 1024, 1024), (1024, 1024, 1000)], ids=str)
+@pytest.mark.parametrize(
+    "sizes", [(1024, 1088, 1001), (1088, 1024, 1024), (1024, 1024, 1000)], ids=str
+)
 def test_heads_may_be_padded_differently(sizes, device, dtype):
     own, teachers, classes = sizes
-    tensors, biases = make_heads(20, 16, classes=own, teacher_classes=teachers, device=device, dtype=dtype)
+    tensors, biases = make_heads(
+        20, 16, classes=own, teacher_classes=teachers, device=device, dtype=dtype
+    )
     assert_matches(linear_divergence, *tensors, classes=classes, **biases)
     with pytest.raises(ValueError, match="classes is 1089, expected 1 or more, and no more than"):
         linear_divergence(*tensors, classes=1089)
@@ -184,7 +197,9 @@ def test_the_cross_entropy_of_a_confident_token(device):
     options["reduction"] = "none"
     actual = step(linear_divergence, hidden, head, hidden.detach(), head, temperature=2, **options)
     exact = [widened(each) for each in (hidden, head, hidden.detach(), head)]
-    expected = step(reference.linear_divergence, *exact, **options | {"target": options["target"].cpu()})
+    expected = step(
+        reference.linear_divergence, *exact, **options | {"target": options["target"].cpu()}
+    )
     for result, wanted in zip(actual, expected, strict=True):
         torch.testing.assert_close(result.cpu().double(), wanted, rtol=1e-4, atol=0)
 
@@ -212,7 +227,9 @@ def test_dropped_tokens_are_never_multiplied(kept, device):
 
 
 def test_each_model_has_its_own_dtype(device):
-    (hidden, head, teacher_hidden, teacher_head), _ = make_heads(30, 16, classes=1003, device=device)
+    (hidden, head, teacher_hidden, teacher_head), _ = make_heads(
+        30, 16, classes=1003, device=device
+    )
     half_head = head.detach().bfloat16().requires_grad_()
     assert_matches(linear_divergence, hidden, half_head, teacher_hidden.half(), teacher_head.half())
 

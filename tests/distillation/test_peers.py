@@ -63,7 +63,10 @@ def test_trls_log_probabilities(has_support, device):
         first = target[:, 0].contiguous()
         return trl.apply(*each, first, 0.7, 1024, 6.0, 1.0, outputs, support, target)
 
-    stats, (_, entropy, log_sum_squares, mean_logit, is_top, _) = ours(*tensors)[1], theirs(*tensors)
+    stats, (_, entropy, log_sum_squares, mean_logit, is_top, _) = (
+        ours(*tensors)[1],
+        theirs(*tensors),
+    )
     torch.testing.assert_close(
         (stats.entropy, stats.log_sum_squares, stats.mean_logit, stats.is_likeliest[:, 0]),
         (entropy, log_sum_squares, mean_logit, is_top),

@@ -69,7 +69,9 @@ def test_matches_float64_whatever_is_kept(plan, has_support, device, dtype):
         options["support"] = torch.randint(-1, 2003, (4, 150, 100), device=device)
         options["support"][..., 7] = target[..., 0]
     assert_matches(linear_token_logprobs, hidden, head, target, **options)
-    assert_matches(linear_token_logprobs, hidden, head, target, linear_bias=bias, **OPTIONS, **options)
+    assert_matches(
+        linear_token_logprobs, hidden, head, target, linear_bias=bias, **OPTIONS, **options
+    )
 
 
 def test_upstream_gradients_that_cancel_leave_only_the_targets(device, dtype):
@@ -115,12 +117,16 @@ def test_one_target_with_a_support_and_the_entropy(shift, device):
 
     def expected(hidden, head):
         hidden, labels = hidden[:, : 9 - shift], target[:, shift:, None].cpu()
-        chosen = reference.linear_token_logprobs(hidden, head, labels, support=support[:, shift:].cpu())
+        chosen = reference.linear_token_logprobs(
+            hidden, head, labels, support=support[:, shift:].cpu()
+        )
         logprobs = reference.logprobs_of(hidden, head)
         entropy = -(logprobs.exp() * logprobs).sum(-1, keepdim=True) * (labels >= 0)
         return torch.stack([chosen, entropy])[..., 0]
 
-    pairs = zip(step(ours, hidden, head), step(expected, widened(hidden), widened(head)), strict=True)
+    pairs = zip(
+        step(ours, hidden, head), step(expected, widened(hidden), widened(head)), strict=True
+    )
     for result, wanted in pairs:
         assert_near(result, wanted)
 
@@ -135,7 +141,9 @@ def test_statistics(classes, options, device, dtype):
     target = torch.stack([logits[0].argmax(-1), logits[1].argmin(-1)])
     target[0, 2] = -100
     is_kept, logprobs = target >= 0, logits.log_softmax(-1)
-    call = partial(linear_token_logprobs, hidden, head, target.to(device), linear_bias=bias, **options)
+    call = partial(
+        linear_token_logprobs, hidden, head, target.to(device), linear_bias=bias, **options
+    )
     actual, stats = call(return_stats=True)
     assert_near(actual, logprobs.gather(-1, target.clamp(min=0)[..., None])[..., 0] * is_kept)
     assert_near(stats.entropy, -(logprobs.exp() * logprobs).sum(-1) * is_kept)
@@ -184,4 +192,6 @@ def test_float32_hidden_states_with_a_bfloat16_head(targets, device):
 )
 def test_a_bad_option_is_named(options, exception, pattern):
     with pytest.raises(exception, match=pattern):
-        linear_token_logprobs(torch.randn(2, 4), torch.randn(10, 4), torch.tensor([1, 2]), **options)
+        linear_token_logprobs(
+            torch.randn(2, 4), torch.randn(10, 4), torch.tensor([1, 2]), **options
+        )

@@ -57,13 +57,17 @@ def of_logits(model, head, teacher_head, max_workspace_bytes=None, **options):
 
 
 def of_stored_teacher(model, head, teacher_head, **options):
-    stored = losses.linear_topk(model.teacher_hidden, teacher_head[0], 20, mask=model.mask, **options)
+    stored = losses.linear_topk(
+        model.teacher_hidden, teacher_head[0], 20, mask=model.mask, **options
+    )
     options |= {"linear_bias": head[1], "mask": model.mask}
     return stored, losses.linear_topk_divergence(model.hidden, head[0], *stored, **options)
 
 
 def of_targets(model, head, _, **options):
-    call = partial(losses.linear_token_logprobs, model.hidden, head[0], linear_bias=head[1], **options)
+    call = partial(
+        losses.linear_token_logprobs, model.hidden, head[0], linear_bias=head[1], **options
+    )
     return call(model.picks, return_stats=True), call(model.picks[..., 0], support=model.picks)
 
 

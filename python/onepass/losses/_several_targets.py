@@ -40,7 +40,10 @@ class Targets:
         self.ignore_index = check.integer("ignore_index", ignore_index)
         self.input, self.support = input, check.optional_tensor("support", support)
         self.classes = check.tensor("target", target).unsqueeze(-1) if self.is_single else target
-        for name, given, classes in (("target", target, self.classes), ("support", support, support)):
+        for name, given, classes in (
+            ("target", target, self.classes),
+            ("support", support, support),
+        ):
             if given is not None and classes is not None:
                 _check_classes(name, given, classes.shape[:-1] == input.shape[:-1], input)
         if (shift := check.integer("shift", shift)) != 0:

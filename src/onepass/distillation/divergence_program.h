@@ -11,7 +11,8 @@ namespace onepass::losses {
 
 struct alignas(16) Softmaxes {
   SoftmaxSums student, teacher;
-  // For the cross-entropy, which has no temperature. As in RowSummary, the sum leaves the target out.
+  // For the cross-entropy, which has no temperature. As in RowSummary, the sum leaves the target
+  // out.
   float others_sum, target_level;
   float unused[2];
 };
@@ -70,7 +71,10 @@ struct DivergenceProgram {
   [[nodiscard]] ONEPASS_TEAM_CODE First find_first(const Share& share) const {
     using V = Share::V;
     First found{find_softmax(share, kStudent, tile.student_levels.rate()),
-                find_softmax(share, kTeacher, tile.teacher_levels.rate()), 0, 0, {}};
+                find_softmax(share, kTeacher, tile.teacher_levels.rate()),
+                0,
+                0,
+                {}};
     if (options.on_cross_entropy != 0) {
       const int target = locate_target(share.segment);
       const float rate = tile.student_levels.untempered_rate();
@@ -90,10 +94,13 @@ struct DivergenceProgram {
 
   [[nodiscard]] ONEPASS_INLINE First merged(const First& a, const First& b) const {
     First both{merge(a.student, b.student, tile.student_levels.rate()),
-               merge(a.teacher, b.teacher, tile.teacher_levels.rate()), 0, 0, {}};
+               merge(a.teacher, b.teacher, tile.teacher_levels.rate()),
+               0,
+               0,
+               {}};
     if (options.on_cross_entropy != 0) {
-      both.others_sum = merge(SoftmaxSums{a.student.max, a.others_sum}, {b.student.max, b.others_sum},
-                              tile.student_levels.untempered_rate())
+      both.others_sum = merge(SoftmaxSums{a.student.max, a.others_sum},
+                              {b.student.max, b.others_sum}, tile.student_levels.untempered_rate())
                             .sum;
       both.target_level = a.target_level + b.target_level;
     }
@@ -155,18 +162,22 @@ struct DivergenceProgram {
         share.store(kTeacher, offset, pull);
       }
     });
-    return {share.total(sums.excess), share.total(sums.loss), share.total(sums.pull),
-            share.total(pull_size), share.total(mean_power), {}};
+    return {share.total(sums.excess), share.total(sums.loss),  share.total(sums.pull),
+            share.total(pull_size),   share.total(mean_power), {}};
   }
 
   [[nodiscard]] ONEPASS_INLINE static Second merged(const Second& a, const Second& b) {
-    return {a.excess + b.excess, a.loss + b.loss, a.pull + b.pull, a.pull_size + b.pull_size,
-            a.mean_power + b.mean_power, {}};
+    return {a.excess + b.excess,
+            a.loss + b.loss,
+            a.pull + b.pull,
+            a.pull_size + b.pull_size,
+            a.mean_power + b.mean_power,
+            {}};
   }
 
   template <typename Share>
   ONEPASS_TEAM_CODE void write_gradient(const Share& share, const First& /*row*/,
-                                     const Second& sums) const {
+                                        const Second& sums) const {
     // A reverse KL that is infinite stays so whatever the student does.
     if (sums.pull == kInfinity) {
       share.for_each([&](int offset) { share.write(offset, 0.0F); });
@@ -175,8 +186,9 @@ struct DivergenceProgram {
     const float factor =
         tile.factors != nullptr ? tile.factors[tile.row(share.segment)] : 1 / unit(sums);
     share.for_each([&](int offset) {
-      share.write(offset,
-                  (share.load(kTeacher, offset) - share.load(kStudent, offset) * sums.pull) * factor);
+      share.write(
+          offset,
+          (share.load(kTeacher, offset) - share.load(kStudent, offset) * sums.pull) * factor);
     });
   }
 

@@ -18,8 +18,7 @@ class Levels {
         inverse_cap_(softcap > 0 ? 1 / softcap : 0),
         sign_(sign_of(logit_scale)),
         untempered_rate_(rate_of({0, 0, softcap, logit_scale})),
-        gain_(at_most(gain_of({0, 0, softcap, logit_scale}) / temperature,
-                      kLargestFinite / 2)),
+        gain_(at_most(gain_of({0, 0, softcap, logit_scale}) / temperature, kLargestFinite / 2)),
         factor_(logit_scale / temperature) {}
 
   [[nodiscard]] ONEPASS_INLINE bool is_capped() const { return inverse_cap_ > 0; }

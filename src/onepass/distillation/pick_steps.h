@@ -63,7 +63,8 @@ struct ForEachPick {
   }
 };
 
-// Moves the picks' logits out of a float32 tile. The other entries of `picks.logits` are left alone.
+// Moves the picks' logits out of a float32 tile. The other entries of `picks.logits` are left
+// alone.
 struct TakePicks : ForEachPick {
   RowsView<void> logits;
 

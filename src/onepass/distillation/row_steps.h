@@ -107,11 +107,10 @@ struct FindDivergenceCoefficients : ForEachRow {
       const int64_t token = tile.token(row);
       const float unit = program.unit(program.second[row]);
       found.factors[row] = 1 / unit;
-      found.coefficients[row] = tile.is_dropped(row)
-                                    ? 0
-                                    : upstream.of_loss(token) * *on_tokens * unit *
-                                          weight_of(tile.labels, token) *
-                                          tile.student_levels.factor();
+      found.coefficients[row] = tile.is_dropped(row) ? 0
+                                                     : upstream.of_loss(token) * *on_tokens * unit *
+                                                           weight_of(tile.labels, token) *
+                                                           tile.student_levels.factor();
     });
   }
 };
@@ -125,7 +124,9 @@ struct ShareScale : ForAllRows {
 
   struct Largest {
     float size;
-    ONEPASS_INLINE friend Largest operator+(Largest a, Largest b) { return {fmaxf(a.size, b.size)}; }
+    ONEPASS_INLINE friend Largest operator+(Largest a, Largest b) {
+      return {fmaxf(a.size, b.size)};
+    }
   };
 
   template <typename Team>

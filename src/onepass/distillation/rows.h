@@ -82,7 +82,8 @@ void merge_ranks(const CudaContext& context, const Program& program, Pass pass,
 template <typename Share>
 ONEPASS_TEAM_CODE void convert_to_levels(const Share& share, Side side, const Levels& levels) {
   if (!levels.is_identity()) {
-    share.for_each([&](int offset) { share.store(side, offset, levels(share.load(side, offset))); });
+    share.for_each(
+        [&](int offset) { share.store(side, offset, levels(share.load(side, offset))); });
   }
 }
 

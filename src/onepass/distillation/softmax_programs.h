@@ -32,7 +32,7 @@ struct SoftmaxProgram {
 
   template <typename Share>
   ONEPASS_TEAM_CODE void write_gradient(const Share& share, const First& row,
-                                     const Second& /*sums*/) const {
+                                        const Second& /*sums*/) const {
     using V = Share::V;
     const Levels& levels = tile.student_levels;
     const float factor = tile.factors != nullptr ? tile.factors[tile.row(share.segment)] : 1;
@@ -88,7 +88,8 @@ struct StatisticsProgram {
             {max, share.total(sum)},
             share.total(moment),
             share.total(squares),
-            share.total(levels), 0};
+            share.total(levels),
+            0};
   }
 
   [[nodiscard]] ONEPASS_INLINE First merged(const First& a, const First& b) const {
@@ -110,7 +111,7 @@ struct StatisticsProgram {
 
   template <typename Share>
   ONEPASS_TEAM_CODE void write_gradient(const Share& /*share*/, const First& /*row*/,
-                                     const Second& /*sums*/) const {}
+                                        const Second& /*sums*/) const {}
 };
 
 }  // namespace onepass::losses

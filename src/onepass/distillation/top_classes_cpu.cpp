@@ -1,11 +1,10 @@
-#include "onepass/distillation/top_classes.h"
-
 #include <algorithm>
 #include <array>
 #include <functional>
 #include <span>
 
 #include "onepass/distillation/softmax_programs.h"
+#include "onepass/distillation/top_classes.h"
 
 namespace onepass::losses {
 namespace {

@@ -123,7 +123,8 @@ Results forward_kernel(const Arguments& args) {
   const at::Device device = given.student.input.device();
   Call call(device);
   const Result loss = zeros(call, given.loss_shape());
-  const Result entropies = zeros(call, given.student.token_shape(), at::kFloat, given.return_entropy);
+  const Result entropies =
+      zeros(call, given.student.token_shape(), at::kFloat, given.return_entropy);
   const auto found = DivergenceFindings::make(call, work.heads.tokens());
   const Result kept = work.heads.make_kept(call, true);
   ShardedRows shards(call, device, given.shard);
@@ -134,7 +135,8 @@ Results forward_kernel(const Arguments& args) {
     facts.insert(facts.end(), {{"values of beta", given.settings.beta},
                                {"values of cross_entropy_weight", given.cross_entropy_weight},
                                {"values of return_entropy", given.return_entropy ? 1.0 : 0.0}});
-    shards.compare(call, RowFunction::kLinearDivergence, work.heads.classes.expect_int(), labels, facts);
+    shards.compare(call, RowFunction::kLinearDivergence, work.heads.classes.expect_int(), labels,
+                   facts);
     given.kept_tokens.check_host_values(kName, labels);
 
     const RowPass pass(work.heads, labels, shards.shard(), kept.tensor());

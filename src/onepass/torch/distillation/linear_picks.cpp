@@ -57,7 +57,7 @@ struct Arguments {
 
   [[nodiscard]] RowHeads checked_heads() const {
     given.check();
-    return {given.name(), given.head, nullptr, given.head.linear_weight.sym_size(0),
+    return {given.name(),      given.head, nullptr, given.head.linear_weight.sym_size(0),
             given.temperature, choices};
   }
 
@@ -118,7 +118,8 @@ void check_host_picks(const Given& given, const losses::Picks& picks,
 std::vector<RankFact> facts_of(Call& call, const Given& given, const RowHeads& heads) {
   std::vector<RankFact> facts = heads.facts();
   if (given.shard.is_split() && !call.is_capturing()) {
-    const losses::Labels each{.tokens = given.picks.numel(), .targets = call.read_indices(given.picks)};
+    const losses::Labels each{.tokens = given.picks.numel(),
+                              .targets = call.read_indices(given.picks)};
     facts.insert(facts.end(),
                  {{"classes to score", fingerprint_of(call, each, 0).targets, false},
                   {"values of ignore_index", static_cast<double>(given.ignore_index)},
@@ -215,7 +216,8 @@ ForBackward checked(const ForBackward& found, const Given& given, const SymInt& 
         .has_shape(indices.sym_sizes().equals(shape), c10::SymIntArrayRef(shape));
   }
   check_saved(given.name(), "picked_logits", found.picked_logits, shape, device);
-  check_saved(given.name(), "rests", found.rests, {tokens, kFloatsOf<losses::RowSoftmaxSums>}, device);
+  check_saved(given.name(), "rests", found.rests, {tokens, kFloatsOf<losses::RowSoftmaxSums>},
+              device);
   Argument(given.name(), "kept", found.kept).has_dtype({at::kByte}, "uint8").is_on(device, "input");
   return {found.sorted.contiguous(), found.places.contiguous(), found.picked_logits.contiguous(),
           found.rests.contiguous(), found.kept.contiguous()};
@@ -244,8 +246,8 @@ LayerGradients backward_kernel(const BackwardArguments& args) {
                                    pass.keeps_gradient(),
                                    pass.coefficients(),
                                    entries.data<float>()});
-  // What was kept has zeros for the picks. Their entries go there only while the products run, which
-  // spares a copy of it.
+  // What was kept has zeros for the picks. Their entries go there only while the products run,
+  // which spares a copy of it.
   const auto place_in_kept = [&](const float* values) {
     if (pass.keeps_gradient()) {
       run(losses::PlacePicks{{pass.rows(), pass.kept_tile(), picks}, values, nullptr});

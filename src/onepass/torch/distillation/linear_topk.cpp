@@ -72,7 +72,8 @@ Results forward_kernel(const Arguments& args) {
   const Given& given = args.given;
   given.check();
   const Head& head = given.head;
-  const RowHeads heads{kName, head, nullptr, head.linear_weight.sym_size(0), given.temperature, args.choices};
+  const RowHeads heads{
+      kName, head, nullptr, head.linear_weight.sym_size(0), given.temperature, args.choices};
   Call call(head.input.device());
   c10::SymDimVector shape(head.token_shape());
   shape.emplace_back(given.k);
@@ -104,7 +105,10 @@ Results forward_kernel(const Arguments& args) {
     if (given.shard.is_split() && tokens > 0) {
       merge_ranks(given.shard.group, gain, found);
     }
-    found.levels.sub_(found.max()).mul_(gain).sub_(found.sum().log()).masked_fill_(found.classes < 0, 0);
+    found.levels.sub_(found.max())
+        .mul_(gain)
+        .sub_(found.sum().log())
+        .masked_fill_(found.classes < 0, 0);
   }
   return {logprobs.tensor(), indices.tensor(), shards.layout()};
 }

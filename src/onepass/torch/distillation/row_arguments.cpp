@@ -99,14 +99,15 @@ losses::Labels KeptTokens::read(Call& call, int64_t tokens, int64_t classes) con
   // Without targets, class 0 stands in for them.
   return {.tokens = tokens,
           .classes = classes,
-          .targets = call.read_indices(target.has_value() ? *target
-                                                          : zeros(call, {1}, at::kInt).tensor()),
+          .targets =
+              call.read_indices(target.has_value() ? *target : zeros(call, {1}, at::kInt).tensor()),
           .options = {.ignore_index = target.has_value() ? ignore_index : -1},
           .token_weights = mask.has_value() ? call.read_floats(*mask) : nullptr};
 }
 
 void KeptTokens::check_host_values(const char* op, const losses::Labels& labels) const {
-  for (int64_t token = 0; target.has_value() && target->is_cpu() && token < labels.tokens; ++token) {
+  for (int64_t token = 0; target.has_value() && target->is_cpu() && token < labels.tokens;
+       ++token) {
     const int64_t index = labels.target(token);
     TORCH_CHECK_INDEX(labels.is_class(index) || index == ignore_index, "onepass.", op,
                       ": target is ", index, " at token ", token, ", expected a class from 0 to ",

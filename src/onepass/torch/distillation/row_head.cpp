@@ -13,8 +13,14 @@ int64_t bytes_of(at::ScalarType dtype) { return static_cast<int64_t>(at::element
 
 RowSizes<SymInt> sizes_of(const RowHeads& heads) {
   const RowChoices& choices = heads.choices;
-  RowSizes<SymInt> sizes{heads.tokens(), choices.rows, heads.classes, heads.student.input.sym_size(-1),
-                         bytes_of(choices.precision), 0, 0, 0};
+  RowSizes<SymInt> sizes{heads.tokens(),
+                         choices.rows,
+                         heads.classes,
+                         heads.student.input.sym_size(-1),
+                         bytes_of(choices.precision),
+                         0,
+                         0,
+                         0};
   const auto add = [&](const Head& head, at::ScalarType precision) {
     const SymInt bytes = head.input.sym_size(-1) * bytes_of(precision);
     ++sizes.models;
@@ -30,10 +36,14 @@ RowSizes<SymInt> sizes_of(const RowHeads& heads) {
 
 RowSizes<int64_t> known_sizes(const RowHeads& heads, int64_t rows) {
   const RowSizes<SymInt> sizes = sizes_of(heads);
-  return {sizes.tokens.expect_int(),        rows,
-          sizes.classes.expect_int(),       sizes.hidden.expect_int(),
-          sizes.element_bytes,              sizes.models,
-          sizes.operand_bytes.expect_int(), sizes.copied_bytes.expect_int()};
+  return {sizes.tokens.expect_int(),
+          rows,
+          sizes.classes.expect_int(),
+          sizes.hidden.expect_int(),
+          sizes.element_bytes,
+          sizes.models,
+          sizes.operand_bytes.expect_int(),
+          sizes.copied_bytes.expect_int()};
 }
 
 RowCount count_of(const OptionalTensor& count, int64_t tokens) {
@@ -180,20 +190,22 @@ RowPass::RowPass(const RowHeads& heads, const losses::Labels& labels, const Shar
       call_(heads.student.input.device()),
       rows_(call_, labels, row_head::count_of(heads.choices.count, labels.tokens)),
       sizes_(row_head::known_sizes(heads, rows_.count())),
-      all_rows_{.student_levels = heads.student.levels(heads.temperature),
-                .teacher_levels = (heads.teacher != nullptr ? *heads.teacher : heads.student)
-                                      .levels(heads.temperature),
-                .labels = labels,
-                .tokens = rows_.tokens(),
-                .may_drop_rows = heads.choices.count.has_value() &&
-                                 heads.choices.count->item<int64_t>() == kUnknownCount,
-                .first_class = shard.first_class},
+      all_rows_{
+          .student_levels = heads.student.levels(heads.temperature),
+          .teacher_levels =
+              (heads.teacher != nullptr ? *heads.teacher : heads.student).levels(heads.temperature),
+          .labels = labels,
+          .tokens = rows_.tokens(),
+          .may_drop_rows = heads.choices.count.has_value() &&
+                           heads.choices.count->item<int64_t>() == kUnknownCount,
+          .first_class = shard.first_class},
       kept_bytes_(kept),
       coefficients_(call_.result({2, rows_.count()}, at::kFloat)) {
   const int64_t classes =
       kept_classes({sizes_.rows, sizes_.hidden, sizes_.classes, sizes_.element_bytes, false},
                    std::max<int64_t>(kept.numel() - kSpareBytes, 0));
-  kept_ = matrix_in(kept, 0, heads.choices.precision, sizes_.rows, classes, padded_classes(classes));
+  kept_ =
+      matrix_in(kept, 0, heads.choices.precision, sizes_.rows, classes, padded_classes(classes));
 }
 
 losses::RowTile RowPass::place(Tile tile) const {
@@ -212,7 +224,9 @@ losses::RowTile RowPass::kept_tile() const {
 void RowPass::for_each_chunk(const VisitChunk& visit) const {
   // A result may not depend on what its memory held before.
   const int64_t stride = padded_classes(kept_.size(1));
-  matrix_in(kept_bytes_, 0, kept_.scalar_type(), rows(), stride, stride).slice(1, kept_.size(1)).zero_();
+  matrix_in(kept_bytes_, 0, kept_.scalar_type(), rows(), stride, stride)
+      .slice(1, kept_.size(1))
+      .zero_();
   kept_bytes_.slice(0, rows() * stride * sizes_.element_bytes).zero_();
 
   const bool copies_inputs = std::ranges::any_of(

@@ -29,7 +29,9 @@ Int room_in(int64_t cap, int64_t slack, const Int& tokens) {
 }
 
 // Forward has few buffers, and every row that it gains makes its products faster.
-int64_t forward_slack(int64_t cap) { return std::clamp(cap / 64, std::min(cap / 8, 4 * kMiB), 64 * kMiB); }
+int64_t forward_slack(int64_t cap) {
+  return std::clamp(cap / 64, std::min(cap / 8, 4 * kMiB), 64 * kMiB);
+}
 int64_t backward_slack(int64_t cap) { return cap / 16; }
 
 }  // namespace row_plan
@@ -76,8 +78,9 @@ RowPlan::Chunks RowPlan::chunks(const RowSizes<int64_t>& sizes, int64_t kept_byt
     of_rows = is_shared ? std::min(kChunkBytes, *cap_ / 2) / 2
                         : std::min(spare - of_copies, 2 * kChunkBytes);
   }
-  const int64_t row = padded_classes(is_shared ? all_classes : sizes.classes) * sizes.models * kLogitBytes +
-                      (copies_inputs || is_shared ? sizes.operand_bytes : 0);
+  const int64_t row =
+      padded_classes(is_shared ? all_classes : sizes.classes) * sizes.models * kLogitBytes +
+      (copies_inputs || is_shared ? sizes.operand_bytes : 0);
   return {side_at_most(of_rows / row, sizes.rows),
           sizes.copied_bytes > 0 ? side_at_most(of_copies / sizes.copied_bytes, sizes.classes)
                                  : sizes.classes};

@@ -1,7 +1,7 @@
 // How a head that needs whole rows of float32 logits spends its memory.
 //
-// Forward takes a chunk of rows at a time, and keeps the logits' gradient for as many classes as fit.
-// Backward finds the other classes' logits again, in tiles of any shape.
+// Forward takes a chunk of rows at a time, and keeps the logits' gradient for as many classes as
+// fit. Backward finds the other classes' logits again, in tiles of any shape.
 #pragma once
 
 #include <c10/core/SymInt.h>

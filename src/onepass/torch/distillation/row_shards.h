@@ -70,7 +70,8 @@ class ShardedRows {
     const int64_t rows = program.tile.student.rows;
     Call call(device_);
     const Result gathered = call.result({ranks * rows, sums.size(1)}, at::kFloat);
-    gather_from_ranks(shard_.group, gathered.tensor(), sums.narrow(0, program.tile.first_row, rows));
+    gather_from_ranks(shard_.group, gathered.tensor(),
+                      sums.narrow(0, program.tile.first_row, rows));
     call.run([&](const auto& context) {
       losses::merge_ranks(context, program, pass, gathered.data(), ranks);
     });

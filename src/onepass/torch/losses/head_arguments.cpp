@@ -14,10 +14,10 @@ void check_head(const char* op, const HeadNames& names, const Tensor& input, con
   Argument(op, names.weight, weight)
       .is_float()
       .is_on(input.device(), names.input)
-      .has_shape(weight.dim() == 2 && weight.sym_size(0) >= 1 &&
-                     weight.sym_size(1) == input.sym_size(-1),
-                 "[classes, ", input.sym_size(-1), "], with 1 or more: ", names.input,
-                 " has shape ", input.sym_sizes());
+      .has_shape(
+          weight.dim() == 2 && weight.sym_size(0) >= 1 && weight.sym_size(1) == input.sym_size(-1),
+          "[classes, ", input.sym_size(-1), "], with 1 or more: ", names.input, " has shape ",
+          input.sym_sizes());
   if (bias.has_value()) {
     const SymInt classes = weight.sym_size(0);
     Argument(op, names.bias, *bias)
@@ -34,7 +34,8 @@ LossArguments HeadArguments::check(const LossSettings& settings) const {
   const SymInt classes = linear_weight.sym_size(0);
   LossArguments args(name, settings, input, classes, target, weight, numbers, shift);
   if (token_weight.has_value()) {
-    Argument(name, "token_weight", *token_weight).is_real()
+    Argument(name, "token_weight", *token_weight)
+        .is_real()
         .is_on(input.device(), "input")
         .has_shape(token_weight->sym_sizes().equals(target.sym_sizes()), target.sym_sizes(),
                    " like target");

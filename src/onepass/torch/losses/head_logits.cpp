@@ -43,9 +43,11 @@ void LogitProduct::store(Tile tile, const at::Tensor& logits) {
   const at::Tensor right = weights(tile.classes);
   for (const Range part : product_parts(tile.classes, precision_)) {
     const int64_t offset = part.start - tile.classes.start;
-    multiply(logits.narrow(1, offset, part.size), left, right.narrow(0, offset, part.size).t(),
-             {.bias = bias_.defined() ? bias_.narrow(0, part.start, part.size).to(logits.scalar_type()) : at::Tensor(),
-              .max_scratch_bytes = max_scratch_bytes_});
+    multiply(
+        logits.narrow(1, offset, part.size), left, right.narrow(0, offset, part.size).t(),
+        {.bias = bias_.defined() ? bias_.narrow(0, part.start, part.size).to(logits.scalar_type())
+                                 : at::Tensor(),
+         .max_scratch_bytes = max_scratch_bytes_});
   }
 }
 

@@ -36,7 +36,7 @@ Sweep shape_sweep(const HeadSizes<int64_t>& sizes, Wanted wanted, bool are_class
   const int64_t element = sizes.element_bytes + sizes.more_per_logit;
   const int64_t operand_row = sizes.hidden * sizes.element_bytes;
   const int64_t per_row = sizes.more_per_row + (sizes.copies_input ? operand_row : 0) +
-                                          (wanted.input && !are_classes_outer ? sizes.hidden * kSumBytes : 0);
+                          (wanted.input && !are_classes_outer ? sizes.hidden * kSumBytes : 0);
   const int64_t per_class = sizes.more_per_class + (sizes.copies_weight ? operand_row : 0);
   const int64_t per_summed_class =
       per_class + (wanted.weight && are_classes_outer ? sizes.hidden * kSumBytes : 0);

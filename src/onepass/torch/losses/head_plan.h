@@ -82,7 +82,8 @@ Int later_half(const Int& rows) {
   return (rows + 511) / 512 * 256;
 }
 
-// Beside the kept bytes. torch.compile adds a guard on a size unless it can see that it is never 0 or 1.
+// Beside the kept bytes. torch.compile adds a guard on a size unless it can see that it is never 0
+// or 1.
 inline constexpr int64_t kSpareBytes = 16;
 
 struct HeadPlan {

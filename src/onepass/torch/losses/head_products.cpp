@@ -102,7 +102,8 @@ Operand::Operand(const at::Tensor& tensor, const int64_t* positions, at::ScalarT
     : tensor_(as_matrix(tensor)),
       positions_(positions),
       row_scales_(row_scales),
-      is_copied_(positions != nullptr || row_scales != nullptr || !is_readable(tensor_, precision, is_fused)),
+      is_copied_(positions != nullptr || row_scales != nullptr ||
+                 !is_readable(tensor_, precision, is_fused)),
       stride_(is_fused ? ceil_div(tensor.size(-1), 8) * 8 : tensor.size(-1)),
       buffer_(tensor.device(), precision) {}
 

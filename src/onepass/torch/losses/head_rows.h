@@ -29,7 +29,8 @@ struct RowCount {
   bool is_packed;  // the kept tokens alone; otherwise every position, which then needs no copy
 };
 
-// From the result of count_rows, which is checked. A shift makes the tokens fewer than the positions.
+// From the result of count_rows, which is checked. A shift makes the tokens fewer than the
+// positions.
 RowCount read_count(const at::Tensor& count, int64_t positions, int64_t tokens);
 
 // Each row's token and its position in the input, on the device.

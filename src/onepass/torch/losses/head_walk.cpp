@@ -58,9 +58,10 @@ void TileWalk::multiply_out(const Sweep& sweep, int64_t boundary, const Gradient
     scaled_inputs = LogitProduct::input_of(layer_, rows_, row_scales);
   }
   if (sweep.wanted.input) {
-    of_input.emplace(to.gradients.input,
-                     GradientSum::Options{to.positions, to.scale, sweep.are_classes_outer,
-                                          sizes_.rows, max_scratch_bytes_, to.correct_input, row_scales});
+    of_input.emplace(
+        to.gradients.input,
+        GradientSum::Options{to.positions, to.scale, sweep.are_classes_outer, sizes_.rows,
+                             max_scratch_bytes_, to.correct_input, row_scales});
   }
   if (sweep.wanted.weight) {
     of_weight.emplace(to.gradients.weight,
@@ -81,13 +82,16 @@ void TileWalk::multiply_out(const Sweep& sweep, int64_t boundary, const Gradient
                       part.end() == sizes_.classes);
       }
       if (of_weight.has_value()) {
-        of_weight->add(part, columns.t(), scaled_inputs.has_value() ? scaled_inputs->rows(tile.rows) : operands.inputs(tile.rows), tile.rows.start == 0,
-                       tile.rows.end() == sizes_.rows);
+        of_weight->add(
+            part, columns.t(),
+            scaled_inputs.has_value() ? scaled_inputs->rows(tile.rows) : operands.inputs(tile.rows),
+            tile.rows.start == 0, tile.rows.end() == sizes_.rows);
       }
       if (of_bias.defined() && row_scales != nullptr) {
         const at::Tensor scales = to.row_scales.narrow(0, tile.rows.start, tile.rows.size);
-        multiply(of_bias.narrow(1, part.start, part.size), scales.to(layer_.precision).view({1, -1}),
-                 columns, {.adds = true, .max_scratch_bytes = max_scratch_bytes_});
+        multiply(of_bias.narrow(1, part.start, part.size),
+                 scales.to(layer_.precision).view({1, -1}), columns,
+                 {.adds = true, .max_scratch_bytes = max_scratch_bytes_});
       }
     }
     if (of_bias.defined() && row_scales == nullptr) {

@@ -255,7 +255,8 @@ PublicResults public_kernel(const PublicArguments& given) {
     head.normalizer = normalizer->to(input.device(), normalizer->scalar_type(), true);
   }
   const LossArguments args = head.check(settings);
-  const at::ScalarType precision = product_precision(name, input, "linear_weight", head.linear_weight);
+  const at::ScalarType precision =
+      product_precision(name, input, "linear_weight", head.linear_weight);
   if (max_workspace_bytes.has_value()) {
     const SymInt least = least_workspace(input.sym_size(-1));
     TORCH_CHECK_VALUE(least <= *max_workspace_bytes, "onepass.", name, ": max_workspace_bytes is ",
