@@ -15,6 +15,40 @@
 
 namespace onepass::losses {
 
+template <typename T>
+using HeldPack = cuda::Pack<T, cuda::ThreadLanes::kCount>;
+
+// What a block's first thread finds out about one side's logits.
+struct SegmentSource {
+  const void* start;
+  int fetched;  // the values that come by a transfer that runs by itself
+};
+
+// Brings those that were not fetched, and fills up the last pack. Few calls need it, and inlined it
+// would crowd the others' code out of the cache.
+template <int kThreads>
+__device__ __noinline__ void load_the_rest(SegmentSource source, DType dtype, int length,
+                                           float absent, float* held) {
+  constexpr int kCount = cuda::ThreadLanes::kCount;
+  __builtin_assume(__isShared(held));
+  with_element_type(dtype, [&]<typename T>(T) {
+    const auto* logits = static_cast<const T*>(source.start);
+    __builtin_assume(__isGlobal(logits));
+    const int packed = cuda::is_aligned_for<HeldPack<T>>(logits) ? length / kCount * kCount : 0;
+#pragma unroll 4
+    for (int offset = source.fetched + cuda::thread_index() * kCount; offset < packed;
+         offset += kThreads * kCount) {
+      const HeldPack<T> pack = *reinterpret_cast<const HeldPack<T>*>(logits + offset);
+      cuda::store_pack(held + offset, pack.to_floats());
+    }
+    const int padded = (length + kCount - 1) / kCount * kCount;
+#pragma unroll 8
+    for (int offset = packed + cuda::thread_index(); offset < padded; offset += kThreads) {
+      held[offset] = offset < length ? to_float(logits[offset]) : absent;
+    }
+  });
+}
+
 // The share of rows.h is a warp's part of it. A thread always visits the same values, so passes
 // need no barrier between them.
 template <int kSides, int kThreads>
@@ -25,44 +59,41 @@ class HeldSegment {
 
   // Each side has room for `capacity` values, a multiple of four. The whole block must call it.
   __device__ HeldSegment(const RowTile& tile, Segment segment, int capacity)
-      : segment(segment), tile_(tile), capacity_(capacity), written_(tile.written(segment)) {
-    __shared__ cuda::Arrival arrival;
-    const int of_student = fetched_from(tile.student);
-    const int of_teacher = kSides == 2 ? fetched_from(tile.teacher) : 0;
-    if (ONEPASS_HAS_CLUSTERS && cuda::thread_index() == 0) {
-      arrival.open((of_student + of_teacher) * int{sizeof(float)});
-      if (of_student > 0) {
-        arrival.fetch(held(kStudent), start<float>(tile.student), of_student * int{sizeof(float)});
-      }
-      if (of_teacher > 0) {
-        arrival.fetch(held(kTeacher), start<float>(tile.teacher), of_teacher * int{sizeof(float)});
-      }
-    }
-    load_the_rest(kStudent, tile.student, of_student, tile.student_levels.absent());
-    if constexpr (kSides == 2) {
-      load_the_rest(kTeacher, tile.teacher, of_teacher, tile.teacher_levels.absent());
+      : segment(segment), tile_(tile), capacity_(capacity) {
+    Places& places = shared_places();
+    if (cuda::thread_index() == 0) {
+      start_transfers(places);
     }
     __syncthreads();
-    if (ONEPASS_HAS_CLUSTERS) {
-      arrival.wait();
+    bool has_loaded = false;
+#pragma unroll
+    for (int side = 0; side < kSides; ++side) {
+      if (const SegmentSource source = places.sources[side]; source.fetched < segment.length) {
+        load_the_rest<kThreads>(source, logits(side).dtype, segment.length, levels(side).absent(),
+                                held(side));
+        has_loaded = true;
+      }
     }
-    convert_to_levels(*this, kStudent, tile.student_levels);
-    if constexpr (kSides == 2) {
-      convert_to_levels(*this, kTeacher, tile.teacher_levels);
+    if (has_loaded) {
+      __syncthreads();
+    }
+    if (ONEPASS_HAS_CLUSTERS) {
+      places.arrival.wait();
+    }
+#pragma unroll
+    for (int side = 0; side < kSides; ++side) {
+      convert_to_levels(*this, static_cast<Side>(side), levels(side));
     }
   }
 
   template <typename Body>
   __device__ __forceinline__ void for_each(const Body& body) const {
-#pragma unroll 2
-    for (int offset = cuda::thread_index() * V::kCount; offset < segment.length;
-         offset += kThreads * V::kCount) {
-      body(offset);
-    }
+    for_each_below(segment.length, body);
   }
 
   [[nodiscard]] __device__ V load(Side side, int offset) const {
-    return V(Wide<float>(*reinterpret_cast<const Wide<float>*>(held(side) + offset)).to_floats());
+    const HeldPack<float> pack = *reinterpret_cast<const HeldPack<float>*>(held(side) + offset);
+    return V(pack.to_floats());
   }
   __device__ void store(Side side, int offset, const V& values) const {
     cuda::store_pack(held(side) + offset, values.raw);
@@ -78,76 +109,93 @@ class HeldSegment {
     return cuda::reduce_lanes((a + b) + (c + d), cuda::kWarpSize);
   }
 
-  // Before any call to write.
-  __device__ void find_gradient() {
-    first_written_ = tile_.gradient.offsets[segment.line] + segment.start;
-  }
-
-  __device__ void write(int offset, const V& values) const {
+  template <typename ValuesAt>
+  __device__ __forceinline__ void write(const ValuesAt& values_at) const {
+    const int written = tile_.written(segment);
     with_element_type(tile_.gradient.dtype, [&]<typename T>(T) {
-      T* out = tile_.gradient.as<T>() + first_written_ + offset;
+      T* out = static_cast<T*>(shared_places().gradient);
       __builtin_assume(__isGlobal(out));
-      if (offset + V::kCount <= written_ && cuda::is_aligned_for<Wide<T>>(out)) [[likely]] {
-        cuda::store_pack(out, values.raw);
+      if (written % V::kCount == 0 && cuda::is_aligned_for<HeldPack<T>>(out)) [[likely]] {
+        for_each_below(written,
+                       [&](int offset) { cuda::store_pack(out + offset, values_at(offset).raw); });
         return;
       }
+      for_each_below(written, [&](int offset) {
+        const V values = values_at(offset);
 #pragma unroll
-      for (int index = 0; index < V::kCount; ++index) {
-        if (offset + index < written_) {
-          cuda::store_pack(out + index, cuda::Floats<1>{values.raw[index]});
+        for (int index = 0; index < V::kCount; ++index) {
+          if (offset + index < written) {
+            cuda::store_pack(out + offset + index, cuda::Floats<1>{values.raw[index]});
+          }
         }
-      }
+      });
     });
   }
 
  private:
-  template <typename T>
-  using Wide = cuda::Pack<T, V::kCount>;
+  struct Places {
+    std::array<SegmentSource, kSides> sources;
+    void* gradient;
+    cuda::Arrival arrival;
+  };
 
-  [[nodiscard]] __device__ float* held(Side side) const {
+  __device__ static Places& shared_places() {
+    __shared__ Places places;
+    return places;
+  }
+
+  template <typename Body>
+  __device__ __forceinline__ static void for_each_below(int end, const Body& body) {
+#pragma unroll 1
+    for (int offset = cuda::thread_index() * V::kCount; offset < end;
+         offset += kThreads * V::kCount) {
+      body(offset);
+    }
+  }
+
+  [[nodiscard]] __device__ float* held(int side) const {
     extern __shared__ __align__(128) float held_levels[];
     return held_levels + (side == kStudent ? 0 : capacity_);
   }
-
-  template <typename T>
-  [[nodiscard]] __device__ const T* start(const RowsView<const void>& logits) const {
-    return logits.row<T>(segment.line) + segment.start;
+  [[nodiscard]] __device__ const RowsView<const void>& logits(int side) const {
+    return side == kStudent ? tile_.student : tile_.teacher;
+  }
+  [[nodiscard]] __device__ const Levels& levels(int side) const {
+    return side == kStudent ? tile_.student_levels : tile_.teacher_levels;
   }
 
-  // How many values can come by a transfer that runs by itself.
-  [[nodiscard]] __device__ int fetched_from(const RowsView<const void>& logits) const {
-    const bool can_fetch = ONEPASS_HAS_CLUSTERS && logits.dtype == DType::kFloat32 &&
-                           cuda::is_aligned_for<Wide<float>>(start<float>(logits));
-    return can_fetch ? segment.length / V::kCount * V::kCount : 0;
+  template <typename Data>
+  [[nodiscard]] __device__ Data* start_in(const RowsView<Data>& rows) const {
+    return rows.template as<char>() +
+           (rows.offsets[segment.line] + segment.start) * size_of(rows.dtype);
   }
 
-  __device__ void load_the_rest(Side side, const RowsView<const void>& logits, int fetched,
-                                float absent) const {
-    if (fetched == segment.length) {
-      return;
+  __device__ void start_transfers(Places& places) const {
+    std::array<SegmentSource, kSides> sources;
+    int fetched = 0;
+#pragma unroll
+    for (int side = 0; side < kSides; ++side) {
+      const void* start = start_in(logits(side));
+      const bool can_fetch = ONEPASS_HAS_CLUSTERS && logits(side).dtype == DType::kFloat32 &&
+                             cuda::is_aligned_for<HeldPack<float>>(start);
+      sources[side] = {start, can_fetch ? segment.length / V::kCount * V::kCount : 0};
+      fetched += sources[side].fetched;
     }
-    with_element_type(logits.dtype, [&]<typename T>(T) {
-      const T* source = start<T>(logits);
-      __builtin_assume(__isGlobal(source));
-      const int packed =
-          cuda::is_aligned_for<Wide<T>>(source) ? segment.length / V::kCount * V::kCount : 0;
-#pragma unroll 4
-      for (int offset = fetched + cuda::thread_index() * V::kCount; offset < packed;
-           offset += kThreads * V::kCount) {
-        cuda::store_pack(held(side) + offset,
-                         Wide<T>(*reinterpret_cast<const Wide<T>*>(source + offset)).to_floats());
+    if (ONEPASS_HAS_CLUSTERS) {
+      places.arrival.open(fetched * int{sizeof(float)});
+#pragma unroll
+      for (int side = 0; side < kSides; ++side) {
+        if (const auto [start, count] = sources[side]; count > 0) {
+          places.arrival.fetch(held(side), start, count * int{sizeof(float)});
+        }
       }
-      const int padded = (segment.length + V::kCount - 1) / V::kCount * V::kCount;
-#pragma unroll 8
-      for (int offset = packed + cuda::thread_index(); offset < padded; offset += kThreads) {
-        held(side)[offset] = offset < segment.length ? to_float(source[offset]) : absent;
-      }
-    });
+    }
+    places.sources = sources;
+    places.gradient = tile_.written(segment) > 0 ? start_in(tile_.gradient) : nullptr;
   }
 
   const RowTile& tile_;
-  int capacity_, written_;
-  int64_t first_written_ = 0;
+  int capacity_;
 };
 
 }  // namespace onepass::losses

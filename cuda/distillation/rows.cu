@@ -44,14 +44,16 @@ __device__ Sums merge_warps(const Program& program, const Sums& own) {
     per_warp[cuda::warp_index()] = own;
   }
   __syncthreads();
-  return cuda::warp_index() == 0 ? merge_lanes(program, per_warp.data(), kWarps) : own;
+  return cuda::uniform(cuda::warp_index()) == 0 ? merge_lanes(program, per_warp.data(), kWarps)
+                                                : own;
 }
 
 template <int kThreads>
 __device__ void clear_gradient(const RowTile& tile, Segment segment) {
   if (const int written = tile.written(segment); written > 0) {
+    const int64_t first = tile.gradient.offsets[segment.line] + segment.start;
     with_element_type(tile.gradient.dtype, [&]<typename T>(T) {
-      cuda::fill_with_zeros(tile.gradient.row<T>(segment.line) + segment.start, written,
+      cuda::fill_with_zeros(tile.gradient.as<T>() + first, written,
                             {kThreads, cuda::thread_index()});
     });
   }
@@ -72,7 +74,7 @@ struct Meeting {
   template <typename Program>
   __device__ Sums merge(const Program& program, const Sums& of_warp, int blocks, Sums* stored) {
     Sums sums = merge_warps<kClusterThreads>(program, of_warp);
-    if (cuda::warp_index() == 0) {
+    if (cuda::uniform(cuda::warp_index()) == 0) {
       if (blocks > 1) {
         // Lanes may round their mergers differently, and every block must be sent the same.
         sums = cuda::from_first_lane(sums);
@@ -122,7 +124,7 @@ __device__ void run_held_row(const Program& program, int blocks, int length) {
   }
   __syncwarp();
   cuda::announce_to_cluster();
-  HeldSegment<Program::kSides, kClusterThreads> share(tile, segment, length);
+  const HeldSegment<Program::kSides, kClusterThreads> share(tile, segment, length);
   cuda::wait_for_cluster();
 
   const auto first =
@@ -133,7 +135,6 @@ __device__ void run_held_row(const Program& program, int blocks, int length) {
                                   &program.second[row]);
   }
   if (tile.written(segment) > 0) {
-    share.find_gradient();
     program.write_gradient(share, first, second);
   }
 }
@@ -229,8 +230,8 @@ __global__ void __launch_bounds__(kPassThreads, 8)
     clear_gradient<kPassThreads>(program.tile, segment);
     return;
   }
-  HeldSegment<Program::kSides, kPassThreads> share(program.tile, segment, kPassLogits<Program>);
-  share.find_gradient();
+  const HeldSegment<Program::kSides, kPassThreads> share(program.tile, segment,
+                                                         kPassLogits<Program>);
   write_gradient_alone(program, share);
 }
 

@@ -70,11 +70,8 @@ struct DivergenceProgram {
   template <typename Share>
   [[nodiscard]] ONEPASS_TEAM_CODE First find_first(const Share& share) const {
     using V = Share::V;
-    First found{find_softmax(share, kStudent, tile.student_levels.rate()),
-                find_softmax(share, kTeacher, tile.teacher_levels.rate()),
-                0,
-                0,
-                {}};
+    const auto [student, teacher] = find_softmaxes<2>(share, tile);
+    First found{student, teacher, 0, 0, {}};
     if (options.on_cross_entropy != 0) {
       const int target = locate_target(share.segment);
       const float rate = tile.student_levels.untempered_rate();
@@ -111,18 +108,60 @@ struct DivergenceProgram {
   // teacher's.
   template <typename Share>
   [[nodiscard]] ONEPASS_TEAM_CODE Second find_second(const Share& share, const First& row) const {
+    const bool has_more = options.has_roomy_units || options.finds_entropy ||
+                          options.on_cross_entropy != 0 || tile.student_levels.is_capped();
+    return has_more ? sum_any_kind<true>(share, row) : sum_any_kind<false>(share, row);
+  }
+
+  [[nodiscard]] ONEPASS_INLINE static Second merged(const Second& a, const Second& b) {
+    return {a.excess + b.excess,
+            a.loss + b.loss,
+            a.pull + b.pull,
+            a.pull_size + b.pull_size,
+            a.mean_power + b.mean_power,
+            {}};
+  }
+
+  template <typename Share>
+  ONEPASS_TEAM_CODE void write_gradient(const Share& share, const First& /*row*/,
+                                        const Second& sums) const {
+    using V = Share::V;
+    // A reverse KL that is infinite stays so whatever the student does.
+    if (sums.pull == kInfinity) {
+      share.write([](int) { return V(0.0F); });
+      return;
+    }
+    const float factor =
+        tile.factors != nullptr ? tile.factors[tile.row(share.segment)] : 1 / unit(sums);
+    share.write([&](int offset) {
+      return (share.load(kTeacher, offset) - share.load(kStudent, offset) * sums.pull) * factor;
+    });
+  }
+
+ private:
+  template <bool kHasMore, typename Share>
+  [[nodiscard]] ONEPASS_TEAM_CODE Second sum_any_kind(const Share& share, const First& row) const {
+    if (options.mixture.is_forward()) {
+      return sum_terms<DivergenceKind::kForward, kHasMore>(share, row);
+    }
+    return options.mixture.is_reverse() ? sum_terms<DivergenceKind::kReverse, kHasMore>(share, row)
+                                        : sum_terms<DivergenceKind::kMixed, kHasMore>(share, row);
+  }
+
+  template <DivergenceKind kKind, bool kHasMore, typename Share>
+  [[nodiscard]] ONEPASS_TEAM_CODE Second sum_terms(const Share& share, const First& row) const {
     using V = Share::V;
     const Levels& levels = tile.student_levels;
     const float student_rate = levels.rate();
     const float teacher_rate = tile.teacher_levels.rate();
-    const float per_student_sum = 1 / row.student.sum;
-    const float per_teacher_sum = 1 / row.teacher.sum;
+    const float per_student_sum = fast_reciprocal(row.student.sum);
+    const float per_teacher_sum = fast_reciprocal(row.teacher.sum);
     // Logits are subtracted before anything rounds them, which is exact for two that are near.
     const float relative_gain = tile.teacher_levels.gain() / levels.gain();
     const float gap_of_maxima = fmaf(row.teacher.max, relative_gain, -row.student.max);
-    const float log_of_sums = logf(row.teacher.sum / row.student.sum);
+    const float log_of_sums = kLn2 * fast_log2(row.teacher.sum / row.student.sum);
 
-    const bool has_labels = options.on_cross_entropy != 0;
+    const bool has_labels = kHasMore && options.on_cross_entropy != 0;
     const int target = has_labels ? locate_target(share.segment) : 0;
     const float on_label =
         has_labels ? on_labels() / (row.others_sum + fast_exp2(target_power(row))) : 0;
@@ -139,11 +178,11 @@ struct DivergenceProgram {
       const V t = fast_exp2((teacher_level - row.teacher.max) * teacher_rate) * per_teacher_sum;
       const V gap = teacher_level * relative_gain - level;
       auto [excess, loss, pull] =
-          options.mixture.terms(s, t, (gap - gap_of_maxima) * levels.gain() - log_of_sums);
+          options.mixture.terms<kKind>(s, t, (gap - gap_of_maxima) * levels.gain() - log_of_sums);
       sums.excess += excess;
       sums.loss += loss;
       sums.pull += pull;
-      if (options.has_roomy_units || options.finds_entropy || has_labels || levels.is_capped()) {
+      if constexpr (kHasMore) {
         pull_size += at_least(pull, -pull);
         mean_power += s * finite_power(power);
         if (has_labels) {
@@ -162,37 +201,14 @@ struct DivergenceProgram {
         share.store(kTeacher, offset, pull);
       }
     });
-    return {share.total(sums.excess), share.total(sums.loss),  share.total(sums.pull),
-            share.total(pull_size),   share.total(mean_power), {}};
-  }
-
-  [[nodiscard]] ONEPASS_INLINE static Second merged(const Second& a, const Second& b) {
-    return {a.excess + b.excess,
-            a.loss + b.loss,
-            a.pull + b.pull,
-            a.pull_size + b.pull_size,
-            a.mean_power + b.mean_power,
+    return {share.total(sums.excess),
+            share.total(sums.loss),
+            share.total(sums.pull),
+            kHasMore ? share.total(pull_size) : 0,
+            kHasMore ? share.total(mean_power) : 0,
             {}};
   }
 
-  template <typename Share>
-  ONEPASS_TEAM_CODE void write_gradient(const Share& share, const First& /*row*/,
-                                        const Second& sums) const {
-    // A reverse KL that is infinite stays so whatever the student does.
-    if (sums.pull == kInfinity) {
-      share.for_each([&](int offset) { share.write(offset, 0.0F); });
-      return;
-    }
-    const float factor =
-        tile.factors != nullptr ? tile.factors[tile.row(share.segment)] : 1 / unit(sums);
-    share.for_each([&](int offset) {
-      share.write(
-          offset,
-          (share.load(kTeacher, offset) - share.load(kStudent, offset) * sums.pull) * factor);
-    });
-  }
-
- private:
   // The gradient is by the tempered logits.
   [[nodiscard]] ONEPASS_INLINE float on_labels() const {
     return options.on_cross_entropy * options.temperature;

@@ -5,6 +5,8 @@
 // where t is near s they come from series in the log-ratio, with no subtraction of probabilities.
 #pragma once
 
+#include <cstdint>
+
 #include "onepass/core/scalar_math.h"
 
 namespace onepass::losses {
@@ -35,6 +37,8 @@ struct BesideMixture {
   }
 };
 
+enum class DivergenceKind : uint8_t { kForward, kReverse, kMixed };
+
 // The two weights of the mixture. Each is rounded by itself, since beta may be very near 1.
 struct Mixture {
   float of_teacher, of_student;
@@ -47,7 +51,7 @@ struct Mixture {
   }
 
   // `log_ratio` is ln(t / s). It is infinite where one of them is 0, and NaN where both are.
-  template <typename V>
+  template <DivergenceKind kKind, typename V>
   [[nodiscard]] ONEPASS_INLINE ClassTerms<V> terms(V s, V t, V log_ratio) const {
     const V r = log_ratio;
     const V square = r * r;
@@ -55,19 +59,20 @@ struct Mixture {
     const V high_terms = 1.0F / 24 + r * (1.0F / 120 + r * (1.0F / 720));
     const V bend = square * (0.5F + r * (1.0F / 6 + r * high_terms)) * s;  // s (e^r - 1 - r)
     const V excess = select(is_near, s * r + bend, t - s);
-    if (is_forward()) {
+    if constexpr (kKind == DivergenceKind::kForward) {
       const V far = select(t == 0.0F, 0.0F, t * r) - excess;
       return {excess, select(is_near, r * excess - bend, far), -excess};
-    }
-    if (is_reverse()) {
+    } else if constexpr (kKind == DivergenceKind::kReverse) {
       const V pull = select(s == 0.0F, 0.0F, -s * r);
       return {excess, select(is_near, bend, excess + pull), pull};
+    } else {
+      const V inverse_m =
+          fast_reciprocal(at_least(t * of_teacher + s * of_student, kSmallestNormal));
+      const BesideMixture<V> teacher(t, excess * of_student, inverse_m);
+      const BesideMixture<V> student(s, excess * -of_teacher, inverse_m);
+      return {excess, teacher.term * of_teacher + student.term * of_student,
+              s * student.log_ratio * of_student};
     }
-    const V inverse_m = fast_reciprocal(at_least(t * of_teacher + s * of_student, kSmallestNormal));
-    const BesideMixture<V> teacher(t, excess * of_student, inverse_m);
-    const BesideMixture<V> student(s, excess * -of_teacher, inverse_m);
-    return {excess, teacher.term * of_teacher + student.term * of_student,
-            s * student.log_ratio * of_student};
   }
 };
 

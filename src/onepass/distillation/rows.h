@@ -10,9 +10,10 @@
 //   for_each(body(offset))       visits its Vs
 //   load(side, offset), store(side, offset, V)
 //   largest(V), total(V)         over the whole share
-//   write(offset, V)             to the gradient
+//   write(values_at(offset))     to the gradient
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <type_traits>
 
@@ -87,19 +88,46 @@ ONEPASS_TEAM_CODE void convert_to_levels(const Share& share, Side side, const Le
   }
 }
 
-template <typename Share>
-ONEPASS_TEAM_CODE float find_max(const Share& share, Side side) {
-  typename Share::V max = -kLargestFinite;
-  share.for_each([&](int offset) { max = at_least(max, share.load(side, offset)); });
-  return share.largest(max);
+template <int kSides, typename Share>
+ONEPASS_TEAM_CODE std::array<float, kSides> find_maxima(const Share& share) {
+  typename Share::V of_student = -kLargestFinite;
+  typename Share::V of_teacher = -kLargestFinite;
+  share.for_each([&](int offset) {
+    of_student = at_least(of_student, share.load(kStudent, offset));
+    if constexpr (kSides == 2) {
+      of_teacher = at_least(of_teacher, share.load(kTeacher, offset));
+    }
+  });
+  if constexpr (kSides == 2) {
+    return {share.largest(of_student), share.largest(of_teacher)};
+  } else {
+    return {share.largest(of_student)};
+  }
 }
 
-template <typename Share>
-ONEPASS_TEAM_CODE SoftmaxSums find_softmax(const Share& share, Side side, float rate) {
-  const float max = find_max(share, side);
-  typename Share::V sum = 0.0F;
-  share.for_each([&](int offset) { sum += fast_exp2((share.load(side, offset) - max) * rate); });
-  return {max, share.total(sum)};
+template <int kSides, typename Share>
+ONEPASS_TEAM_CODE std::array<SoftmaxSums, kSides> find_softmaxes(const Share& share,
+                                                                 const RowTile& tile) {
+  const std::array<float, kSides> maxima = find_maxima<kSides>(share);
+  const std::array rates{tile.student_levels.rate(), tile.teacher_levels.rate()};
+  std::array<typename Share::V, kSides> sums;
+  ONEPASS_UNROLL
+  for (int side = 0; side < kSides; ++side) {
+    sums[side] = 0.0F;
+  }
+  share.for_each([&](int offset) {
+    ONEPASS_UNROLL
+    for (int side = 0; side < kSides; ++side) {
+      const auto level = share.load(static_cast<Side>(side), offset);
+      sums[side] += fast_exp2((level - maxima[side]) * rates[side]);
+    }
+  });
+  std::array<SoftmaxSums, kSides> found;
+  ONEPASS_UNROLL
+  for (int side = 0; side < kSides; ++side) {
+    found[side] = {maxima[side], share.total(sums[side])};
+  }
+  return found;
 }
 
 // From the sums that the row has stored. A second pass leaves what the gradient is made from.

@@ -14,13 +14,11 @@ class HeldSegment {
   using V = Lanes<2>;
   const Segment segment;
 
-  HeldSegment(const RowTile& tile, Segment segment)
-      : segment(segment), gradient_(tile.gradient), written_(tile.written(segment)) {
+  HeldSegment(const RowTile& tile, Segment segment) : segment(segment), tile_(tile) {
     hold(kStudent, tile.student, tile.student_levels);
     if constexpr (kSides == 2) {
       hold(kTeacher, tile.teacher, tile.teacher_levels);
     }
-    first_written_ = written_ > 0 ? gradient_.offsets[segment.line] + segment.start : 0;
   }
 
   template <typename Body>
@@ -53,12 +51,15 @@ class HeldSegment {
     return sum.total();
   }
 
-  ONEPASS_INLINE void write(int offset, const V& values) const {
-    if (offset < written_) {
-      with_element_type(gradient_.dtype, [&]<typename T>(T) {
-        values.store(gradient_.as<T>() + first_written_ + offset, written_ - offset);
-      });
-    }
+  template <typename ValuesAt>
+  ONEPASS_INLINE void write(const ValuesAt& values_at) const {
+    const int written = tile_.written(segment);
+    with_element_type(tile_.gradient.dtype, [&]<typename T>(T) {
+      T* out = tile_.gradient.row<T>(segment.line) + segment.start;
+      for (int offset = 0; offset < written; offset += V::kCount) {
+        values_at(offset).store(out + offset, written - offset);
+      }
+    });
   }
 
  private:
@@ -75,9 +76,7 @@ class HeldSegment {
     convert_to_levels(*this, side, levels);
   }
 
-  const RowsView<void>& gradient_;
-  int written_;
-  int64_t first_written_;
+  const RowTile& tile_;
   alignas(64) mutable float levels_[kSides][kHeldLogits];
 };
 

@@ -23,7 +23,7 @@ struct SoftmaxProgram {
 
   template <typename Share>
   [[nodiscard]] ONEPASS_TEAM_CODE First find_first(const Share& share) const {
-    return {find_softmax(share, kStudent, tile.student_levels.rate()), {}};
+    return {find_softmaxes<1>(share, tile)[0], {}};
   }
 
   [[nodiscard]] ONEPASS_INLINE First merged(const First& a, const First& b) const {
@@ -36,10 +36,10 @@ struct SoftmaxProgram {
     using V = Share::V;
     const Levels& levels = tile.student_levels;
     const float factor = tile.factors != nullptr ? tile.factors[tile.row(share.segment)] : 1;
-    share.for_each([&](int offset) {
+    share.write([&](int offset) {
       const V level = share.load(kStudent, offset);
       const V slope = fast_exp2((level - row.max) * levels.rate()) * factor;
-      share.write(offset, levels.is_capped() ? slope * levels.cap_slope(level) : slope);
+      return levels.is_capped() ? slope * levels.cap_slope(level) : slope;
     });
   }
 };
@@ -66,7 +66,7 @@ struct StatisticsProgram {
   template <typename Share>
   [[nodiscard]] ONEPASS_TEAM_CODE First find_first(const Share& share) const {
     using V = Share::V;
-    const float max = find_max(share, kStudent);
+    const float max = find_maxima<1>(share)[0];
     const auto length = static_cast<float>(share.segment.length);
     V sum = 0.0F;
     V moment = 0.0F;
