@@ -69,21 +69,23 @@ def bytes_like(parameter, shape, values):
     return [parameter.new_full(shape, value, dtype=torch.uint8) for value in values]
 
 
+def decoded(codes, scales, sign_bit, dtype):
+    """Every moment is 0, or has the exponent that a normal code would.
+
+    It works in place, since the test of a graph's pool counts these temporaries too.
+    """
+    bits = scales[:, None].expand(-1, 32).int().flatten()[: codes.numel()].view(codes.shape)
+    bits.mul_(8).add_(codes & (255 - sign_bit)).mul_(2**20).mul_(codes & (255 - sign_bit) > 0)
+    return bits.add_(codes & sign_bit > 0, alpha=-(2**31)).view(torch.float32).to(dtype)
+
+
 def call_packed(parameter, grad, steps, scales=None):
     """Both moments start as 1. The result has the new parameter, and then the new moments."""
     parameter, blocks = parameter.clone(), (parameter.numel() + 31) // 32
     codes = bytes_like(parameter, parameter.shape, [120, 248])
     scales = scales or bytes_like(parameter, [blocks], [112, 96])
     packed_adam_(parameter, grad, steps.clone(), codes, scales)
-    # Every new mean is 0, or has the exponent that a normal code would.
-    block = torch.arange(parameter.numel(), device=parameter.device).view(parameter.shape) // 32
-    moments = []
-    for own, scale, sign_bit in zip(codes, scales, [128, 0], strict=True):
-        magnitude = (own & (255 - sign_bit)).int()
-        value = (((magnitude << 20) + (scale[block].int() << 23)).view(torch.float32)) * (
-            magnitude > 0
-        )
-        moments.append(value.where(own & sign_bit == 0, -value).to(parameter.dtype))
+    moments = map(decoded, codes, scales, [128, 0], [parameter.dtype] * 2)
     return torch.cat([parameter, *moments], dim=1)
 
 
