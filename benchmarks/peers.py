@@ -22,6 +22,11 @@ def _installed(module: str, name: str, function: Callable[..., Any]) -> Peers:
     return {name: function} if find_spec(module) else {}
 
 
+def _with_trl(function: Callable[..., Any]) -> Peers:
+    """Its kernels import its trainers' helpers, and those import `datasets`."""
+    return _installed("trl", "TRL", function) if find_spec("datasets") else {}
+
+
 def _has_nvidias_ppisp() -> bool:
     """onepass's own `ppisp` distribution would be no peer."""
     return find_spec("ppisp") is not None and "onepass" not in import_module("ppisp").__version__
@@ -126,8 +131,8 @@ LINEAR_LOSS = (
     | _installed("liger_kernel", "Liger, tuned", partial(_liger_linear, **LIGER_TUNING))
     | _installed("cut_cross_entropy", "Cut Cross-Entropy", _cut_cross_entropy)
 )
-LINEAR_LOGPROBS = _installed("trl", "TRL", _trl)
-LINEAR_DIVERGENCE = _installed("trl", "TRL", _trl_divergence) | _installed(
+LINEAR_LOGPROBS = _with_trl(_trl)
+LINEAR_DIVERGENCE = _with_trl(_trl_divergence) | _installed(
     "liger_kernel", "Liger", _liger_divergence
 )
 NORM = _installed("amp_C", "apex", _apex_norm)

@@ -47,6 +47,7 @@ def test_trls_divergence(beta, device):
 
 @pytest.mark.parametrize("has_support", [False, True])
 def test_trls_log_probabilities(has_support, device):
+    pytest.importorskip("trl.trainer.utils")  # which its backward imports
     trl = pytest.importorskip("trl.kernels.chunked_logprob").ChunkedLogProbFunction
     tensors = make_head(50, 32, classes=3001, device=device)
     support = torch.rand(50, 3001, device=device).topk(20).indices

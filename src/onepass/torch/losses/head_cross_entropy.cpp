@@ -12,10 +12,10 @@ losses::CrossEntropyInputs with_labels(const HeadLabels& head, const TileLogits&
           target_logits};
 }
 
-// Of a tile whose logits are stored in half precision. Otherwise it is empty.
+// Of a tile whose logits a GPU stores in half precision. Otherwise it is empty.
 Result unrounded_targets(const HeadLabels& head, LogitProduct& product, Tile tile,
                          at::Device device) {
-  const bool is_rounded = head.precision != at::kFloat;
+  const bool is_rounded = device.is_cuda() && head.precision != at::kFloat;
   Result logits = Call(device).result_if(is_rounded, {tile.rows.size}, at::kFloat);
   if (is_rounded) {
     product.run_on_operands(tile, head.labels, head.first_class,
