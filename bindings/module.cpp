@@ -11,9 +11,8 @@
 
 PYBIND11_MODULE(_C, module) {
   module.def("has_cuda_kernels", &onepass::ops::has_cuda_kernels);
-  module.def("has_fused_head", [](c10::DeviceIndex gpu) {
-    return onepass::ops::has_fused_head({c10::kCUDA, gpu});
-  });
+  module.def("has_fused_head",
+             [](c10::DeviceIndex gpu) { return onepass::ops::has_fused_head({c10::kCUDA, gpu}); });
   module.def("cpu_isa", [] { return onepass::name_of(onepass::best_cpu_isa()); });
   module.def("host_bytes_in_use", &onepass::host_bytes_in_use);
   module.def("release_free_host_pages", &onepass::release_free_host_pages,

@@ -62,8 +62,8 @@ struct StateKey {
 
   const char* name;
   Role role;
-  std::vector<at::Tensor> ops::AdamTensors::*list;  // where the operator takes it
-  Dtype (*dtype_in)(StateFormat format);            // none if that format lacks this key
+  std::vector<at::Tensor> ops::AdamTensors::* list;  // where the operator takes it
+  Dtype (*dtype_in)(StateFormat format);             // none if that format lacks this key
 };
 
 constexpr StateKey::Dtype only_if(bool is_kept, at::ScalarType dtype) {

@@ -224,9 +224,8 @@ class TileStream {
     if (kAllPacked && first + kTilePixels <= end_) {
       for_each_source([&](const auto& source, auto& tile) { source.prefetch_packed(first, tile); });
     } else if (first < end_) {
-      for_each_source([&](const auto& source, auto& tile) {
-        source.prefetch({first, split_.pixels}, tile);
-      });
+      for_each_source(
+          [&](const auto& source, auto& tile) { source.prefetch({first, split_.pixels}, tile); });
     }
     __pipeline_commit();  // even when empty, so that the wait keeps count
   }

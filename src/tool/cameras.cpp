@@ -115,7 +115,7 @@ Labels labelled(const std::vector<Shot>& shots, const Label& label) {
   return labels;
 }
 
-Rule by(std::string Capture::*text) {
+Rule by(std::string Capture::* text) {
   return [text](const std::vector<Shot>& shots) {
     return labelled(shots, [&](const Shot& shot) { return shot.capture.*text; });
   };

@@ -115,8 +115,7 @@ void run_correct(const Options& options, Report& report) {
     if (!options.reference.empty()) {
       named(batch.inputs, options.reference, "--reference");  // before the fit takes its time
     }
-    fitted = calibrate(
-        batch.inputs, options, [](int32_t, const Photo&) {}, report);
+    fitted = calibrate(batch.inputs, options, [](int32_t, const Photo&) {}, report);
     calibration = fitted->calibration;
   }
   if (!calibration.is_color_managed) {

@@ -24,7 +24,7 @@ bool has_camera_exposure(const Input& input) {
 // The photo's own, or else the mean of those that have one.
 class Setting {
  public:
-  Setting(const std::vector<Exposure>& group, std::optional<float> Exposure::*member)
+  Setting(const std::vector<Exposure>& group, std::optional<float> Exposure::* member)
       : member_(member) {
     float count = 0;
     for (const Exposure& tags : group) {
@@ -37,7 +37,7 @@ class Setting {
   [[nodiscard]] float of(const Exposure& tags) const { return (tags.*member_).value_or(mean_); }
 
  private:
-  std::optional<float> Exposure::*member_;
+  std::optional<float> Exposure::* member_;
   float mean_ = 0;
 };
 

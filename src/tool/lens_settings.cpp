@@ -13,7 +13,7 @@ constexpr float kNear = 0.75F;
 constexpr int64_t kEnoughPhotos = 4;
 
 // Photos that lack a value get the others', if those all have about the same.
-void fill_in(std::vector<LensSetting>& settings, std::optional<float> LensSetting::*value) {
+void fill_in(std::vector<LensSetting>& settings, std::optional<float> LensSetting::* value) {
   std::optional<LensSetting> first;
   for (const LensSetting& setting : settings) {
     LensSetting only;

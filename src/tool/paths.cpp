@@ -7,7 +7,7 @@ namespace onepass::tool {
 namespace fs = std::filesystem;
 
 std::optional<FileIdentity> identity_of(const fs::path& file) {
-  struct stat status {};
+  struct stat status{};
   if (stat(file.c_str(), &status) != 0) {
     return std::nullopt;
   }

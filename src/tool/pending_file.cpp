@@ -28,7 +28,7 @@ bool create_folder(const fs::path& folder, const fs::path& model) {
   if (fs::exists(folder)) {
     return true;
   }
-  struct stat status {};
+  struct stat status{};
   const mode_t mode = stat(model.c_str(), &status) == 0 ? status.st_mode | S_IRWXU : ACCESSPERMS;
   const bool is_namesake = folder.filename() == model.filename();
   return create_folder(folder.parent_path(), is_namesake ? model.parent_path() : "") &&
@@ -109,7 +109,7 @@ void protect_writes() {
   sigset_t signals;
   sigemptyset(&signals);
   for (const int signal : {SIGINT, SIGTERM, SIGHUP}) {
-    struct sigaction current {};
+    struct sigaction current{};
     sigaction(signal, nullptr, &current);
     if (current.sa_handler != SIG_IGN) {  // as under nohup
       sigaddset(&signals, signal);

@@ -17,7 +17,7 @@ Readers Readers::of_all(const std::set<fs::path>& files, const fs::path& output)
     above = above.parent_path();
   }
   Readers readers;
-  struct stat status {};
+  struct stat status{};
   for (const fs::path& file : files) {
     std::error_code missing;
     const fs::path real = fs::canonical(file, missing);

@@ -21,8 +21,7 @@ std::string cause_of(const Json::exception& error) {
   const std::string_view message = error.what();
   std::string cause(message.substr(message.find(' ') + 1, 200));
   // What it quotes need not be UTF-8, as a Python exception's text must.
-  std::ranges::replace_if(
-      cause, [](unsigned char own) { return own > 127; }, '?');
+  std::ranges::replace_if(cause, [](unsigned char own) { return own > 127; }, '?');
   return cause;
 }
 

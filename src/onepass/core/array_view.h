@@ -58,7 +58,8 @@ struct StridedView : Elements<Data> {
   std::array<int64_t, Rank> strides{};
 
   template <typename... Indices>
-  requires(sizeof...(Indices) == Rank) ONEPASS_INLINE float operator()(Indices... indices) const {
+    requires(sizeof...(Indices) == Rank)
+  ONEPASS_INLINE float operator()(Indices... indices) const {
     return this->value_at(offset_of(strides, indices...));
   }
 };
@@ -70,8 +71,8 @@ struct StridedBytes {
   std::array<int64_t, Rank> strides{};
 
   template <typename... Indices>
-  requires(sizeof...(Indices) == Rank) [[nodiscard]] ONEPASS_INLINE int64_t
-      offset(Indices... indices) const {
+    requires(sizeof...(Indices) == Rank)
+  [[nodiscard]] ONEPASS_INLINE int64_t offset(Indices... indices) const {
     return offset_of(strides, indices...);
   }
 };

@@ -22,8 +22,7 @@ template <int kCount, typename Body>
 ONEPASS_INLINE void for_each_constant(const Body& body) {
   [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) __attribute__((always_inline)) {
     (body(std::integral_constant<int, kIndex>()), ...);
-  }
-  (std::make_integer_sequence<int, kCount>());
+  }(std::make_integer_sequence<int, kCount>());
 }
 
 // Element `index`, from one load for two neighbours, which the compiler shares between them.

@@ -53,8 +53,7 @@ struct PackedUpdate {
       multi_tensor::for_each_table(
           body, lists.parameters, lists.gradients, lists.steps,
           (kList < kStates ? lists.states[kList] : lists.scales[kList - kStates])...);
-    }
-    (std::make_index_sequence<kStates + kScales>{});
+    }(std::make_index_sequence<kStates + kScales>{});
   }
 };
 

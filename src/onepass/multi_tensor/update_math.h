@@ -27,7 +27,7 @@ struct Update {
   using State = std::conditional_t<kStorage == Storage::kMaster, float, Parameter>;
   template <typename Parameter>
   static constexpr bool kRoundsAtRandom =
-      kStorage == Storage::kStochastic&& std::is_same_v<Parameter, BFloat16>;
+      kStorage == Storage::kStochastic && std::is_same_v<Parameter, BFloat16>;
 
   Rule rule;
   GradientControl gradients;
@@ -38,8 +38,7 @@ struct Update {
     [&]<size_t... kState>(std::index_sequence<kState...>) {
       multi_tensor::for_each_table(body, lists.parameters, lists.gradients, lists.steps,
                                    lists.states[kState]...);
-    }
-    (std::make_index_sequence<kStates>{});
+    }(std::make_index_sequence<kStates>{});
   }
 };
 

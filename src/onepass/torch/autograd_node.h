@@ -45,7 +45,7 @@ class Needs {
 
   // For a field with several tensors, whether any is needed.
   template <typename Field, typename Owner>
-  bool operator()(Field Owner::*field) const {
+  bool operator()(Field Owner::* field) const {
     Inputs probe;
     const void* first_leaf = &std::get<0>(leaves_of(probe.*field));
     const auto addresses = std::apply(

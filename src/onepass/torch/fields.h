@@ -37,9 +37,7 @@ template <typename T>
 using Keyword = T;  // it and the arguments after it are keyword-only
 
 template <typename T>
-concept HasFields = requires {
-  T::kHasFields;
-};
+concept HasFields = requires { T::kHasFields; };
 
 // A tuple of references. Anything without fields is its own single leaf.
 template <typename T>

@@ -72,7 +72,7 @@ class Developer : public LibRaw {
     }
     const double range = (0.995 * blown * gain - kKnee) / (1 - kKnee);
     std::vector<uint16_t> curve(65536);
-    for (int value = 0; uint16_t & encoded : curve) {
+    for (int value = 0; uint16_t& encoded : curve) {
       double light = gain * value++;
       if (light > kKnee) {
         const double above = std::min((light - kKnee) / (1 - kKnee), range);

@@ -151,10 +151,9 @@ TEST(Disagreement, IsNotLoweredByWashingOut) {
             }),
             honest);
   // Too much vignetting burns the corners, and too little exposure everything.
-  EXPECT_GT(washed([](Calibration& wrong) {
-              wrong.cameras[0].vignetting.fill({0, 0, -2.6F, 0, 0});
-            }),
-            2 * honest);
+  EXPECT_GT(
+      washed([](Calibration& wrong) { wrong.cameras[0].vignetting.fill({0, 0, -2.6F, 0, 0}); }),
+      2 * honest);
   EXPECT_NEAR(washed([](Calibration& wrong) {
                 for (Image& image : wrong.images) {
                   image.exposure -= 4;
@@ -167,7 +166,7 @@ TEST(Disagreement, IsNotLoweredByACameraForEachPhoto) {
   World world({.noise = 0.01F});
   const double honest = disagreement_after(world, solved(world).calibration);
   world.set.cameras.resize(world.set.photos.size());
-  for (int32_t camera = 0; PhotoSet::Photo & photo : world.set.photos) {
+  for (int32_t camera = 0; PhotoSet::Photo& photo : world.set.photos) {
     photo.camera = camera++;
   }
   EXPECT_GT(disagreement_after(world, solved(world).calibration), honest);

@@ -101,7 +101,7 @@ void add_part(const Part& part, const Fit& own, Fit& whole) {
     image.camera = part.cameras[image.camera];
     image.group = part.photos[image.group];
   }
-  const auto add = [&](std::vector<int32_t> Gaps::*list, const std::vector<int32_t>& places) {
+  const auto add = [&](std::vector<int32_t> Gaps::* list, const std::vector<int32_t>& places) {
     std::vector<int32_t>& all = whole.gaps.*list;
     for (const int32_t index : own.gaps.*list) {
       all.insert(std::ranges::lower_bound(all, places[index]), places[index]);

@@ -102,8 +102,7 @@ bool refuse_comparison(const std::string& group, int gpu, const std::string& rea
   Message own{};
   reason.copy(own.refusal.data(), own.refusal.size() - 1);
   // The cut must not leave half of a character.
-  std::ranges::replace_if(
-      own.refusal, [](char letter) { return (letter & 0x80) != 0; }, '?');
+  std::ranges::replace_if(own.refusal, [](char letter) { return (letter & 0x80) != 0; }, '?');
   return std::ranges::all_of(
       swap_messages(group, {at::kCUDA, static_cast<at::DeviceIndex>(gpu)}, own),
       &Message::is_refusal);
