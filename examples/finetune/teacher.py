@@ -1,4 +1,4 @@
-"""Distillation: the loss is KL(teacher ‖ student), at the tokens that the data would have taught."""
+"""Distillation: the loss is KL(teacher ‖ student), at the tokens that the data would teach."""
 
 # A model may be PEFT's or FSDP's, with attributes that no type shows.
 # ruff: noqa: ANN401

@@ -36,8 +36,8 @@ int64_t attribute_of(cublasLtMatrixLayout_t layout, cublasLtMatrixLayoutAttribut
 
 void fill_result(void* result, cublasLtMatrixLayout_t layout, cudaStream_t stream) {
   uint32_t type = 0;
-  IN_CUBLAS(cublasLtMatrixLayoutGetAttribute)
-  (layout, CUBLASLT_MATRIX_LAYOUT_TYPE, &type, sizeof(type), nullptr);
+  IN_CUBLAS(cublasLtMatrixLayoutGetAttribute)(layout, CUBLASLT_MATRIX_LAYOUT_TYPE, &type,
+                                              sizeof(type), nullptr);
   const int64_t element = type == CUDA_R_32F ? 4 : 2;
   const int64_t runs = attribute_of(layout, CUBLASLT_MATRIX_LAYOUT_COLS);
   fill_with_nans<<<std::min<int64_t>(runs, 1024), 256, 0, stream>>>(
@@ -49,8 +49,8 @@ void fill_result(void* result, cublasLtMatrixLayout_t layout, cudaStream_t strea
 // onepass puts beta on the device only when it is 0, or when what is added lies elsewhere.
 bool overwrites_result(cublasLtMatmulDesc_t description, const void* beta) {
   int32_t mode = 0;
-  IN_CUBLAS(cublasLtMatmulDescGetAttribute)
-  (description, CUBLASLT_MATMUL_DESC_POINTER_MODE, &mode, sizeof(mode), nullptr);
+  IN_CUBLAS(cublasLtMatmulDescGetAttribute)(description, CUBLASLT_MATMUL_DESC_POINTER_MODE, &mode,
+                                            sizeof(mode), nullptr);
   return mode == CUBLASLT_POINTER_MODE_DEVICE || *static_cast<const float*>(beta) == 0;
 }
 
