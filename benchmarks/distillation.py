@@ -60,8 +60,8 @@ def _per_token(*tensors: Tensor, beta: float, max_workspace_bytes: int | None = 
 
 
 def _search(hidden: Tensor, head: Tensor) -> Work:
-    def in_torch(*tensors: Tensor) -> Sequence[Tensor]:
-        return reference.logprobs_of(*tensors).topk(_TOP)[:1]
+    def in_torch(hidden: Tensor, head: Tensor) -> Sequence[Tensor]:
+        return [reference.logprobs_of(hidden, head).topk(_TOP).values]
 
     return Work(
         f"finding the top {_TOP}, width {hidden.shape[1]}",
@@ -86,7 +86,10 @@ def _all_work(device: torch.device) -> Iterator[Work]:
         return [hidden @ head.T, gradient @ head, gradient.T @ hidden]
 
     for name, beta in _BETAS.items():
-        contenders = {OURS: _per_token, LEAN: partial(_per_token, max_workspace_bytes=LEAN_BYTES)}
+        contenders: peers.Peers = {
+            OURS: _per_token,
+            LEAN: partial(_per_token, max_workspace_bytes=LEAN_BYTES),
+        }
         yield Work(
             name,
             lambda: [teacher_hidden @ teacher_head.T, *three_products()],

@@ -4,6 +4,7 @@ In float64 they are the tests' reference; in float32, what benchmarks compare ag
 """
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -53,32 +54,39 @@ def reduced(
     return values / weights.sum() if reduction == "mean" and weights.any() else values
 
 
-def divergence(input, teacher_input, *, beta=0.0, temperature=1.0, **reduction):
+def divergence(
+    input: Tensor,
+    teacher_input: Tensor,
+    *,
+    beta: float = 0.0,
+    temperature: float = 1.0,
+    **reduction: Any,
+) -> Tensor:
     student, teacher = ((each / temperature).log_softmax(-1) for each in (input, teacher_input))
     return reduced(of_logprobs(student, teacher.detach(), beta), **reduction)
 
 
 def linear_divergence(
-    input,
-    linear_weight,
-    teacher_input,
-    teacher_weight,
+    input: Tensor,
+    linear_weight: Tensor,
+    teacher_input: Tensor,
+    teacher_weight: Tensor,
     *,
-    linear_bias=None,
-    teacher_bias=None,
-    beta=0.0,
-    temperature=1.0,
-    softcap=None,
-    logit_scale=1.0,
-    teacher_softcap=None,
-    teacher_logit_scale=1.0,
-    classes=None,
-    target=None,
-    ignore_index=-100,
-    cross_entropy_weight=0.0,
-    mask=None,
-    **reduction,
-):
+    linear_bias: Tensor | None = None,
+    teacher_bias: Tensor | None = None,
+    beta: float = 0.0,
+    temperature: float = 1.0,
+    softcap: float | None = None,
+    logit_scale: float = 1.0,
+    teacher_softcap: float | None = None,
+    teacher_logit_scale: float = 1.0,
+    classes: int | None = None,
+    target: Tensor | None = None,
+    ignore_index: int = -100,
+    cross_entropy_weight: float = 0.0,
+    mask: Tensor | None = None,
+    **reduction: Any,
+) -> Tensor:
     student = logits_of(input, linear_weight, linear_bias, softcap, logit_scale)[..., :classes]
     teacher = logits_of(
         teacher_input, teacher_weight, teacher_bias, teacher_softcap, teacher_logit_scale
@@ -91,10 +99,16 @@ def linear_divergence(
     return reduced(values, mask, **reduction)
 
 
-def logprobs_of(input, weight, linear_bias=None, temperature=1.0, softcap=None, logit_scale=1.0):
-    return (logits_of(input, weight, linear_bias, softcap, logit_scale) / temperature).log_softmax(
-        -1
-    )
+def logprobs_of(
+    input: Tensor,
+    weight: Tensor,
+    linear_bias: Tensor | None = None,
+    temperature: float = 1.0,
+    softcap: float | None = None,
+    logit_scale: float = 1.0,
+) -> Tensor:
+    logits = logits_of(input, weight, linear_bias, softcap, logit_scale)
+    return (logits / temperature).log_softmax(-1)
 
 
 def _among(indices: Tensor, classes: int) -> Tensor:
@@ -103,7 +117,14 @@ def _among(indices: Tensor, classes: int) -> Tensor:
     return chosen.scatter(-1, indices.where(indices >= 0, classes), True)[..., :classes]
 
 
-def linear_token_logprobs(input, linear_weight, target, *, support=None, **head):
+def linear_token_logprobs(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    *,
+    support: Tensor | None = None,
+    **head: Any,
+) -> Tensor:
     """`target` is [..., K]."""
     logprobs = logprobs_of(input, linear_weight, **head)
     if support is not None:
@@ -114,18 +135,18 @@ def linear_token_logprobs(input, linear_weight, target, *, support=None, **head)
 
 
 def linear_topk_divergence(
-    input,
-    linear_weight,
-    teacher_logprobs,
-    teacher_indices,
+    input: Tensor,
+    linear_weight: Tensor,
+    teacher_logprobs: Tensor,
+    teacher_indices: Tensor,
     *,
-    beta=0.0,
-    renormalize=False,
-    mask=None,
-    reduction="mean",
-    normalizer=None,
-    **head,
-):
+    beta: float = 0.0,
+    renormalize: bool = False,
+    mask: Tensor | None = None,
+    reduction: str = "mean",
+    normalizer: float | Tensor | None = None,
+    **head: Any,
+) -> Tensor:
     logprobs = logprobs_of(input, linear_weight, **head)
     is_padding = teacher_indices < 0
     student = logprobs.gather(-1, teacher_indices.clamp(min=0)).masked_fill(is_padding, -math.inf)
