@@ -163,7 +163,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksTogether)
 }  // namespace
 
 void find_top_classes(const CudaContext& context, const TopClasses& top) {
-  narrow(top.tile.student.columns + 2 * kStride);  // a column is an int, with room to step
+  narrow(top.tile.student.columns + int64_t{2} * kStride);  // a column is an int, with room to step
   cuda::launch(context, choose_classes, top.tile.student.rows, {kThreads}, top);
 }
 

@@ -220,9 +220,10 @@ struct DivergenceProgram {
 
   // Its offset in the segment, or else -1.
   [[nodiscard]] ONEPASS_INLINE int locate_target(Segment segment) const {
-    const auto offset = static_cast<uint64_t>(tile.labels.target(tile.token(tile.row(segment)))) -
-                        static_cast<uint64_t>(tile.first_class + segment.start);
-    return offset < static_cast<uint64_t>(segment.length) ? static_cast<int>(offset) : -1;
+    const int64_t target = tile.labels.target(tile.token(tile.row(segment)));
+    const int64_t start = tile.first_class + segment.start;
+    return target >= start && target < start + segment.length ? static_cast<int>(target - start)
+                                                              : -1;
   }
 };
 

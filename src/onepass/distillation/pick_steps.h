@@ -54,10 +54,10 @@ struct ForEachPick {
                                          const Body& body) const {
     team.for_each(picks.count, [&](int64_t pick) {
       const int64_t entry = token * picks.count + pick;
-      const auto column =
-          static_cast<uint64_t>(picks.classes[entry]) - static_cast<uint64_t>(tile.first_class);
-      if (column < static_cast<uint64_t>(columns) && picks.counts(token, pick)) {
-        body(entry, static_cast<int64_t>(column));
+      const int64_t index = picks.classes[entry];
+      if (index >= tile.first_class && index < tile.first_class + columns &&
+          picks.counts(token, pick)) {
+        body(entry, index - tile.first_class);
       }
     });
   }

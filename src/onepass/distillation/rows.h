@@ -50,8 +50,8 @@ struct RowTile {
   }
   // How many of the segment's classes the gradient has.
   [[nodiscard]] ONEPASS_INLINE int written(Segment segment) const {
-    const int64_t left = gradient.columns - segment.start;
-    return left < segment.length ? static_cast<int>(left > 0 ? left : 0) : segment.length;
+    const int64_t left = gradient.columns > segment.start ? gradient.columns - segment.start : 0;
+    return left < segment.length ? static_cast<int>(left) : segment.length;
   }
 };
 
