@@ -125,7 +125,8 @@ struct Divergence : Node<Divergence> {
   using Outputs = Tensor;
   using Saved = SavedDivergence;
 
-  static Inputs gradients(const Saved& saved, const Tensor& upstream, const Needs<Inputs>&) {
+  static Inputs gradients(const Saved& saved, const Tensor& upstream,
+                          const Needs<Inputs>& /*needs*/) {
     return kBackward.from_backward({saved, upstream});
   }
 };

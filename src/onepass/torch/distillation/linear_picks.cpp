@@ -193,7 +193,8 @@ Results forward_kernel(const Arguments& args) {
                    facts_of(call, given, heads));
     ForBackward& found = results.found;
     at::sort_out(found.sorted, found.places,
-                 given.picks.to(at::kLong).reshape_symint(for_each_pick), true, 1);
+                 given.picks.to(at::kLong).reshape_symint(for_each_pick), std::optional(true), 1,
+                 false);
     check_host_picks(given, found.picks(given), labels);
     results.shown.logprobs.fill_(given.is_teachers ? -kInfinity : 0);
     find_logprobs(call, given, RowPass(heads, labels, shards.shard(), found.kept), shards, results);
