@@ -14,6 +14,10 @@ FUNCTIONS = [
     losses.token_logprobs,
     losses.linear_cross_entropy,
     losses.linear_token_logprobs,
+    losses.divergence,
+    losses.linear_divergence,
+    losses.linear_topk,
+    losses.linear_topk_divergence,
 ]
 MODULES = {
     losses.cross_entropy: losses.CrossEntropyLoss,
@@ -27,8 +31,18 @@ ARGUMENTS = [
 
 
 def good_arguments(function):
-    head = {"linear_weight": torch.randn(8, 8)} if "linear" in function.__name__ else {}
-    return {"input": torch.randn(2, 5, 8), **head, "target": torch.randint(8, (2, 5))}
+    values = {
+        "input": torch.randn(2, 5, 8),
+        "linear_weight": torch.randn(8, 8),
+        "target": torch.randint(8, (2, 5)),
+        "teacher_input": torch.randn(2, 5, 8),
+        "teacher_weight": torch.randn(8, 8),
+        "k": 3,
+        "teacher_logprobs": torch.full((2, 5, 3), -2.0),
+        "teacher_indices": torch.arange(3).expand(2, 5, 3),
+    }
+    parameters = inspect.signature(function).parameters.values()
+    return {each.name: values[each.name] for each in parameters if each.default is each.empty}
 
 
 @pytest.mark.parametrize(("function", "parameter"), ARGUMENTS)
@@ -40,7 +54,8 @@ def good_arguments(function):
 def test_a_wrong_type_is_named(function, parameter, value):
     arguments = good_arguments(function)
     if value is None and (parameter.default is None or parameter.default is False):
-        assert torch.equal(function(**arguments, **{parameter.name: None}), function(**arguments))
+        actual = function(**arguments, **{parameter.name: None})
+        torch.testing.assert_close(actual, function(**arguments), rtol=0, atol=0)
         return
     with pytest.raises((TypeError, ValueError), match=rf"^onepass\.losses.*\b{parameter.name}\b"):
         function(**arguments | {parameter.name: value})

@@ -4,7 +4,7 @@ from typing import Literal, overload
 from torch import Tensor
 from typing_extensions import Unpack
 
-from onepass.losses._arguments import Settings
+from onepass.losses._arguments import Arguments, Settings
 from onepass.losses._keywords import LinearLogprobOptions, LogprobOptions
 from onepass.losses._operators import loss_of_head, loss_of_logits
 from onepass.losses._rows import Head
@@ -151,7 +151,8 @@ def linear_token_logprobs(
         )
         return [logprobs, entropy]
 
-    if support is None and not return_stats and not has_several_targets(input, target):
+    has_stats = Arguments("linear_token_logprobs").flag("return_stats", return_stats)
+    if support is None and not has_stats and not has_several_targets(input, target):
         logprobs, entropy = of_one_target(input, target, ignore_index, shift)
         return (logprobs, entropy) if return_entropy else logprobs
 
@@ -162,10 +163,10 @@ def linear_token_logprobs(
         raise
     head = Head(input, linear_weight, linear_bias, softcap, logit_scale)
     logprobs, stats = logprobs_of_targets(
-        head, targets, temperature, return_stats, max_workspace_bytes, process_group, shard_sizes
+        head, targets, temperature, has_stats, max_workspace_bytes, process_group, shard_sizes
     )
     more: list[Tensor | TokenStats] = [] if stats is None else [stats]
-    if return_entropy:
+    if targets.check.flag("return_entropy", return_entropy):
         # Class 0 stands in for the targets, which the entropy does not depend on.
         stand_ins = targets.is_given.any(-1).long() - 1
         more.insert(0, of_one_target(targets.input, stand_ins, -1, 0)[1])

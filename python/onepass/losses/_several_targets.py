@@ -70,7 +70,7 @@ class Targets:
             self.check.constant("temperature", temperature),
             has_rest=self.support is None,
             is_teachers=False,
-            return_stats=self.check.flag("return_stats", return_stats),
+            return_stats=return_stats,
         )
 
     def like_target(self, for_each_class: Tensor) -> Tensor:
