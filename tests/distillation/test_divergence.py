@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 
-from contract_row import Row, assert_all_blocks_equal, repeated, replaced
+from contract_row import Row, assert_all_blocks_equal, replaced
 from onepass.losses import divergence
 from support import assert_near
 from tests.distillation import reference
@@ -40,14 +40,15 @@ def bad_logits(args):
 def huge_logits(elements, device):
     block, teacher = torch.randn(2, 61, 50_264, device=device, dtype=torch.bfloat16)
     loss, gradient = step(divergence, block.requires_grad_(), teacher, reduction="sum")
-    logits = repeated(block.detach(), elements).requires_grad_()
+    copies = elements // block.numel() + 2
     # The CPU is spared the rows between those that matter.
-    mask = torch.full(logits.shape[:2], device == "cuda", device=device)
-    places = [0, len(mask) // 2 + 1, -1]
-    mask[places] = True
+    places = slice(None) if device == "cuda" else [0, copies // 2 + 1, -1]
+    logits, mask = block.new_empty(copies, *block.shape), block.new_zeros(copies, 61).bool()
+    logits[places], mask[places] = block.detach(), True
+    logits.requires_grad_()
     actual = step(divergence, logits, teacher.expand_as(logits), mask=mask, reduction="sum")
     assert_near(actual[0], mask[:, 0].sum() * loss)
-    assert_all_blocks_equal(actual[1] if device == "cuda" else actual[1][places], gradient)
+    assert_all_blocks_equal(actual[1][places], gradient)
     assert torch.equal(actual[1][:, :, 0].any(1), mask[:, 0])
 
 
