@@ -85,20 +85,27 @@ def _all_work(device: torch.device) -> Iterator[Work]:
     def three_products() -> list[Tensor]:
         return [hidden @ head.T, gradient @ head, gradient.T @ hidden]
 
-    for name, beta in _BETAS.items():
-        contenders: peers.Peers = {
-            OURS: _per_token,
-            LEAN: partial(_per_token, max_workspace_bytes=LEAN_BYTES),
-        }
-        yield Work(
+    def divergence(name: str, beta: float, tensors: Sequence[Tensor], others: peers.Peers) -> Work:
+        return Work(
             name,
-            lambda: [teacher_hidden @ teacher_head.T, *three_products()],
+            lambda: [tensors[2] @ tensors[3].T, *three_products()],
             _in_float32(reference.linear_divergence, tensors, beta=beta),
             {
                 contender: _training(loss, tensors, beta=beta)
-                for contender, loss in (contenders | peers.LINEAR_DIVERGENCE).items()
+                for contender, loss in ({OURS: _per_token} | others).items()
             },
         )
+
+    lean: peers.Peers = {LEAN: partial(_per_token, max_workspace_bytes=LEAN_BYTES)}
+    for name, beta in _BETAS.items():
+        yield divergence(name, beta, tensors, lean | peers.LINEAR_DIVERGENCE)
+    # A teacher that adds a little to the student's logits, so every token takes the careful terms.
+    near = (
+        torch.cat([hidden, teacher_hidden[:, _STUDENT_WIDTH:] / 8], 1),
+        torch.cat([head, teacher_head[:, _STUDENT_WIDTH:]], 1),
+    )
+    for name in "forward KL", "Jensen-Shannon":
+        yield divergence(f"{name}, near the teacher", _BETAS[name], (hidden, head, *near), lean)
     stored = hidden, head, *losses.linear_topk(teacher_hidden, teacher_head, _TOP)
     yield Work(
         f"from the top {_TOP}",

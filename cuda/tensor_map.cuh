@@ -8,6 +8,7 @@
 #include <cstdint>
 
 #include "launch.cuh"
+#include "onepass/core/array_view.h"
 
 namespace onepass::cuda {
 
@@ -19,6 +20,14 @@ struct AlignedMatrix {
   const void* data;
   int64_t rows, columns, stride;
 };
+
+inline AlignedMatrix aligned(const StridedView<const void, 2>& matrix) {
+  return {matrix.data, matrix.sizes[0], matrix.sizes[1], matrix.strides[0]};
+}
+
+inline AlignedMatrix aligned(const RowsView<void>& matrix) {
+  return {matrix.data, matrix.rows, matrix.columns, matrix.offsets[1]};
+}
 
 // Reading past the matrix gives zeros, and nothing is written there.
 inline CUtensorMap tensor_map(const AlignedMatrix& matrix, int box_rows) {

@@ -1,7 +1,5 @@
-// find_top_classes on the GPU, with a block for each row.
-//
-// Each thread streams its part of the row and keeps only its softmax's sums. The top k classes are
-// all in the parts of the k threads with the largest maxima, so only those parts are read again.
+// find_top_classes on the GPU: the sums of each box, and then a block for each row, which reads the
+// boxes that beat its top classes so far.
 #include <algorithm>
 #include <bit>
 
@@ -13,158 +11,236 @@
 namespace onepass::losses {
 namespace {
 
-constexpr int kThreads = kMostTopClasses;
-#if defined(__CUDA_ARCH__) && (__CUDA_ARCH__ == 800 || __CUDA_ARCH__ == 900)
-constexpr int kBlocksTogether = 2;  // so that one streams while the other sorts
-#else
-constexpr int kBlocksTogether = 1;
-#endif
 constexpr int kRun = 8;  // adjacent logits, which fill a sector of memory
-constexpr int kStride = kThreads * kRun;
+constexpr int kBoxThreads = kBoxClasses / kRun;
+constexpr int kSummingThreads = 256;
+constexpr int kLeastThreads = 64;
+constexpr int kKeysPerThread = 4;
 
-struct Row {
-  const float* logits;
-  int columns;
-  const Levels& levels;
-
-  // Those past the end are -inf.
-  [[nodiscard]] __device__ cuda::Floats<kRun> run_at(int column) const {
-    cuda::Floats<kRun> values;
-    if (column <= columns - kRun) [[likely]] {
-      using Wide = cuda::Pack<float, kRun>;
-      values = Wide(*reinterpret_cast<const Wide*>(logits + column)).to_floats();
-    } else {
-#pragma unroll
-      for (int index = 0; index < kRun; ++index) {
-        values[index] = column + index < columns ? logits[column + index] : levels.absent();
-      }
-    }
-    if (!levels.is_identity()) {
-#pragma unroll
-      for (float& value : values) {
-        value = levels(value);
-      }
-    }
-    return values;
-  }
-};
-
-// From the largest down. The whole block must call it.
-__device__ void sort_keys(ClassKey* keys, int count) {
-  const int padded = static_cast<int>(std::bit_ceil(static_cast<unsigned>(count)));
-  for (int index = count + cuda::thread_index(); index < padded; index += kThreads) {
-    keys[index] = ClassKey{};
-  }
-  __syncthreads();
-  const int pair = cuda::thread_index();
-#pragma unroll 1
-  for (int size = 2; size <= padded; size *= 2) {
-#pragma unroll 1
-    for (int distance = size / 2; distance > 0; distance /= 2) {
-      const int low = 2 * pair - (pair & (distance - 1));
-      if (low < padded) {
-        const ClassKey first = keys[low];
-        const ClassKey second = keys[low + distance];
-        if ((second > first) == ((low & size) == 0)) {
-          keys[low] = second;
-          keys[low + distance] = first;
-        }
-      }
-      __syncthreads();
-    }
-  }
-}
-
-// Returns the largest level in this thread's part, and gives thread 0 the row's sums.
-__device__ float stream_row(const Row& row, SoftmaxSums* sums) {
-  const float rate = row.levels.rate();
-  SoftmaxSums own{-kLargestFinite, 0};
-  float largest = -kInfinity;
-  for (int column = cuda::thread_index() * kRun; column < row.columns; column += kStride) {
-    const cuda::Floats<kRun> levels = row.run_at(column);
-#pragma unroll
-    for (const float level : levels) {
-      largest = fmaxf(largest, level);
-    }
-    const float max = fmaxf(own.max, largest);
-    own = {max, own.sum * own.fading_to(max, rate)};
-#pragma unroll
-    for (const float level : levels) {
-      own.sum += fast_exp2((level - max) * rate);
-    }
-  }
-  own = cuda::reduce_block<kThreads>(
-      own, [&](SoftmaxSums a, SoftmaxSums b) { return merge(a, b, rate); });
-  if (cuda::thread_index() == 0) {
-    *sums = own;
-  }
-  return largest;
-}
-
-__global__ void __launch_bounds__(kThreads, kBlocksTogether)
-    choose_classes(const __grid_constant__ TopClasses top) {
-  __shared__ std::array<ClassKey, size_t{2} * kThreads> keys;
-  __shared__ std::array<int, kThreads> leaders;
-  __shared__ int key_count;
-  const RowTile& tile = top.tile;
-  const int64_t row_number = tile.first_row + cuda::block_index();
-  if (tile.is_dropped(row_number)) {
-    return;
-  }
-  const int64_t token = tile.token(row_number);
-  const int thread = cuda::thread_index();
-  const Row row{tile.student.row<float>(cuda::block_index()),
-                static_cast<int>(tile.student.columns), tile.student_levels};
-  const int wanted = std::min(top.count, row.columns);
-
-  keys[thread] = {stream_row(row, &top.sums[token]), thread};
-  sort_keys(keys.data(), kThreads);
-  leaders[thread] = keys[thread].column();
-  // Below every class of the last leader's level.
-  ClassKey threshold(keys[wanted - 1].level(), INT32_MAX);
-  if (thread == 0) {
-    key_count = 0;
-  }
-  __syncthreads();
-
-  const int runs_each = (row.columns + kStride - 1) / kStride;
-#pragma unroll 1
-  for (int first = 0; first < wanted * runs_each; first += kThreads) {
-    const int run = first + thread;
-    const int column = run < wanted * runs_each
-                           ? leaders[run / runs_each] * kRun + run % runs_each * kStride
-                           : row.columns;
-    const cuda::Floats<kRun> levels = row.run_at(column);
+// Those past the row's end are -inf.
+__device__ cuda::Floats<kRun> run_at(const RowTile& tile, int64_t line, int column,
+                                     bool is_converted) {
+  const float* logits = tile.student.row<float>(line);
+  const auto columns = static_cast<int>(tile.student.columns);
+  const Levels& levels = tile.student_levels;
+  cuda::Floats<kRun> values;
+  if (column <= columns - kRun) [[likely]] {
+    using Wide = cuda::Pack<float, kRun>;
+    values = Wide(*reinterpret_cast<const Wide*>(logits + column)).to_floats();
+  } else {
+    const float absent = is_converted ? -kInfinity : levels.absent();
 #pragma unroll
     for (int index = 0; index < kRun; ++index) {
-      const ClassKey key(levels[index], column + index);
-      int place = 0;
-      if (column + index < row.columns && key > threshold) {
-        place = atomicAdd(&key_count, 1);
-        keys[place] = key;
-      }
-      // With many ties the list can fill. Then only its best are kept.
-      if (__syncthreads_or(place >= kThreads ? 1 : 0) != 0) [[unlikely]] {
-        sort_keys(keys.data(), key_count);
-        threshold = keys[wanted - 1];
-        if (thread == 0) {
-          key_count = wanted;
+      values[index] = column + index < columns ? logits[column + index] : absent;
+    }
+  }
+  if (!is_converted && !levels.is_identity()) {
+#pragma unroll
+    for (float& value : values) {
+      value = levels(value);
+    }
+  }
+  return values;
+}
+
+__host__ __device__ int count_boxes(const RowTile& tile) {
+  return static_cast<int>(ceil_div(tile.student.columns, kBoxClasses));
+}
+
+__global__ void __launch_bounds__(kSummingThreads)
+    sum_boxes(const __grid_constant__ RowTile tile, Divider blocks_across, SoftmaxSums* boxes) {
+  const auto [line, across] = blocks_across.divide(cuda::block_index());
+  const int column = (static_cast<int>(across) * kSummingThreads + cuda::thread_index()) * kRun;
+  const cuda::Floats<kRun> levels = run_at(tile, line, column, false);
+  const auto larger = [](float a, float b) { return fmaxf(a, b); };  // a NaN shows in the sum
+  SoftmaxSums own{-kLargestFinite, 0};
+#pragma unroll
+  for (const float level : levels) {
+    own.max = larger(own.max, level);
+  }
+  own.max = cuda::reduce_lanes(own.max, kBoxThreads, larger);
+#pragma unroll
+  for (const float level : levels) {
+    own.sum += fast_exp2((level - own.max) * tile.student_levels.rate());
+  }
+  own.sum = cuda::reduce_lanes(own.sum, kBoxThreads);
+  if (column % kBoxClasses == 0 && column < tile.student.columns) {
+    boxes[line * count_boxes(tile) + column / kBoxClasses] = own;
+  }
+}
+
+__device__ int block_threads() { return static_cast<int>(blockDim.x); }
+
+// The best keys that a block has been offered, and some others. The whole block makes every call.
+class Leaders {
+ public:
+  // `wanted` is at most the block's threads, and the first `found` keys are in order.
+  __device__ Leaders(ClassKey* keys, int found, int wanted) : keys_(keys), wanted_(wanted) {
+    if (cuda::thread_index() == 0) {
+      count() = found;
+    }
+    __syncthreads();
+    bar_ = found == wanted ? keys[wanted - 1] : ClassKey{};
+  }
+
+  // For classes that come after all that have been offered.
+  [[nodiscard]] __device__ bool could_take(float level) const {
+    return ClassKey(level, INT32_MAX) > bar_;
+  }
+
+  __device__ void offer(ClassKey key) {
+    int place = 0;
+    if (key > bar_) {
+      place = atomicAdd(&count(), 1);
+      keys_[place] = key;
+    }
+    if (__syncthreads_or(place >= (kKeysPerThread - 1) * block_threads() ? 1 : 0) != 0) {
+      drop_the_rest();
+    }
+  }
+
+  // Leaves the wanted keys in order, and returns how many there are.
+  __device__ int drop_the_rest() {
+    const int all = count();
+    const int kept = std::min(all, wanted_);
+    sort(all);
+    bar_ = kept == wanted_ ? keys_[kept - 1] : bar_;
+    if (cuda::thread_index() == 0) {
+      count() = kept;
+    }
+    __syncthreads();
+    return kept;
+  }
+
+ private:
+  __device__ static int& count() {
+    __shared__ int held;
+    return held;
+  }
+
+  // From the largest down.
+  __device__ void sort(int count) const {
+    const int padded = static_cast<int>(std::bit_ceil(static_cast<unsigned>(count)));
+    for (int index = count + cuda::thread_index(); index < padded; index += block_threads()) {
+      keys_[index] = ClassKey{};
+    }
+    __syncthreads();
+#pragma unroll 1
+    for (int size = 2; size <= padded; size *= 2) {
+#pragma unroll 1
+      for (int distance = size / 2; distance > 0; distance /= 2) {
+#pragma unroll 1
+        for (int pair = cuda::thread_index(); pair < padded / 2; pair += block_threads()) {
+          const int low = 2 * pair - (pair & (distance - 1));
+          const ClassKey first = keys_[low];
+          const ClassKey second = keys_[low + distance];
+          if ((second > first) == ((low & size) == 0)) {
+            keys_[low] = second;
+            keys_[low + distance] = first;
+          }
         }
         __syncthreads();
       }
     }
   }
-  sort_keys(keys.data(), key_count);
-  if (thread < wanted) {
-    top.store(token, thread, keys[thread].level(), keys[thread].column());
+
+  ClassKey* keys_;
+  int wanted_;
+  ClassKey bar_;
+};
+
+// Each thread looks at one box's sums at a time. Those that could lead are then shared out.
+__global__ void __launch_bounds__(kMostTopClasses)
+    choose_classes(const __grid_constant__ TopClasses top, const SoftmaxSums* all_boxes,
+                   bool is_converted) {
+  extern __shared__ ClassKey keys[];
+  __shared__ std::array<SoftmaxSums, kMostTopClasses / cuda::kWarpSize> per_warp;
+  __shared__ int listed;
+  auto* list = reinterpret_cast<int*>(keys + ptrdiff_t{kKeysPerThread} * block_threads());
+  const RowTile& tile = top.tile;
+  const int64_t line = cuda::block_index();
+  if (tile.is_dropped(tile.first_row + line)) {
+    return;
+  }
+  const int64_t token = tile.token(tile.first_row + line);
+  const int thread = cuda::thread_index();
+  if (thread < top.found()) {
+    keys[thread] = top.load(token, thread);
+  }
+  if (thread == 0) {
+    listed = 0;
+  }
+  Leaders leaders(keys, top.found(), top.count);
+
+  const auto merged = [&](SoftmaxSums a, SoftmaxSums b) {
+    return merge(a, b, tile.student_levels.rate());
+  };
+  const int boxes = count_boxes(tile);
+  SoftmaxSums own{-kLargestFinite, 0};
+  int read = 0;  // of all that have been listed
+#pragma unroll 1
+  for (int first = 0; first < boxes; first += block_threads()) {
+    bool is_listed = false;
+    if (first + thread < boxes) {
+      const SoftmaxSums box = all_boxes[line * boxes + first + thread];
+      own = merged(own, box);
+      is_listed = leaders.could_take(box.max);
+    }
+    if (is_listed) {
+      list[atomicAdd(&listed, 1) - read] = first + thread;
+    }
+    const int count = __syncthreads_count(is_listed ? 1 : 0);
+#pragma unroll 1
+    for (int place = 0; place < count; place += block_threads() / kBoxThreads) {
+      const int own_place = place + thread / kBoxThreads;
+      const int column = own_place < count
+                             ? list[own_place] * kBoxClasses + thread % kBoxThreads * kRun
+                             : boxes * kBoxClasses;
+      const cuda::Floats<kRun> levels = run_at(tile, line, column, is_converted);
+#pragma unroll
+      for (int index = 0; index < kRun; ++index) {
+        leaders.offer(column + index < tile.student.columns ? top.key(levels[index], column + index)
+                                                            : ClassKey{});
+      }
+    }
+    read += count;
+  }
+
+  own = cuda::reduce_lanes(own, cuda::kWarpSize, merged);
+  if (cuda::lane_index() == 0) {
+    per_warp[cuda::warp_index()] = own;
+  }
+  if (thread < leaders.drop_the_rest()) {
+    top.store(token, thread, keys[thread]);
+  }
+  if (thread == 0) {
+    for (int warp = 1; warp < block_threads() / cuda::kWarpSize; ++warp) {
+      own = merged(own, per_warp[warp]);
+    }
+    top.add_sums(token, own);
   }
 }
 
 }  // namespace
 
+void choose_from_boxes(const CudaContext& context, const TopClasses& top, const SoftmaxSums* boxes,
+                       bool is_converted) {
+  // A class is an int, with room to step.
+  narrow(top.tile.first_class + top.tile.student.columns + int64_t{kSummingThreads} * kRun);
+  const int threads =
+      std::max(static_cast<int>(std::bit_ceil(static_cast<unsigned>(top.count))), kLeastThreads);
+  constexpr int kThreadBytes = kKeysPerThread * sizeof(ClassKey) + sizeof(int);
+  cuda::launch(context, choose_classes, top.tile.student.rows, {threads, threads * kThreadBytes},
+               top, boxes, is_converted);
+}
+
 void find_top_classes(const CudaContext& context, const TopClasses& top) {
-  narrow(top.tile.student.columns + int64_t{2} * kStride);  // a column is an int, with room to step
-  cuda::launch(context, choose_classes, top.tile.student.rows, {kThreads}, top);
+  const RowsView<const void>& logits = top.tile.student;
+  const int64_t across = ceil_div(logits.columns, int64_t{kSummingThreads} * kRun);
+  auto* boxes = context.scratch.array<SoftmaxSums>(logits.rows * count_boxes(top.tile));
+  cuda::launch(context, sum_boxes, logits.rows * across, {kSummingThreads}, top.tile,
+               Divider(across), boxes);
+  choose_from_boxes(context, top, boxes, false);
 }
 
 }  // namespace onepass::losses

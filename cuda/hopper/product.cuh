@@ -9,6 +9,10 @@
 // An epilogue has a type `Row`, for what it needs to know about a row, and two functions:
 //   Row load(Place, int owned_row) const;
 //   void operator()(Boxes&, Place, const Row& owned, const BoxWriter&) const;
+//
+// There can also be two products of the same shape. Then each group takes one product's part of
+// every tile, with an epilogue of its own. Their epilogues never overlap, and each sees what the
+// one before it wrote, so the first can hand its tile to the second.
 #pragma once
 
 #include <cutlass/arch/barrier.h>
@@ -34,16 +38,15 @@ inline constexpr int kBoxRowBytes = kBoxColumns * int{sizeof(BFloat16)};
 // strips at a time go across all the columns, so that their part of `left` stays in the cache.
 struct Schedule {
   int rows, columns;
-  int steps;        // along the inner dimension
   bool is_stacked;  // a pair's tiles share their columns; otherwise, their rows
   int strips, pairs_in_strip, strips_together;
   // Unless null, the number of strips to visit, and then which.
   const int* chosen = nullptr;
 
+  // With two products, `depth` is the sum of theirs.
   Schedule(int64_t left_rows, int64_t right_rows, int64_t depth)
       : rows(narrow(left_rows + int64_t{2} * kTileRows) - 2 * kTileRows),
-        columns(narrow(right_rows + int64_t{2} * kTileColumns) - 2 * kTileColumns),
-        steps(narrow(ceil_div(depth, kBoxColumns))) {
+        columns(narrow(right_rows + int64_t{2} * kTileColumns) - 2 * kTileColumns) {
     // Stacking loads less, but with few rows an empty tile at the bottom would cost more.
     constexpr int64_t kManyTiles = 32;
     constexpr int64_t kCachedBytes =
@@ -54,6 +57,7 @@ struct Schedule {
     strips = narrow(ceil_div(rows, strip_rows()));
     pairs_in_strip = narrow(ceil_div(columns, pair_columns()));
     narrow(int64_t{strips} * pairs_in_strip * 2);  // a pair's number is an int, with room to step
+    const int64_t steps = ceil_div(depth, kBoxColumns);
     const int64_t most =
         std::max<int64_t>(kCachedBytes / (int64_t{strip_rows()} * steps * kBoxRowBytes), 4);
     strips_together = narrow(ceil_div(strips, ceil_div(strips, most)));
@@ -84,8 +88,14 @@ struct Schedule {
   }
 };
 
-struct Product {
+struct Operands {
   CUtensorMap left, right;
+  int steps;  // along the inner dimension
+};
+
+template <size_t kCount>
+struct Products {
+  std::array<Operands, kCount> operands;
   CUtensorMap out;  // for the epilogue's BoxWriter, if it uses that
   Schedule schedule;
 };
@@ -137,23 +147,27 @@ __device__ __forceinline__ void load_operand(const CUtensorMap& map, bool is_sha
   }
 }
 
-__device__ __forceinline__ void load_tiles(const Product& product, SharedMemory& shared,
+template <size_t kCount>
+__device__ __forceinline__ void load_tiles(const Products<kCount>& products, SharedMemory& shared,
                                            int visited) {
-  const Schedule& schedule = product.schedule;
+  const Schedule& schedule = products.schedule;
   Cursor cursor;
   for (int pair = static_cast<int>(cluster_index()); pair < visited * schedule.pairs_in_strip;
        pair += cluster_count()) {
     const Place place = schedule.place(pair, visited);
+#pragma unroll
+    for (const Operands& operands : products.operands) {
 #pragma unroll 1
-    for (int step = 0; step < schedule.steps; ++step, cursor.advance()) {
-      SharedMemory::Stage& stage = shared.stages[cursor.stage];
-      uint64_t* is_full = &shared.is_full[cursor.stage];
-      Barrier::wait(&shared.is_free[cursor.stage], cursor.phase ^ 1);
-      Barrier::arrive_and_expect_tx(is_full, sizeof(stage));
-      load_operand(product.left, !schedule.is_stacked, stage.left.data(), kTileRows, place.row,
-                   step, is_full);
-      load_operand(product.right, schedule.is_stacked, stage.right.data(), kTileColumns,
-                   place.column, step, is_full);
+      for (int step = 0; step < operands.steps; ++step, cursor.advance()) {
+        SharedMemory::Stage& stage = shared.stages[cursor.stage];
+        uint64_t* is_full = &shared.is_full[cursor.stage];
+        Barrier::wait(&shared.is_free[cursor.stage], cursor.phase ^ 1);
+        Barrier::arrive_and_expect_tx(is_full, sizeof(stage));
+        load_operand(operands.left, !schedule.is_stacked, stage.left.data(), kTileRows, place.row,
+                     step, is_full);
+        load_operand(operands.right, schedule.is_stacked, stage.right.data(), kTileColumns,
+                     place.column, step, is_full);
+      }
     }
   }
 }
@@ -219,30 +233,34 @@ __device__ __forceinline__ void pass_turn(int group) {
   asm volatile("bar.arrive %0, %1;" ::"r"(2 - group), "n"(2 * kGroupThreads) : "memory");
 }
 
-template <typename Epilogue>
-__device__ __forceinline__ void multiply_tiles(const Product& product, SharedMemory& shared,
-                                               int visited, int group, const Epilogue& epilogue) {
-  const Schedule& schedule = product.schedule;
+template <size_t kCount, typename Epilogue>
+__device__ __forceinline__ void multiply_tiles(const Products<kCount>& products,
+                                               SharedMemory& shared, int visited, int group,
+                                               const Epilogue& epilogue) {
+  constexpr bool kIsAlone = kCount == 1;
+  const Schedule& schedule = products.schedule;
   const int pairs = visited * schedule.pairs_in_strip;
+  const int steps = products.operands[kIsAlone ? 0 : group].steps;
+  const int others_steps = products.operands[kIsAlone ? 0 : 1 - group].steps;
   Cursor cursor;
-  cursor.skip(group * schedule.steps);
+  cursor.skip(group * others_steps);
   // Outside the loop, which makes the compiler run the epilogue in these same registers.
   Accumulators sums{};
   const int warp = uniform(warp_index() % 4);
-  for (int pair = static_cast<int>(cluster_index()) + group * cluster_count(); pair < pairs;
-       pair += 2 * cluster_count()) {
+  for (int pair = static_cast<int>(cluster_index()) + (kIsAlone ? group * cluster_count() : 0);
+       pair < pairs; pair += (kIsAlone ? 2 : 1) * cluster_count()) {
     const Place found = schedule.place(pair, visited);
     const Place place{uniform(found.row), uniform(found.column), warp};
     const typename Epilogue::Row owned =
         epilogue.load(place, min(place.owned_row(), schedule.rows - 1));
-    if (pair >= cluster_count()) {
+    if (pair >= cluster_count() || (!kIsAlone && group == 1)) {
       wait_for_turn(group);
     }
     pin(sums);
     const int lane = fresh_lane();
     int previous = 0;
 #pragma unroll 1
-    for (int step = 0; step < schedule.steps; ++step, cursor.advance()) {
+    for (int step = 0; step < steps; ++step, cursor.advance()) {
       Barrier::wait(&shared.is_full[cursor.stage], cursor.phase);
       multiply_stage(shared.stages[cursor.stage], step > 0, sums);
       cute::warpgroup_wait<1>();
@@ -251,29 +269,34 @@ __device__ __forceinline__ void multiply_tiles(const Product& product, SharedMem
       }
       previous = cursor.stage;
     }
-    if (pair + cluster_count() < pairs) {
+    if constexpr (!kIsAlone) {
+      wait_for_turn(1 - group);  // which passes the turn once the other's epilogue has ended
+    } else if (pair + cluster_count() < pairs) {
       pass_turn(group);
     }
     cute::warpgroup_wait<0>();
     pin(sums);
     release(shared, previous, lane);
-    cursor.skip(schedule.steps);
+    cursor.skip(others_steps);
     if (place.row < schedule.rows && place.column < schedule.columns) {
-      const BoxWriter writer(&product.out, shared.staging[4 * group + warp].data());
+      const BoxWriter writer(&products.out, shared.staging[4 * group + warp].data());
       Boxes boxes(sums);
       epilogue(boxes, place, owned, writer);
     }
   }
+  if (!kIsAlone && group == 0) {
+    wait_for_turn(group);
+  }
   BoxWriter::wait();
 }
 
-template <typename Epilogue>
-__global__ void __launch_bounds__(kProductThreads, 1)
-    multiply_with_epilogue(const __grid_constant__ Product product,
-                           const __grid_constant__ Epilogue epilogue) {
+// `multiply_as(shared, visited, group)` is what the multiplying groups do.
+template <size_t kCount, typename MultiplyAs>
+__device__ __forceinline__ void run_block(const Products<kCount>& products,
+                                          const MultiplyAs& multiply_as) {
   extern __shared__ __align__(1024) uint8_t shared_bytes[];
   auto& shared = *reinterpret_cast<SharedMemory*>(shared_bytes);
-  const int visited = product.schedule.visited_strips();
+  const int visited = products.schedule.visited_strips();
   if (visited == 0) {
     return;
   }
@@ -290,29 +313,64 @@ __global__ void __launch_bounds__(kProductThreads, 1)
   if (role == 0) {
     cutlass::arch::warpgroup_reg_dealloc<24>();
     if (uniform(warp_index()) == 0 && cute::elect_one_sync() != 0) {
-      load_tiles(product, shared, visited);
+      load_tiles(products, shared, visited);
     }
     __syncwarp();
     cute::cluster_sync();
   } else {
     cutlass::arch::warpgroup_reg_alloc<240>();
-    multiply_tiles(product, shared, visited, role - 1, epilogue);
+    multiply_as(shared, visited, role - 1);
     cute::cluster_sync();
   }
+}
+
+template <typename Epilogue>
+__global__ void __launch_bounds__(kProductThreads, 1)
+    multiply_with_epilogue(const __grid_constant__ Products<1> products,
+                           const __grid_constant__ Epilogue epilogue) {
+  run_block(products, [&](SharedMemory& shared, int visited, int group) {
+    multiply_tiles(products, shared, visited, group, epilogue);
+  });
+}
+
+template <typename First, typename Second>
+__global__ void __launch_bounds__(kProductThreads, 1)
+    multiply_both_with_epilogues(const __grid_constant__ Products<2> products,
+                                 const __grid_constant__ First first,
+                                 const __grid_constant__ Second second) {
+  run_block(products, [&](SharedMemory& shared, int visited, int group) {
+    if (group == 0) {
+      multiply_tiles(products, shared, visited, 0, first);
+    } else {
+      multiply_tiles(products, shared, visited, 1, second);
+    }
+  });
+}
+
+inline constexpr BlockShape kProductBlock{kProductThreads, sizeof(SharedMemory), kClusterBlocks};
+
+inline Operands describe(const AlignedMatrix& left, const AlignedMatrix& right,
+                         const Schedule& schedule) {
+  return {tensor_map(left, schedule.is_stacked ? kTileRows : kTileRows / 2),
+          tensor_map(right, schedule.is_stacked ? kTileColumns / 2 : kTileColumns),
+          narrow(ceil_div(left.columns, kBoxColumns))};
+}
+
+template <typename... Params>
+int64_t count_blocks(void (*kernel)(Params...), const Schedule& schedule) {
+  return kClusterBlocks * std::min(resident_clusters(kernel, kProductBlock),
+                                   int64_t{schedule.strips} * schedule.pairs_in_strip);
 }
 
 // `out` has no data if the epilogue stores no tiles.
 template <typename Epilogue>
 void multiply(const CudaContext& context, const AlignedMatrix& left, const AlignedMatrix& right,
               const AlignedMatrix& out, const Schedule& schedule, const Epilogue& epilogue) {
-  const Product product{tensor_map(left, schedule.is_stacked ? kTileRows : kTileRows / 2),
-                        tensor_map(right, schedule.is_stacked ? kTileColumns / 2 : kTileColumns),
-                        out.data != nullptr ? tensor_map(out, kWarpRows) : CUtensorMap{}, schedule};
-  const BlockShape block{kProductThreads, sizeof(SharedMemory), kClusterBlocks};
-  const int64_t clusters = std::min(resident_clusters(multiply_with_epilogue<Epilogue>, block),
-                                    int64_t{schedule.strips} * schedule.pairs_in_strip);
-  launch(context, multiply_with_epilogue<Epilogue>, clusters * kClusterBlocks, block, product,
-         epilogue);
+  const Products<1> products{{describe(left, right, schedule)},
+                             out.data != nullptr ? tensor_map(out, kWarpRows) : CUtensorMap{},
+                             schedule};
+  const auto kernel = multiply_with_epilogue<Epilogue>;
+  launch(context, kernel, count_blocks(kernel, schedule), kProductBlock, products, epilogue);
 }
 
 }  // namespace onepass::cuda::hopper

@@ -5,9 +5,19 @@ import math
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from onepass.losses import linear_topk
 from support import assert_near, product_tolerance
 from tests.distillation import reference
 from tests.losses.heads import step, widened
+
+EVERY_OPTION = {
+    "temperature": 1.6,
+    "softcap": 6.0,
+    "logit_scale": 0.8,
+    "teacher_softcap": 9.0,
+    "teacher_logit_scale": -1.2,
+    "cross_entropy_weight": 0.4,
+}
 
 
 def make_head(*shape, classes, device, dtype=torch.float32, learns=True):
@@ -18,6 +28,16 @@ def make_head(*shape, classes, device, dtype=torch.float32, learns=True):
         tensor.to(device, dtype).requires_grad_(learns)
         for tensor in (*tensors, torch.randn(classes))
     ]
+
+
+def make_heads(*shape, classes, device, dtype=torch.float32, teacher_classes=None):
+    """The four tensors, and the biases as options."""
+    where = {"device": device, "dtype": dtype}
+    hidden, head, bias = make_head(*shape, classes=classes, **where)
+    *teacher, teacher_bias = make_head(
+        *shape[:-1], shape[-1] + 8, classes=teacher_classes or classes, learns=False, **where
+    )
+    return [hidden, head, *teacher], {"linear_bias": bias, "teacher_bias": teacher_bias}
 
 
 def some_classes(*shape, classes, device):
@@ -40,6 +60,16 @@ def assert_matches(function, *tensors, max_workspace_bytes=None, tolerance=None,
     assert_near(actual[0], expected[0], tolerance)
     for result, wanted in zip(actual[1:], expected[1:], strict=True):
         assert_near(result, wanted, max(tolerance or 0, product_tolerance(tensors[0], result)))
+
+
+def assert_finds_the_top(hidden, head, bias, k, **options):
+    logprobs, indices = linear_topk(hidden, head, k, linear_bias=bias, **options)
+    options.pop("max_workspace_bytes", None)
+    exact = reference.logprobs_of(*map(widened, (hidden, head, bias)), **options)
+    # Classes that float32 cannot tell apart may come in either order.
+    for expected in exact.topk(k).values, exact.gather(-1, indices.cpu()):
+        torch.testing.assert_close(logprobs.cpu().double(), expected, rtol=1e-5, atol=3e-5)
+    assert indices.sort().values.diff().all()
 
 
 class KeptShare(TorchDispatchMode):

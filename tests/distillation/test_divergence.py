@@ -156,6 +156,13 @@ def test_a_near_student_keeps_its_relative_accuracy(beta, distance, device):
     assert_each_token_matches(student.to(device), teacher.to(device), 1e-3, beta)
 
 
+@pytest.mark.parametrize("beta", BETAS)
+def test_every_distance_around_the_change_to_the_usual_terms(beta, device):
+    teacher = torch.randn(64, 5000) * torch.linspace(0.1, 8, 8).repeat(8)[:, None]
+    student = teacher + torch.randn_like(teacher) * torch.logspace(-0.7, 0.3, 64)[:, None]
+    assert_each_token_matches(student.to(device), teacher.to(device), 1e-4, beta)
+
+
 @pytest.mark.parametrize("beta", [0.0, 0.5, 1.0])
 def test_offsets_that_a_row_shares_do_not_matter(beta, device):
     teacher = 3 * torch.randn(4, 5000)

@@ -11,27 +11,15 @@ from onepass import losses
 from onepass.losses import linear_divergence
 from support import assert_near
 from tests.distillation import reference
-from tests.distillation.cases import PLANS, assert_matches, make_head, planned
+from tests.distillation.cases import (
+    EVERY_OPTION,
+    PLANS,
+    assert_matches,
+    make_head,
+    make_heads,
+    planned,
+)
 from tests.losses.heads import step, widened
-
-EVERY_OPTION = {
-    "temperature": 1.6,
-    "softcap": 6.0,
-    "logit_scale": 0.8,
-    "teacher_softcap": 9.0,
-    "teacher_logit_scale": -1.2,
-    "cross_entropy_weight": 0.4,
-}
-
-
-def make_heads(*shape, classes, device, dtype=torch.float32, teacher_classes=None):
-    """The four tensors, and the biases as options."""
-    where = {"device": device, "dtype": dtype}
-    hidden, head, bias = make_head(*shape, classes=classes, **where)
-    *teacher, teacher_bias = make_head(
-        *shape[:-1], shape[-1] + 8, classes=teacher_classes or classes, learns=False, **where
-    )
-    return [hidden, head, *teacher], {"linear_bias": bias, "teacher_bias": teacher_bias}
 
 
 def make_row(size, device, dtype):

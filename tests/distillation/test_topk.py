@@ -11,8 +11,15 @@ from onepass import losses
 from onepass.losses import linear_topk, linear_topk_divergence
 from support import assert_near
 from tests.distillation import reference
-from tests.distillation.cases import PLANS, assert_matches, make_head, planned, some_classes
-from tests.losses.heads import step, widened
+from tests.distillation.cases import (
+    PLANS,
+    assert_finds_the_top,
+    assert_matches,
+    make_head,
+    planned,
+    some_classes,
+)
+from tests.losses.heads import step
 
 HEAD_OPTIONS = {"temperature": 0.8, "softcap": 7.0, "logit_scale": -1.3}
 
@@ -128,16 +135,6 @@ ROWS = [
 ]
 
 
-def assert_finds_the_top(hidden, head, bias, k, **options):
-    logprobs, indices = linear_topk(hidden, head, k, linear_bias=bias, **options)
-    options.pop("max_workspace_bytes", None)
-    exact = reference.logprobs_of(*map(widened, (hidden, head, bias)), **options)
-    # Classes that float32 cannot tell apart may come in either order.
-    for expected in exact.topk(k).values, exact.gather(-1, indices.cpu()):
-        torch.testing.assert_close(logprobs.cpu().double(), expected, rtol=1e-5, atol=3e-5)
-    assert indices.sort().values.diff().all()
-
-
 @pytest.mark.parametrize("options", [{}, HEAD_OPTIONS], ids=["plain", "options"])
 @pytest.mark.parametrize(
     ("classes", "k"), [(1, 1), (7, 7), (1030, 1024), (9001, 1), (50_257, 64), (140_000, 1000)]
@@ -149,7 +146,9 @@ def test_finds_the_top_classes(classes, k, options, device, dtype):
 
 @pytest.mark.parametrize("k", [3, 64, 1024])
 @pytest.mark.parametrize("pattern", ["equal", "rising", "falling", "few levels", "few possible"])
-def test_finds_them_among_ties_and_runs(pattern, k, device):
+@pytest.mark.parametrize("tokens", [2, 70], ids=["one tile", "several"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_finds_them_among_ties_and_runs(dtype, tokens, pattern, k, device):
     steps = torch.arange(70_001.0, device=device)
     bias = {
         "equal": 0 * steps,
@@ -158,12 +157,15 @@ def test_finds_them_among_ties_and_runs(pattern, k, device):
         "few levels": steps % 3,
         "few possible": torch.where(steps % 9000 == 17, steps / 9000, -math.inf),
     }[pattern]
-    assert_finds_the_top(steps.new_zeros(2, 8), steps.new_zeros(70_001, 8), bias, k)
+    zeros = partial(torch.zeros, device=device, dtype=dtype)
+    tensors = zeros(tokens, 8), zeros(70_001, 8), bias.to(dtype)
+    assert_finds_the_top(*tensors, k, max_workspace_bytes=10_000_000)
 
 
-def test_chunks_masks_and_nans(device):
-    hidden, head, bias = make_head(500, 16, classes=2003, device=device, learns=False)
-    assert_finds_the_top(hidden, head, bias, 9, max_workspace_bytes=400_000)
+def test_tiles_masks_and_nans(device, dtype):
+    hidden, head, bias = make_head(500, 16, classes=2003, device=device, dtype=dtype, learns=False)
+    for k in 9, 700:  # the second is wider than a tile
+        assert_finds_the_top(hidden, head, bias, k, max_workspace_bytes=400_000, **HEAD_OPTIONS)
     whole = linear_topk(hidden, head, 9)
     mask = torch.rand(500, device=device) < 0.5
     mask[7] = True

@@ -193,8 +193,8 @@ void differentiate_product(const CudaContext& context, const HeadTile& tile,
                           by_z,    numbers,       slopes};
   const auto multiply = [&]<bool kHasMore, bool kLearns> {
     const auto with = [&](const auto& epilogue) {
-      hopper::multiply(context, aligned(tile.input), aligned(tile.weight),
-                       aligned(gradient.grad_logits), schedule, epilogue);
+      hopper::multiply(context, cuda::aligned(tile.input), cuda::aligned(tile.weight),
+                       cuda::aligned(gradient.grad_logits), schedule, epilogue);
     };
     columns.is_capped ? with(GradientEpilogue<true, kHasMore, kLearns>{work})
                       : with(GradientEpilogue<false, kHasMore, kLearns>{work});

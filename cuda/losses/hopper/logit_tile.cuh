@@ -7,6 +7,7 @@
 
 #include <algorithm>
 
+#include "hopper/bias.cuh"
 #include "hopper/product.cuh"
 #include "onepass/losses/fused_head.h"
 #include "onepass/losses/logit_math.h"
@@ -32,16 +33,13 @@ struct alignas(16) Transforms {
         inverse_cap(numbers.softcap > 0 ? 1 / numbers.softcap : 0) {}
 };
 
-struct Columns {
-  int count;
-  const BFloat16* bias;
+struct Columns : hopper::BiasedColumns {
   const float* weights;  // null if all count alike
   Transforms* transforms;
   bool is_capped, may_smooth, is_detailed;
 
   Columns(const CudaContext& context, const HeadTile& tile)
-      : count(narrow(tile.classes())),
-        bias(static_cast<const BFloat16*>(tile.bias)),
+      : BiasedColumns(tile.classes(), tile.bias),
         weights(tile.labels.reads_all_weights() ? tile.labels.class_weights + tile.first_class
                                                 : nullptr),
         transforms(context.scratch.array<Transforms>(1)),
@@ -55,40 +53,8 @@ struct Columns {
     return column < count ? own : 0;
   }
 
-  [[nodiscard]] __device__ bool is_whole(int box_column) const {
-    return box_column + cuda::kBoxColumns <= count;
-  }
-
   [[nodiscard]] __device__ bool is_in_box(int target, int box_column) const {
     return static_cast<unsigned>(target - box_column) < cuda::kBoxColumns && target < count;
-  }
-
-  // Before a tile's product, so that its epilogue does not wait for the bias.
-  __device__ void prefetch(hopper::Place place) const {
-    constexpr int kLineValues = 16;
-    if (bias != nullptr) {
-      const int column =
-          place.column + min(hopper::fresh_lane() * kLineValues, hopper::kTileColumns - 1);
-      asm volatile("prefetch.global.L1 [%0];" ::"l"(bias + min(column, count - 1)));
-    }
-  }
-
-  __device__ __forceinline__ void add_bias(hopper::Box& values, int box_column) const {
-    if (bias == nullptr) {
-      return;
-    }
-    const int first = box_column + hopper::column_of_thread();
-    if (is_whole(box_column)) {
-      using Two = cuda::Pack<BFloat16, 2>;
-      const auto* pairs = reinterpret_cast<const uint32_t*>(bias + first);
-      hopper::for_each_value(values, [&](float& value, int, int offset) {
-        value += Two{{__ldg(pairs + offset / 2)}}.to_floats()[offset % 2];
-      });
-    } else {
-      hopper::for_each_value(values, [&](float& value, int, int offset) {
-        value += to_float(bias[min(first + offset, count - 1)]);
-      });
-    }
   }
 
   // `kFlips` is whether the scale could be 0 or negative.
@@ -124,14 +90,6 @@ __device__ inline int locate_target(const HeadTile& tile, int64_t row) {
   const int64_t first = tile.first_class;
   const int64_t target = tile.labels.target(tile.tokens[row]);
   return static_cast<int>(std::clamp(target, first - 1, first + tile.classes()) - first);
-}
-
-inline cuda::AlignedMatrix aligned(const StridedView<const void, 2>& matrix) {
-  return {matrix.data, matrix.sizes[0], matrix.sizes[1], matrix.strides[0]};
-}
-
-inline cuda::AlignedMatrix aligned(const RowsView<void>& matrix) {
-  return {matrix.data, matrix.rows, matrix.columns, matrix.offsets[1]};
 }
 
 }  // namespace onepass::losses

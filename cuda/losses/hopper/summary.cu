@@ -205,7 +205,8 @@ void multiply(const CudaContext& context, const HeadTile& tile, const cuda::Alig
   with_flag(out.data != nullptr, [&]<typename Stores>(Stores) {
     with_flag(work.columns.is_capped, [&]<typename Capped>(Capped) {
       const auto with = [&]<bool kSmooths, bool kDetailed> {
-        hopper::multiply(context, aligned(tile.input), aligned(tile.weight), out, schedule,
+        hopper::multiply(context, cuda::aligned(tile.input), cuda::aligned(tile.weight), out,
+                         schedule,
                          SummaryEpilogue<Stores::value, Capped::value, kSmooths, kDetailed>{work});
       };
       // Entropies share a kernel with smoothing, to keep the kernels few.

@@ -14,7 +14,8 @@ struct alignas(16) Softmaxes {
   // For the cross-entropy, which has no temperature. As in RowSummary, the sum leaves the target
   // out.
   float others_sum, target_level;
-  float unused[2];
+  float overlap;  // the sum of the geometric means of the two models' exponentials
+  float unused;
 };
 
 // Sums of ClassTerms.
@@ -60,6 +61,11 @@ struct DivergenceProgram {
     return logf(row.student.sum) - sums.mean_power * kLn2;
   }
 
+  // A reverse KL that is infinite stays so whatever the student does.
+  [[nodiscard]] ONEPASS_INLINE static bool has_no_gradient(const Second& sums) {
+    return sums.pull == kInfinity;
+  }
+
   // What the stored gradient is a multiple of, unless the tile has factors.
   [[nodiscard]] ONEPASS_INLINE float unit(const Second& sums) const {
     return options.has_roomy_units ? roomy_unit(2 * sums.pull_size + on_labels()) : 1;
@@ -70,8 +76,26 @@ struct DivergenceProgram {
   template <typename Share>
   [[nodiscard]] ONEPASS_TEAM_CODE First find_first(const Share& share) const {
     using V = Share::V;
-    const auto [student, teacher] = find_softmaxes<2>(share, tile);
-    First found{student, teacher, 0, 0, {}};
+    const std::array<float, 2> maxima = find_maxima<2>(share);
+    V student_sum = 0.0F;
+    V teacher_sum = 0.0F;
+    V overlap = 0.0F;
+    share.for_each([&](int offset) {
+      const auto root_of = [&](Side side, const Levels& levels) {
+        return fast_exp2((share.load(side, offset) - maxima[side]) * (levels.rate() / 2));
+      };
+      const V student_root = root_of(kStudent, tile.student_levels);
+      const V teacher_root = root_of(kTeacher, tile.teacher_levels);
+      student_sum += student_root * student_root;
+      teacher_sum += teacher_root * teacher_root;
+      overlap += student_root * teacher_root;
+    });
+    First found{.student = {maxima[kStudent], share.total(student_sum)},
+                .teacher = {maxima[kTeacher], share.total(teacher_sum)},
+                .others_sum = 0,
+                .target_level = 0,
+                .overlap = share.total(overlap),
+                .unused = 0};
     if (options.on_cross_entropy != 0) {
       const int target = locate_target(share.segment);
       const float rate = tile.student_levels.untempered_rate();
@@ -94,7 +118,14 @@ struct DivergenceProgram {
                merge(a.teacher, b.teacher, tile.teacher_levels.rate()),
                0,
                0,
-               {}};
+               0,
+               0};
+    const auto overlap_of = [&](const First& part) {
+      const float of_student = (part.student.max - both.student.max) * tile.student_levels.rate();
+      const float of_teacher = (part.teacher.max - both.teacher.max) * tile.teacher_levels.rate();
+      return part.overlap * fast_exp2((of_student + of_teacher) / 2);
+    };
+    both.overlap = overlap_of(a) + overlap_of(b);
     if (options.on_cross_entropy != 0) {
       both.others_sum = merge(SoftmaxSums{a.student.max, a.others_sum},
                               {b.student.max, b.others_sum}, tile.student_levels.untempered_rate())
@@ -108,9 +139,11 @@ struct DivergenceProgram {
   // teacher's.
   template <typename Share>
   [[nodiscard]] ONEPASS_TEAM_CODE Second find_second(const Share& share, const First& row) const {
-    const bool has_more = options.has_roomy_units || options.finds_entropy ||
-                          options.on_cross_entropy != 0 || tile.student_levels.is_capped();
-    return has_more ? sum_any_kind<true>(share, row) : sum_any_kind<false>(share, row);
+    if (options.mixture.is_forward()) {
+      return sum_kind<DivergenceKind::kForward>(share, row);
+    }
+    return options.mixture.is_reverse() ? sum_kind<DivergenceKind::kReverse>(share, row)
+                                        : sum_kind<DivergenceKind::kMixed>(share, row);
   }
 
   [[nodiscard]] ONEPASS_INLINE static Second merged(const Second& a, const Second& b) {
@@ -126,8 +159,7 @@ struct DivergenceProgram {
   ONEPASS_TEAM_CODE void write_gradient(const Share& share, const First& /*row*/,
                                         const Second& sums) const {
     using V = Share::V;
-    // A reverse KL that is infinite stays so whatever the student does.
-    if (sums.pull == kInfinity) {
+    if (has_no_gradient(sums)) {
       share.write([](int) { return V(0.0F); });
       return;
     }
@@ -138,33 +170,94 @@ struct DivergenceProgram {
     });
   }
 
- private:
-  template <bool kHasMore, typename Share>
-  [[nodiscard]] ONEPASS_TEAM_CODE Second sum_any_kind(const Share& share, const First& row) const {
-    if (options.mixture.is_forward()) {
-      return sum_terms<DivergenceKind::kForward, kHasMore>(share, row);
-    }
-    return options.mixture.is_reverse() ? sum_terms<DivergenceKind::kReverse, kHasMore>(share, row)
-                                        : sum_terms<DivergenceKind::kMixed, kHasMore>(share, row);
+  // One class at a time.
+
+  [[nodiscard]] ONEPASS_INLINE RowScales scales_of(const First& row) const {
+    return {row.student.max,
+            row.teacher.max,
+            fast_reciprocal(row.student.sum),
+            fast_reciprocal(row.teacher.sum),
+            fmaf(row.teacher.max, relative_gain(), -row.student.max),
+            kLn2 * fast_log2(row.teacher.sum / row.student.sum),
+            options.on_cross_entropy != 0
+                ? on_labels() / (row.others_sum + fast_exp2(target_power(row)))
+                : 0,
+            row.others_sum};
   }
 
-  template <DivergenceKind kKind, bool kHasMore, typename Share>
+  [[nodiscard]] ONEPASS_INLINE float relative_gain() const {
+    return tile.teacher_levels.gain() / tile.student_levels.gain();
+  }
+
+  // `gain` is relative_gain(), whose division is too slow to repeat.
+  template <typename V>
+  [[nodiscard]] ONEPASS_INLINE ClassPair<V> pair_of(V level, V teacher_level, const RowScales& row,
+                                                    float gain) const {
+    const V power = (level - row.student_max) * tile.student_levels.rate();
+    const V teacher_power = (teacher_level - row.teacher_max) * tile.teacher_levels.rate();
+    // Logits are subtracted before anything rounds them, which is exact for two that are near.
+    const V gap = teacher_level * gain - level;
+    return {power, teacher_power, fast_exp2(power) * row.per_student_sum,
+            fast_exp2(teacher_power) * row.per_teacher_sum,
+            (gap - row.gap_of_maxima) * tile.student_levels.gain() - row.log_of_sums};
+  }
+
+  [[nodiscard]] ONEPASS_INLINE bool bends_pulls() const {
+    return options.on_cross_entropy != 0 || tile.student_levels.is_capped();
+  }
+
+  // Puts the cross-entropy and the cap's slope into the two factors of a class's gradient.
+  // `is_target()` is called only if there are labels.
+  template <typename V, typename IsTarget>
+  ONEPASS_TEAM_CODE void bend(V level, const RowScales& row, const IsTarget& is_target, V& s,
+                              V& pull) const {
+    const Levels& levels = tile.student_levels;
+    if (options.on_cross_entropy != 0) {
+      const V other = fast_exp2((level - row.student_max) * levels.untempered_rate());
+      pull += select(is_target(), -row.others_sum, other) * row.on_label;
+    }
+    if (levels.is_capped()) {
+      const V slope = levels.cap_slope(level);
+      s = s * slope;
+      pull = pull * slope;
+    }
+  }
+
+  // Its offset in the segment, or else -1.
+  [[nodiscard]] ONEPASS_INLINE int locate_target(Segment segment) const {
+    const int64_t target = tile.labels.target(tile.token(tile.row(segment)));
+    const int64_t start = tile.first_class + segment.start;
+    return target >= start && target < start + segment.length ? static_cast<int>(target - start)
+                                                              : -1;
+  }
+
+ private:
+  // The squared Hellinger distance shows it: a divergence is about four times that, times its
+  // curvature, or more. Past this bound, the usual terms' rounding is 1e-5 of their sum.
+  [[nodiscard]] ONEPASS_INLINE bool is_far(const First& row) const {
+    constexpr float kLeastDistance = 1.0F / 128;
+    const float distance =
+        1 - row.overlap * fast_reciprocal(fast_square_root(row.student.sum * row.teacher.sum));
+    return distance * options.mixture.curvature() > kLeastDistance;
+  }
+
+  template <DivergenceKind kKind, typename Share>
+  [[nodiscard]] ONEPASS_TEAM_CODE Second sum_kind(const Share& share, const First& row) const {
+    const bool has_more = options.has_roomy_units || options.finds_entropy || bends_pulls();
+    if (is_far(row)) {
+      return has_more ? sum_terms<kKind, true, true>(share, row)
+                      : sum_terms<kKind, true, false>(share, row);
+    }
+    return has_more ? sum_terms<kKind, false, true>(share, row)
+                    : sum_terms<kKind, false, false>(share, row);
+  }
+
+  template <DivergenceKind kKind, bool kIsFar, bool kHasMore, typename Share>
   [[nodiscard]] ONEPASS_TEAM_CODE Second sum_terms(const Share& share, const First& row) const {
     using V = Share::V;
-    const Levels& levels = tile.student_levels;
-    const float student_rate = levels.rate();
-    const float teacher_rate = tile.teacher_levels.rate();
-    const float per_student_sum = fast_reciprocal(row.student.sum);
-    const float per_teacher_sum = fast_reciprocal(row.teacher.sum);
-    // Logits are subtracted before anything rounds them, which is exact for two that are near.
-    const float relative_gain = tile.teacher_levels.gain() / levels.gain();
-    const float gap_of_maxima = fmaf(row.teacher.max, relative_gain, -row.student.max);
-    const float log_of_sums = kLn2 * fast_log2(row.teacher.sum / row.student.sum);
-
-    const bool has_labels = kHasMore && options.on_cross_entropy != 0;
-    const int target = has_labels ? locate_target(share.segment) : 0;
-    const float on_label =
-        has_labels ? on_labels() / (row.others_sum + fast_exp2(target_power(row))) : 0;
+    const RowScales scales = scales_of(row);
+    const float gain = relative_gain();
+    const int target = kHasMore && options.on_cross_entropy != 0 ? locate_target(share.segment) : 0;
     const bool writes = tile.written(share.segment) > 0;
 
     ClassTerms<V> sums{0.0F, 0.0F, 0.0F};
@@ -172,36 +265,27 @@ struct DivergenceProgram {
     V mean_power = 0.0F;
     share.for_each([&](int offset) {
       const V level = share.load(kStudent, offset);
-      const V teacher_level = share.load(kTeacher, offset);
-      const V power = (level - row.student.max) * student_rate;
-      V s = fast_exp2(power) * per_student_sum;
-      const V t = fast_exp2((teacher_level - row.teacher.max) * teacher_rate) * per_teacher_sum;
-      const V gap = teacher_level * relative_gain - level;
-      auto [excess, loss, pull] =
-          options.mixture.terms<kKind>(s, t, (gap - gap_of_maxima) * levels.gain() - log_of_sums);
-      sums.excess += excess;
+      const ClassPair<V> pair = pair_of(level, share.load(kTeacher, offset), scales, gain);
+      auto [excess, loss, pull] = kIsFar ? options.mixture.usual_terms<kKind>(pair, scales)
+                                         : options.mixture.careful_terms<kKind>(pair);
+      if constexpr (!kIsFar) {
+        sums.excess += excess;
+      }
       sums.loss += loss;
       sums.pull += pull;
+      V s = pair.s;
       if constexpr (kHasMore) {
         pull_size += at_least(pull, -pull);
-        mean_power += s * finite_power(power);
-        if (has_labels) {
-          const V other = fast_exp2((level - row.student.max) * levels.untempered_rate());
-          const auto is_target = V::numbers() == static_cast<float>(target - offset);
-          pull += select(is_target, -row.others_sum, other) * on_label;
-        }
-        if (levels.is_capped()) {
-          const V slope = levels.cap_slope(level);
-          s = s * slope;
-          pull = pull * slope;
-        }
+        mean_power += s * finite_power(pair.power);
+        const auto is_target = [&] { return V::numbers() == static_cast<float>(target - offset); };
+        bend(level, scales, is_target, s, pull);
       }
       if (writes) {
         share.store(kStudent, offset, s);
         share.store(kTeacher, offset, pull);
       }
     });
-    return {share.total(sums.excess),
+    return {kIsFar ? 0 : share.total(sums.excess),
             share.total(sums.loss),
             share.total(sums.pull),
             kHasMore ? share.total(pull_size) : 0,
@@ -216,14 +300,6 @@ struct DivergenceProgram {
 
   [[nodiscard]] ONEPASS_INLINE float target_power(const First& row) const {
     return (row.target_level - row.student.max) * tile.student_levels.untempered_rate();
-  }
-
-  // Its offset in the segment, or else -1.
-  [[nodiscard]] ONEPASS_INLINE int locate_target(Segment segment) const {
-    const int64_t target = tile.labels.target(tile.token(tile.row(segment)));
-    const int64_t start = tile.first_class + segment.start;
-    return target >= start && target < start + segment.length ? static_cast<int>(target - start)
-                                                              : -1;
   }
 };
 

@@ -3,13 +3,31 @@
 // Written as usual, the terms have both signs and nearly cancel for a student near its teacher.
 // Here each has t - s taken off, which sums to 0. That leaves terms that are never negative, and
 // where t is near s they come from series in the log-ratio, with no subtraction of probabilities.
+// A row that is far from its teacher has no need of that, and takes the usual terms, in less than
+// half the instructions.
 #pragma once
 
 #include <cstdint>
 
 #include "onepass/core/scalar_math.h"
+#include "onepass/losses/logit_math.h"
 
 namespace onepass::losses {
+
+// What the terms of a row's classes share.
+struct alignas(16) RowScales {
+  float student_max, teacher_max, per_student_sum, per_teacher_sum;
+  float gap_of_maxima, log_of_sums;  // the teacher's against the student's
+  float on_label, others_sum;        // for the cross-entropy
+};
+
+// One class under both models.
+template <typename V>
+struct ClassPair {
+  V power, teacher_power;
+  V s, t;
+  V log_ratio;  // ln(t / s), which is infinite where one of them is 0, and NaN where both are
+};
 
 template <typename V>
 struct ClassTerms {
@@ -50,10 +68,30 @@ struct Mixture {
     return is_forward() || is_reverse() ? 1 : of_teacher * of_student;
   }
 
-  // `log_ratio` is ln(t / s). It is infinite where one of them is 0, and NaN where both are.
+  // They have no excess, since nothing is taken off.
   template <DivergenceKind kKind, typename V>
-  [[nodiscard]] ONEPASS_INLINE ClassTerms<V> terms(V s, V t, V log_ratio) const {
-    const V r = log_ratio;
+  [[nodiscard]] ONEPASS_INLINE ClassTerms<V> usual_terms(const ClassPair<V>& pair,
+                                                         const RowScales& row) const {
+    const auto& [power, teacher_power, s, t, log_ratio] = pair;
+    if constexpr (kKind == DivergenceKind::kForward) {
+      return {0.0F, select(t == 0.0F, 0.0F, t * log_ratio), s - t};
+    } else if constexpr (kKind == DivergenceKind::kReverse) {
+      const V pull = select(s == 0.0F, 0.0F, -s * log_ratio);
+      return {0.0F, pull, pull};
+    } else {
+      // As a power of the student's, which is small for the classes that matter, and so is precise.
+      const float sum = fast_reciprocal(row.per_student_sum);
+      const V mixed =
+          fast_log2(at_least(t * (of_teacher * sum) + s * (of_student * sum), kSmallestNormal));
+      const V pull = s * (finite_power(power) - mixed) * (of_student * kLn2);
+      const V log_ratio_of_teacher = (finite_power(teacher_power) - mixed) * kLn2 - row.log_of_sums;
+      return {0.0F, pull + t * log_ratio_of_teacher * of_teacher, pull};
+    }
+  }
+
+  template <DivergenceKind kKind, typename V>
+  [[nodiscard]] ONEPASS_INLINE ClassTerms<V> careful_terms(const ClassPair<V>& pair) const {
+    const auto& [power, teacher_power, s, t, r] = pair;
     const V square = r * r;
     const auto is_near = square < 1.0F / 16;
     const V high_terms = 1.0F / 24 + r * (1.0F / 120 + r * (1.0F / 720));

@@ -105,31 +105,6 @@ ONEPASS_TEAM_CODE std::array<float, kSides> find_maxima(const Share& share) {
   }
 }
 
-template <int kSides, typename Share>
-ONEPASS_TEAM_CODE std::array<SoftmaxSums, kSides> find_softmaxes(const Share& share,
-                                                                 const RowTile& tile) {
-  const std::array<float, kSides> maxima = find_maxima<kSides>(share);
-  const std::array rates{tile.student_levels.rate(), tile.teacher_levels.rate()};
-  std::array<typename Share::V, kSides> sums;
-  ONEPASS_UNROLL
-  for (int side = 0; side < kSides; ++side) {
-    sums[side] = 0.0F;
-  }
-  share.for_each([&](int offset) {
-    ONEPASS_UNROLL
-    for (int side = 0; side < kSides; ++side) {
-      const auto level = share.load(static_cast<Side>(side), offset);
-      sums[side] += fast_exp2((level - maxima[side]) * rates[side]);
-    }
-  });
-  std::array<SoftmaxSums, kSides> found;
-  ONEPASS_UNROLL
-  for (int side = 0; side < kSides; ++side) {
-    found[side] = {maxima[side], share.total(sums[side])};
-  }
-  return found;
-}
-
 // From the sums that the row has stored. A second pass leaves what the gradient is made from.
 template <typename Program, typename Share>
 ONEPASS_TEAM_CODE void write_gradient_alone(const Program& program, const Share& share) {

@@ -23,7 +23,12 @@ struct SoftmaxProgram {
 
   template <typename Share>
   [[nodiscard]] ONEPASS_TEAM_CODE First find_first(const Share& share) const {
-    return {find_softmaxes<1>(share, tile)[0], {}};
+    const float max = find_maxima<1>(share)[0];
+    typename Share::V sum = 0.0F;
+    share.for_each([&](int offset) {
+      sum += fast_exp2((share.load(kStudent, offset) - max) * tile.student_levels.rate());
+    });
+    return {{max, share.total(sum)}, {}};
   }
 
   [[nodiscard]] ONEPASS_INLINE First merged(const First& a, const First& b) const {

@@ -14,7 +14,7 @@ void choose_in_row(const TopClasses& top, int64_t line, int64_t token) {
   const float* logits = top.tile.student.row<float>(line);
   const int columns = narrow(top.tile.student.columns);
   const Levels& levels = top.tile.student_levels;
-  std::array<ClassKey, kMostTopClasses> room;
+  std::array<ClassKey, size_t{2} * kMostTopClasses> room;
   const std::span heap(room.data(), std::min(top.count, columns));
   int column = 0;
   for (ClassKey& key : heap) {
@@ -30,9 +30,16 @@ void choose_in_row(const TopClasses& top, int64_t line, int64_t token) {
       least = heap.front().level();
     }
   }
-  std::ranges::sort_heap(heap, std::greater<>());
-  for (int place = 0; const ClassKey key : heap) {
-    top.store(token, place++, levels(logits[key.column()]), key.column());
+  for (ClassKey& key : heap) {
+    key = top.key(levels(logits[key.column()]), key.column());
+  }
+  const std::span both(room.data(), heap.size() + top.found());
+  for (int place = 0; place < top.found(); ++place) {
+    both[heap.size() + place] = top.load(token, place);
+  }
+  std::ranges::sort(both, std::greater<>());
+  for (int place = 0; place < std::min(top.count, narrow(std::ssize(both))); ++place) {
+    top.store(token, place, both[place]);
   }
 }
 
@@ -40,11 +47,12 @@ void choose_in_row(const TopClasses& top, int64_t line, int64_t token) {
 
 void find_top_classes(const CpuContext& context, const TopClasses& top) {
   const RowTile& tile = top.tile;
+  narrow(tile.first_class + tile.student.columns);  // a key holds a class as an int
   auto* sums = context.scratch.array<RowSoftmaxSums>(tile.first_row + tile.student.rows);
   run_rows(context, SoftmaxProgram{tile, sums}, Pass::kFirst);
   context.threads.for_each(tile.student.rows, 1, [&](int64_t line) {
     if (const int64_t row = tile.first_row + line; !tile.is_dropped(row)) {
-      top.sums[tile.token(row)] = {sums[row].max, sums[row].sum};
+      top.add_sums(tile.token(row), {sums[row].max, sums[row].sum});
       choose_in_row(top, line, tile.token(row));
     }
   });

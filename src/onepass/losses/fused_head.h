@@ -13,15 +13,18 @@
 namespace onepass::losses {
 
 // Some rows of the input and a run of the head's classes, in half precision.
-struct HeadTile {
+struct HeadOperands {
   StridedView<const void, 2> input, weight;
   const void* bias;  // of those classes, or null
-  Labels labels;
-  const int64_t* tokens;  // of each row
-  int64_t first_class;
 
   [[nodiscard]] ONEPASS_INLINE int64_t rows() const { return input.sizes[0]; }
   [[nodiscard]] ONEPASS_INLINE int64_t classes() const { return weight.sizes[0]; }
+};
+
+struct HeadTile : HeadOperands {
+  Labels labels;
+  const int64_t* tokens;  // of each row
+  int64_t first_class;
 };
 
 // A row's target among a tile's classes. If the tile lacks it, some other class stands in.

@@ -3,6 +3,7 @@
 // The public operator is made of others, so that torch.compile records its choices as arguments.
 #include <optional>
 
+#include "onepass/distillation/fused_products.h"
 #include "onepass/torch/autograd_node.h"
 #include "onepass/torch/checks.h"
 #include "onepass/torch/distillation/row_head.h"
@@ -181,6 +182,15 @@ LayerGradients backward_kernel(const BackwardArguments& args) {
         pass.coefficients()};
     call.run([&](const auto& context) { losses::run_row_step(context, find); });
     pass.multiply_out(gradients, [&](const RowPass::Missing& missing) {
+      if (missing.operands) {
+        program.tile = missing.tile;
+        Call of_tile(device);
+        const std::array operands = missing.operands(of_tile);
+        of_tile.run_on_gpu([&](const auto& context) {
+          losses::differentiate_products(context, program, operands[0], operands[1]);
+        });
+        return;
+      }
       program.tile = missing.with_logits();
       call.run([&](const auto& context) {
         losses::run_rows(context, program, losses::Pass::kGradient);

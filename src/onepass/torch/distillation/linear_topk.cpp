@@ -3,8 +3,10 @@
 // The public operator is made of others, so that torch.compile records its choices as arguments.
 #include <ATen/TensorOperators.h>
 
+#include <algorithm>
 #include <optional>
 
+#include "onepass/distillation/fused_products.h"
 #include "onepass/distillation/top_classes.h"
 #include "onepass/torch/checks.h"
 #include "onepass/torch/distillation/row_head.h"
@@ -68,6 +70,25 @@ void merge_ranks(const std::string& group, float gain, const Found& own) {
   own.sum().copy_((((maxima - own.max()) * gain).exp() * sums.select(2, 1)).sum(1, true));
 }
 
+void find_in_tiles(const RowPass& pass, losses::TopClasses top) {
+  // Each of a row's tiles sorts its top classes again, so for many of those the tiles are wide.
+  const int64_t most_rows = std::clamp((1 << 18) / top.count, 512, 4096);
+  pass.for_each_tile(most_rows, [&](const losses::RowTile& placed, Tile tile, LogitProduct& product,
+                                    const Tensor& logits) {
+    top.tile = placed;
+    top.earlier = tile.classes.start;
+    Call call(logits.device());
+    if (!product.is_fused()) {
+      call.run([&](const auto& context) { losses::find_top_classes(context, top); });
+      return;
+    }
+    const losses::HeadOperands operands = product.operands(call, tile);
+    call.run_on_gpu([&](const auto& context) {
+      losses::find_top_classes_in_product(context, top, operands, Call::write_rows(logits));
+    });
+  });
+}
+
 Results forward_kernel(const Arguments& args) {
   const Given& given = args.given;
   given.check();
@@ -94,13 +115,12 @@ Results forward_kernel(const Arguments& args) {
     const Found found{logprobs.tensor().zero_().view({tokens, given.k}),
                       indices.tensor().fill_(-1).view({tokens, given.k}), sums.tensor()};
     const RowPass pass(heads, labels, shards.shard(), heads.make_kept(call, false).tensor());
-    pass.for_each_chunk([&](const losses::RowTile& tile, const Tensor& /*logits*/) {
-      const losses::TopClasses top{tile, static_cast<int>(given.k), logprobs.data<float>(),
-                                   indices.data<int64_t>(), sums.data<losses::SoftmaxSums>()};
-      Call(head.input.device()).run([&](const auto& context) {
-        losses::find_top_classes(context, top);
-      });
-    });
+    find_in_tiles(pass, {.tile = {},
+                         .count = static_cast<int>(given.k),
+                         .earlier = 0,
+                         .levels = logprobs.data<float>(),
+                         .classes = indices.data<int64_t>(),
+                         .sums = sums.data<losses::SoftmaxSums>()});
     const float gain = pass.all_rows().student_levels.gain();
     if (given.shard.is_split() && tokens > 0) {
       merge_ranks(given.shard.group, gain, found);

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "onepass/distillation/fused_products.h"
+#include "onepass/torch/build.h"
 #include "onepass/torch/checks.h"
 #include "onepass/torch/losses/head_storage.h"
 
@@ -52,15 +54,11 @@ RowCount count_of(const OptionalTensor& count, int64_t tokens) {
 
 std::vector<LinearLayer> layers_of(const RowHeads& heads) {
   const int64_t classes = heads.classes.expect_int();
-  std::vector layers{heads.student.layer(heads.choices.precision, classes).for_products()};
+  std::vector layers{heads.student.layer(heads.choices.precision, classes)};
   if (heads.teacher != nullptr) {
-    layers.push_back(heads.teacher->layer(heads.choices.teacher_precision, classes).for_products());
+    layers.push_back(heads.teacher->layer(heads.choices.teacher_precision, classes));
   }
   return layers;
-}
-
-bool copies_input(const LinearLayer& layer, const HeadRows& rows) {
-  return rows.is_packed() || !is_readable(as_matrix(layer.input), layer.precision, false);
 }
 
 // The part for the classes that count. The rest is zeroed.
@@ -126,13 +124,15 @@ LayerGradients LayerGradients::make(const Call& call, const RowHeads& heads, int
           like(needs.bias && head.linear_bias.has_value(), head.linear_bias.value_or(head.input))};
 }
 
-// Room for one tile of each model's logits, and the products that fill it.
+// Each model's product, and room for one tile of their logits.
 class RowPass::Logits {
  public:
-  Logits(const RowPass& pass, int64_t max_scratch_bytes)
-      : pass_(pass),
-        buffer_(pass.layers_.front().input.device(), at::kFloat),
-        max_scratch_bytes_(max_scratch_bytes) {}
+  Logits(const RowPass& pass, const std::vector<TileWalk>& walks)
+      : pass_(pass), buffer_(pass.layers_.front().input.device(), at::kFloat) {
+    for (const TileWalk& walk : walks) {
+      products_.push_back(walk.product());
+    }
+  }
 
   // Backward shares the student's product, and so its operands, with the gradients' products.
   losses::RowTile find(Tile tile, int64_t most_classes, LogitProduct* of_student = nullptr) {
@@ -143,7 +143,7 @@ class RowPass::Logits {
     Call call(both_.device());
     losses::RowTile found = pass_.place(tile);
     for (int64_t model = 0; model < pass_.sizes_.models; ++model) {
-      LogitProduct& product = model == 0 && of_student != nullptr ? *of_student : own(model);
+      LogitProduct& product = model == 0 && of_student != nullptr ? *of_student : products_[model];
       const Tensor logits = both_.narrow(0, model * rows, rows);
       for (const Range classes : split(tile.classes, most_classes)) {
         product.store({tile.rows, classes},
@@ -157,20 +157,13 @@ class RowPass::Logits {
   [[nodiscard]] Tensor of_student() const {
     return both_.narrow(0, 0, both_.size(0) / pass_.sizes_.models);
   }
+  LogitProduct& teachers_product() { return products_.back(); }
 
  private:
-  LogitProduct& own(int64_t model) {
-    std::optional<LogitProduct>& product = products_[model];
-    return product.has_value()
-               ? *product
-               : product.emplace(pass_.layers_[model], pass_.rows_, max_scratch_bytes_);
-  }
-
   const RowPass& pass_;
   MatrixBuffer buffer_;
-  int64_t max_scratch_bytes_;
   Tensor both_;
-  std::array<std::optional<LogitProduct>, 2> products_;
+  std::vector<LogitProduct> products_;
 };
 
 void RowPass::check(const RowHeads& heads, const Call& call) {
@@ -215,6 +208,21 @@ losses::RowTile RowPass::place(Tile tile) const {
   return placed;
 }
 
+bool RowPass::can_fuse() const {
+  return std::ranges::all_of(layers_, [](const LinearLayer& layer) {
+    return layer.precision == at::kBFloat16 && has_fused_head(layer.input.device());
+  });
+}
+
+std::vector<TileWalk> RowPass::walks(bool is_fused, int64_t max_scratch_bytes) const {
+  std::vector<TileWalk> all;
+  for (LinearLayer layer : layers_) {
+    layer.is_fused = is_fused;
+    all.emplace_back(layer, rows_, max_scratch_bytes);
+  }
+  return all;
+}
+
 losses::RowTile RowPass::kept_tile() const {
   losses::RowTile tile = all_rows_;
   tile.gradient = Call::write_rows(kept_);
@@ -229,11 +237,12 @@ void RowPass::for_each_chunk(const VisitChunk& visit) const {
       .zero_();
   kept_bytes_.slice(0, rows() * stride * sizes_.element_bytes).zero_();
 
-  const bool copies_inputs = std::ranges::any_of(
-      layers_, [&](const LinearLayer& layer) { return row_head::copies_input(layer, rows_); });
+  const std::vector<TileWalk> all = walks(false, plan_.forward_scratch_bytes());
+  const bool copies_inputs =
+      std::ranges::any_of(all, [](const TileWalk& walk) { return walk.sizes().copies_input; });
   const RowPlan::Chunks chunks =
       plan_.chunks(sizes_, kept_bytes_.numel(), copies_inputs, shard_.classes(0));
-  Logits logits(*this, plan_.forward_scratch_bytes());
+  Logits logits(*this, all);
   for (const Range chunk : split({0, rows()}, chunks.rows)) {
     losses::RowTile tile = logits.find({chunk, {0, sizes_.classes}}, chunks.classes);
     if (keeps_gradient()) {
@@ -243,26 +252,52 @@ void RowPass::for_each_chunk(const VisitChunk& visit) const {
   }
 }
 
+void RowPass::for_each_tile(int64_t most_rows, const VisitTile& visit) const {
+  if (rows() == 0) {
+    return;
+  }
+  const TileWalk walk = walks(can_fuse(), plan_.backward_scratch_bytes()).front();
+  LogitProduct product = walk.product();
+  MatrixBuffer buffer(walk.layer().input.device(), at::kFloat);
+  HeadSizes<int64_t> sizes = walk.sizes();
+  sizes.rows = std::min(sizes.rows, most_rows);
+  sizes.more_per_logit = int64_t{sizeof(float)} - sizes.element_bytes;
+  for (const Tile tile : walk.tiles(plan_sweeps(sizes, {}, plan_.tile_room(sizes_)).front(), 0)) {
+    const Tensor logits =
+        buffer.matrix(tile.rows.size, tile.classes.size, padded_classes(tile.classes.size));
+    if (!product.is_fused()) {
+      product.store(tile, logits);
+    }
+    Call call(logits.device());
+    losses::RowTile placed = place(tile);
+    placed.student = call.read_rows(logits);
+    visit(placed, tile, product, logits);
+  }
+}
+
 losses::RowCoefficients RowPass::coefficients() const {
   return {coefficients_.data<float>(), coefficients_.data<float>() + rows()};
 }
 
-std::vector<Sweep> RowPass::backward_sweeps(const TileWalk& walk, Wanted wanted) const {
-  HeadSizes<int64_t> sizes = walk.sizes();
-  const int64_t room = plan_.backward_room(sizes_, kept_bytes_.numel());
+int64_t RowPass::backward_room() const { return plan_.backward_room(sizes_, kept_bytes_.numel()); }
+
+std::vector<Sweep> RowPass::backward_sweeps(const std::vector<TileWalk>& walks,
+                                            Wanted wanted) const {
+  HeadSizes<int64_t> sizes = walks.front().sizes();
   if (kept_.size(1) == sizes.classes && !sizes.copies_weight) {
     // Two, so that the first one's buffers are gone before the second needs any.
     return {{{.input = wanted.input}, false, sizes.rows, sizes.classes},
             {{.weight = wanted.weight, .bias = wanted.bias}, false, sizes.rows, sizes.classes}};
   }
-  const int64_t of_student = sizes.hidden * sizes.element_bytes;
-  sizes.more_per_logit = sizes_.models * int64_t{sizeof(float)};
-  sizes.more_per_row = keeps_gradient() ? of_student : 0;
-  if (sizes_.models > 1 && row_head::copies_input(layers_.back(), rows_)) {
-    sizes.more_per_row += sizes_.operand_bytes - of_student;
+  sizes.more_per_logit = sizes.is_fused ? 0 : sizes_.models * int64_t{sizeof(float)};
+  sizes.more_per_row = keeps_gradient() ? sizes.hidden * sizes.element_bytes : 0;
+  if (sizes_.models > 1) {
+    const HeadSizes<int64_t>& teacher = walks.back().sizes();
+    sizes.more_per_row += teacher.copies_input ? teacher.hidden * teacher.element_bytes : 0;
+    sizes.more_per_class = teacher.copies_weight ? teacher.hidden * teacher.element_bytes : 0;
   }
-  sizes.more_per_class = sizes_.copied_bytes - (sizes.copies_weight ? of_student : 0);
-  return plan_sweeps(sizes, wanted, room);
+  return plan_sweeps(sizes, wanted,
+                     backward_room() - (sizes.is_fused ? losses::kHandoverBytes : 0));
 }
 
 void RowPass::multiply_out(const LayerGradients& gradients,
@@ -291,10 +326,14 @@ void RowPass::multiply_out(const LayerGradients& gradients,
     to.gradients.input = call_.result({rows(), sizes_.hidden}, at::kFloat).tensor();
     to.positions = nullptr;
   }
-  const TileWalk walk(layers_.front(), rows_, plan_.backward_scratch_bytes());
-  for (const Sweep& sweep : backward_sweeps(walk, out.wanted())) {
-    TileBuffer buffer(layers_.front());
-    Logits logits(*this, plan_.backward_scratch_bytes());
+  // A fused pair of products needs no room for logits, but some of its own.
+  const bool is_fused = sizes_.models > 1 && kept_.size(1) < sizes_.classes && can_fuse() &&
+                        backward_room() >= 2 * losses::kHandoverBytes;
+  const std::vector<TileWalk> all = walks(is_fused, plan_.backward_scratch_bytes());
+  const TileWalk& walk = all.front();
+  for (const Sweep& sweep : backward_sweeps(all, out.wanted())) {
+    TileBuffer buffer(walk.layer());
+    Logits logits(*this, all);
     walk.multiply_out(sweep, kept_.size(1), to, [&](LogitProduct& product, Tile tile) {
       if (tile.classes.start < kept_.size(1)) {
         return kept_.narrow(0, tile.rows.start, tile.rows.size)
@@ -306,9 +345,16 @@ void RowPass::multiply_out(const LayerGradients& gradients,
         part.factors = coefficients().factors;
         return part;
       };
-      differentiate({complete(place(tile)), gradient,
-                     keeps_gradient() ? nullptr : coefficients().coefficients,
-                     [&] { return complete(logits.find(tile, tile.classes.size, &product)); }});
+      Missing missing{
+          complete(place(tile)), gradient, keeps_gradient() ? nullptr : coefficients().coefficients,
+          [&] { return complete(logits.find(tile, tile.classes.size, &product)); }, nullptr};
+      if (is_fused) {
+        missing.operands = [&](Call& call) {
+          return std::array{product.operands(call, tile),
+                            logits.teachers_product().operands(call, tile)};
+        };
+      }
+      differentiate(missing);
       return gradient;
     });
   }

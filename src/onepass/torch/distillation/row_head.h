@@ -4,6 +4,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <array>
 #include <cstdint>
 #include <functional>
 #include <optional>
@@ -82,6 +83,13 @@ class RowPass {
   using VisitChunk = std::function<void(const losses::RowTile&, const Tensor& logits)>;
   void for_each_chunk(const VisitChunk& visit) const;
 
+  // Forward, for work that needs no whole rows. Each row's tiles come in order, with at most
+  // `most_rows` rows. `logits` is the tile's room for them, which is left empty for a fused
+  // product.
+  using VisitTile =
+      std::function<void(const losses::RowTile&, Tile, LogitProduct&, const Tensor& logits)>;
+  void for_each_tile(int64_t most_rows, const VisitTile& visit) const;
+
   // Backward begins with a step that fills these.
   [[nodiscard]] losses::RowCoefficients coefficients() const;
 
@@ -91,6 +99,8 @@ class RowPass {
     Tensor gradient;
     const float* row_scales;  // what has joined each row's factor, or null
     std::function<losses::RowTile()> with_logits;
+    // In place of that if both models' products are fused. The student's come first.
+    std::function<std::array<losses::HeadOperands, 2>(Call&)> operands;
   };
   void multiply_out(const LayerGradients& gradients,
                     const std::function<void(const Missing&)>& differentiate);
@@ -99,7 +109,12 @@ class RowPass {
   class Logits;
 
   [[nodiscard]] losses::RowTile place(Tile tile) const;
-  [[nodiscard]] std::vector<Sweep> backward_sweeps(const TileWalk& walk, Wanted wanted) const;
+  [[nodiscard]] bool can_fuse() const;
+  [[nodiscard]] int64_t backward_room() const;
+  [[nodiscard]] std::vector<Sweep> backward_sweeps(const std::vector<TileWalk>& walks,
+                                                   Wanted wanted) const;
+  // One for each model.
+  [[nodiscard]] std::vector<TileWalk> walks(bool is_fused, int64_t max_scratch_bytes) const;
 
   RowPlan plan_;
   std::vector<LinearLayer> layers_;  // the student's first

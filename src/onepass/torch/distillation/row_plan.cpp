@@ -15,6 +15,7 @@ constexpr int64_t kPerTokenBytes = 128;  // sums, row numbers and coefficients
 // The defaults. A chunk reads every weight, so one of fewer than about 500 rows waits for memory.
 constexpr int64_t kKeptBytes = 2048 * kMiB;
 constexpr int64_t kChunkBytes = 832 * kMiB;
+constexpr int64_t kTileBytes = 224 * kMiB;
 constexpr int64_t kScratchBytes = 32 * kMiB;
 
 // What a cap leaves for large buffers, after `slack` for cuBLAS and the allocator's rounding.
@@ -93,6 +94,12 @@ int64_t RowPlan::backward_room(const RowSizes<int64_t>& sizes, int64_t kept_byte
   }
   // With as much again as the input's float32 sums, plan_sweeps needs only one sweep.
   return kChunkBytes / 2 + 2 * sizes.rows * sizes.hidden * kLogitBytes;
+}
+
+int64_t RowPlan::tile_room(const RowSizes<int64_t>& sizes) const {
+  using namespace row_plan;
+  // The rest is for what is found about each few logits.
+  return std::min(backward_room(sizes, 0) / 16 * 15, kTileBytes);
 }
 
 int64_t RowPlan::forward_scratch_bytes() const {

@@ -41,8 +41,9 @@ class RowPlan {
   [[nodiscard]] Chunks chunks(const RowSizes<int64_t>& sizes, int64_t kept_bytes,
                               bool copies_inputs, int64_t all_classes) const;
 
-  // For plan_sweeps.
+  // For plan_sweeps. The second is for a forward that needs no whole rows.
   [[nodiscard]] int64_t backward_room(const RowSizes<int64_t>& sizes, int64_t kept_bytes) const;
+  [[nodiscard]] int64_t tile_room(const RowSizes<int64_t>& sizes) const;
 
   // cuBLAS's, on top of the rest.
   [[nodiscard]] int64_t forward_scratch_bytes() const;

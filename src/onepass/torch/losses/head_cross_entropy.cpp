@@ -125,9 +125,10 @@ GradientSum::Correction CrossEntropyBackward::plan_correction(const LinearLayer&
   rounding.tensor().zero_();
   return [&](Range range, const losses::RowCopy& copy) {
     Call call(layer.weight.device());
-    const losses::HeadTile tile{
-        {},           call.read_strided<2>(layer.weight), nullptr,
-        head_.labels, rows.tokens() + range.start,        head_.first_class};
+    const losses::HeadTile tile{{{}, call.read_strided<2>(layer.weight), nullptr},
+                                head_.labels,
+                                rows.tokens() + range.start,
+                                head_.first_class};
     call.run_on_gpu([&](const auto& context) {
       losses::copy_without_rounding(context, tile, rounding.data<float>() + range.start, copy);
     });

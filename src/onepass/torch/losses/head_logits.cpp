@@ -33,10 +33,18 @@ LogitProduct::LogitProduct(const LinearLayer& layer, const HeadRows& rows,
     : input_(input_of(layer, rows)),
       weight_(layer.weight, nullptr, layer.precision, layer.is_fused),
       bias_(layer.bias),
+      device_(layer.input.device()),
       precision_(layer.precision),
       is_fused_(layer.is_fused),
       tokens_(rows.tokens()),
       max_scratch_bytes_(max_scratch_bytes) {}
+
+losses::HeadOperands LogitProduct::operands(Call& call, Tile tile) {
+  return {call.read_strided<2>(inputs(tile.rows)), call.read_strided<2>(weights(tile.classes)),
+          bias_.defined()
+              ? call.read_flat(bias_.narrow(0, tile.classes.start, tile.classes.size)).data
+              : nullptr};
+}
 
 void LogitProduct::store(Tile tile, const at::Tensor& logits) {
   const at::Tensor left = inputs(tile.rows);

@@ -68,19 +68,13 @@ class LogitProduct {
   template <typename Kernel>
   void run_on_operands(Tile tile, const losses::Labels& labels, int64_t first_class,
                        const Kernel& kernel) {
-    const at::Tensor left = inputs(tile.rows);
-    Call call(left.device());
-    const losses::HeadTile operands{
-        call.read_strided<2>(left),
-        call.read_strided<2>(weights(tile.classes)),
-        bias_.defined()
-            ? call.read_flat(bias_.narrow(0, tile.classes.start, tile.classes.size)).data
-            : nullptr,
-        labels,
-        tokens_ + tile.rows.start,
-        first_class + tile.classes.start};
-    call.run_on_gpu([&](const auto& context) { kernel(context, operands); });
+    Call call(device_);
+    const losses::HeadTile whole{operands(call, tile), labels, tokens_ + tile.rows.start,
+                                 first_class + tile.classes.start};
+    call.run_on_gpu([&](const auto& context) { kernel(context, whole); });
   }
+
+  losses::HeadOperands operands(Call& call, Tile tile);
 
   [[nodiscard]] bool is_fused() const { return is_fused_; }
   [[nodiscard]] int64_t max_scratch_bytes() const { return max_scratch_bytes_; }
@@ -99,6 +93,7 @@ class LogitProduct {
  private:
   Operand input_, weight_;
   at::Tensor bias_;
+  at::Device device_;
   at::ScalarType precision_;
   bool is_fused_;
   const int64_t* tokens_;

@@ -1,0 +1,205 @@
+// differentiate_products: both models' products in one kernel, which stores only the gradient.
+//
+// The teacher's epilogue hands each tile's levels to the student's, thread by thread. A block
+// always uses the same memory for that, so it stays in the cache.
+#include "distillation/hopper/level_columns.cuh"
+#include "lanes.cuh"
+
+namespace onepass::losses {
+namespace {
+
+using V = cuda::ThreadLanes;
+
+constexpr int kRowThreads = 128;
+// A *run* is a V of one row's values in a box.
+constexpr int kBoxRuns = hopper::kBoxValues / V::kCount;
+constexpr int kTileRuns = 2 * hopper::kTileBoxes * kBoxRuns;
+constexpr int64_t kBlockRuns = int64_t{kTileRuns} * hopper::kGroupThreads;
+
+// The first row's runs come first.
+__device__ constexpr int index_in_box(int run, int lane) {
+  return run % (kBoxRuns / 2) * 8 + run / (kBoxRuns / 2) * 2 + lane / 2 * 4 + lane % 2;
+}
+
+__device__ __forceinline__ V run_of(const hopper::Box& values, int run) {
+  return V(cuda::Floats<V::kCount>{values[index_in_box(run, 0)], values[index_in_box(run, 1)],
+                                   values[index_in_box(run, 2)], values[index_in_box(run, 3)]});
+}
+
+struct Handover {
+  float4* runs;
+
+  // This thread's first run in a box. Each next one is kGroupThreads further.
+  [[nodiscard]] __device__ float4* of_box(hopper::Place place, int half, int box) const {
+    const int run = (half * hopper::kTileBoxes + box) * kBoxRuns;
+    return runs + (cuda::block_index() * kBlockRuns + run * hopper::kGroupThreads +
+                   place.warp * cuda::kWarpSize + hopper::fresh_lane());
+  }
+};
+
+struct TeacherEpilogue {
+  struct Row {};
+
+  LevelColumns columns;
+  Handover handover;
+
+  [[nodiscard]] __device__ Row load(hopper::Place place, int /*row*/) const {
+    columns.prefetch(place);
+    return {};
+  }
+
+  __device__ __forceinline__ void operator()(hopper::Boxes& boxes, hopper::Place place, Row /*row*/,
+                                             const hopper::BoxWriter& /*writer*/) const {
+#pragma unroll 1
+    for (int half = 0; half < 2; ++half) {
+      boxes.for_each(half, [&](hopper::Box& values, int box) {
+        columns.convert(values, place.column + box * cuda::kBoxColumns);
+        float4* runs = handover.of_box(place, half, box);
+#pragma unroll
+        for (int run = 0; run < kBoxRuns; ++run) {
+          __stcg(runs + run * hopper::kGroupThreads, std::bit_cast<float4>(run_of(values, run)));
+        }
+      });
+    }
+  }
+};
+
+struct GradientRow {
+  RowScales scales;
+  float pull, factor;
+  int target;
+  int is_zero;
+};
+
+__global__ void __launch_bounds__(kRowThreads)
+    describe_rows(const __grid_constant__ DivergenceProgram program, GradientRow* rows) {
+  const RowTile& tile = program.tile;
+  const int64_t line = cuda::block_index() * kRowThreads + cuda::thread_index();
+  if (line >= tile.gradient.rows) {
+    return;
+  }
+  const Segment segment{line, 0, static_cast<int>(tile.gradient.columns)};
+  const int64_t row = tile.row(segment);
+  if (tile.is_dropped(row) || DivergenceProgram::has_no_gradient(program.second[row])) {
+    rows[line] = {{}, 0, 0, -1, 1};
+    return;
+  }
+  rows[line] = {program.scales_of(program.first[row]), program.second[row].pull, tile.factors[row],
+                program.options.on_cross_entropy != 0 ? program.locate_target(segment) : -1, 0};
+}
+
+template <DivergenceKind kKind>
+struct StudentEpilogue {
+  struct Row {};  // too large to hold beside a tile, so each box loads it again
+
+  LevelColumns columns;
+  Handover handover;
+  DivergenceProgram program;
+  float relative_gain;
+  const GradientRow* rows;
+  int last_row;
+
+  [[nodiscard]] __device__ Row load(hopper::Place place, int row) const {
+    columns.prefetch(place);
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(rows + row));
+    return {};
+  }
+
+  __device__ __forceinline__ void operator()(hopper::Boxes& boxes, hopper::Place place, Row /*row*/,
+                                             const hopper::BoxWriter& writer) const {
+#pragma unroll 1
+    for (int half = 0; half < 2; ++half) {
+      boxes.for_each(half, [&](hopper::Box& values, int box) {
+        const int column = place.column + box * cuda::kBoxColumns;
+        const float4* runs = handover.of_box(place, half, box);
+        float4 next = __ldcg(runs);
+        columns.convert(values, column);
+        GradientRow row;
+#pragma unroll
+        for (int run = 0; run < kBoxRuns; ++run) {
+          if (run % (kBoxRuns / 2) == 0) {
+            const int first = place.first_row_of_warp(half) + hopper::fresh_lane() / hopper::kQuad;
+            row = rows[min(first + 8 * hopper::row_of(index_in_box(run, 0)), last_row)];
+          }
+          const V teacher_levels = std::bit_cast<V>(next);
+          if (run + 1 < kBoxRuns) {
+            next = __ldcg(runs + (run + 1) * hopper::kGroupThreads);
+          }
+          const V found = differentiate(run_of(values, run), teacher_levels, row,
+                                        column + hopper::offset_of(index_in_box(run, 0)));
+#pragma unroll
+          for (int lane = 0; lane < V::kCount; ++lane) {
+            values[index_in_box(run, lane)] = row.is_zero != 0 ? 0 : found.raw[lane];
+          }
+        }
+        writer.write(hopper::RoundedBox::from_floats(values), place.first_row_of_warp(half),
+                     column);
+      });
+    }
+  }
+
+ private:
+  // `column` is that of the quad's first value in the run.
+  [[nodiscard]] __device__ __forceinline__ V differentiate(const V& levels, const V& teacher_levels,
+                                                           const GradientRow& row,
+                                                           int column) const {
+    const ClassPair<V> pair = program.pair_of(levels, teacher_levels, row.scales, relative_gain);
+    V s = pair.s;
+    V pull = program.options.mixture.careful_terms<kKind>(pair).pull;
+    if (program.bends_pulls()) {
+      const auto is_target = [&] {
+        return V(cuda::Floats<V::kCount>{0, 1, 8, 9}) ==
+               static_cast<float>(row.target - column - hopper::column_of_thread());
+      };
+      program.bend(levels, row.scales, is_target, s, pull);
+    }
+    return (pull - s * row.pull) * row.factor;
+  }
+};
+
+}  // namespace
+
+void differentiate_products(const CudaContext& context, const DivergenceProgram& program,
+                            const HeadOperands& student, const HeadOperands& teacher) {
+  const RowTile& tile = program.tile;
+  const hopper::Schedule schedule(student.rows(), student.classes(),
+                                  student.input.sizes[1] + teacher.input.sizes[1]);
+  auto* rows = context.scratch.array<GradientRow>(student.rows());
+  cuda::launch(context, describe_rows, ceil_div(student.rows(), kRowThreads), {kRowThreads},
+               program, rows);
+
+  const auto describe = [&](const HeadOperands& of_model) {
+    return hopper::describe(cuda::aligned(of_model.input), cuda::aligned(of_model.weight),
+                            schedule);
+  };
+  const hopper::Products<2> products{
+      {describe(teacher), describe(student)},
+      cuda::tensor_map(cuda::aligned(tile.gradient), hopper::kWarpRows),
+      schedule};
+  const auto multiply = [&]<DivergenceKind kKind> {
+    const auto kernel =
+        hopper::multiply_both_with_epilogues<TeacherEpilogue, StudentEpilogue<kKind>>;
+    constexpr int64_t kMostClusters =
+        kHandoverBytes / (hopper::kClusterBlocks * kBlockRuns * int{sizeof(float4)});
+    const int64_t blocks =
+        std::min(hopper::count_blocks(kernel, schedule), kMostClusters * hopper::kClusterBlocks);
+    const Handover handover{context.scratch.array<float4>(blocks * kBlockRuns)};
+    cuda::launch(context, kernel, blocks, hopper::kProductBlock, products,
+                 TeacherEpilogue{{teacher, tile.teacher_levels}, handover},
+                 StudentEpilogue<kKind>{{student, tile.student_levels},
+                                        handover,
+                                        program,
+                                        program.relative_gain(),
+                                        rows,
+                                        schedule.rows - 1});
+  };
+  if (program.options.mixture.is_forward()) {
+    multiply.operator()<DivergenceKind::kForward>();
+  } else if (program.options.mixture.is_reverse()) {
+    multiply.operator()<DivergenceKind::kReverse>();
+  } else {
+    multiply.operator()<DivergenceKind::kMixed>();
+  }
+}
+
+}  // namespace onepass::losses

@@ -1,0 +1,25 @@
+// Passes that run inside their logits' products, for bfloat16 on Hopper. They need can_fuse_head,
+// and operands whose rows start on multiples of 16 bytes.
+#pragma once
+
+#include <cstdint>
+
+#include "onepass/distillation/divergence_program.h"
+#include "onepass/distillation/top_classes.h"
+#include "onepass/losses/fused_head.h"
+
+namespace onepass::losses {
+
+// The most scratch that the next function needs, beside a few numbers for each row.
+inline constexpr int64_t kHandoverBytes = 14 << 20;
+
+// Pass::kGradient, for a tile that has factors and no logits. The gradient is bfloat16.
+void differentiate_products(const CudaContext& context, const DivergenceProgram& program,
+                            const HeadOperands& student, const HeadOperands& teacher);
+
+// find_top_classes, for a tile whose logits are not made yet. `room` is the tile's `student`. Only
+// the boxes that could hold a top class are stored there.
+void find_top_classes_in_product(const CudaContext& context, const TopClasses& top,
+                                 const HeadOperands& operands, const RowsView<void>& room);
+
+}  // namespace onepass::losses

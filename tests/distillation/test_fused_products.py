@@ -1,0 +1,130 @@
+"""What is particular to Hopper, where backward and the search run inside their products."""
+
+import math
+from functools import partial
+
+import pytest
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from onepass._native import _C
+from onepass.losses import linear_divergence, linear_topk
+from support import assert_near
+from tests.distillation import reference
+from tests.distillation.cases import EVERY_OPTION, assert_finds_the_top, make_head, make_heads
+from tests.losses.heads import step
+
+pytestmark = pytest.mark.gpu
+
+# It keeps none of 28 million logits or more, and is about the least that the fused backward takes.
+CAP = {"max_workspace_bytes": 2**25}
+ON_GPU = {"device": "cuda", "dtype": torch.bfloat16}
+
+capped = partial(linear_divergence, **CAP)
+
+
+@pytest.fixture(autouse=True)
+def _needs_the_fused_head():
+    if not _C.has_fused_head(torch.cuda.current_device()):
+        pytest.skip("needs a Hopper GPU, and a build with CUTLASS")
+
+
+def in_float64(value):
+    if not torch.is_tensor(value) or not value.is_floating_point():
+        return value
+    return value.detach().double().requires_grad_(value.requires_grad)
+
+
+def assert_exact(*tensors, cap=CAP, loss_tolerance=None, **options):
+    options = {"reduction": "none"} | options
+    loss, *gradients = step(linear_divergence, *tensors, **cap, **options)
+    options = {name: in_float64(value) for name, value in options.items()}
+    wanted, *expected = step(reference.linear_divergence, *map(in_float64, tensors), **options)
+    assert_near(loss, wanted, loss_tolerance)
+    for gradient, of_reference in zip(gradients, expected, strict=True):
+        assert_near(gradient, of_reference, 4e-3)
+
+
+def test_the_fused_kernels_run_and_nothing_else_reads_logits_in_backward():
+    tensors, _ = make_heads(1500, 64, classes=20_003, **ON_GPU)
+    loss = capped(*tensors)
+    with profile(activities=[ProfilerActivity.CUDA]) as recorded:
+        loss.backward()
+        linear_topk(*tensors[2:], 8)
+        torch.cuda.synchronize()
+    names = " ".join(event.key for event in recorded.key_averages())
+    assert "StudentEpilogue" in names
+    assert "BoxesEpilogue" in names
+    assert "write_segments" not in names
+    assert "sum_boxes" not in names
+
+
+@pytest.mark.parametrize("has_options", [False, True], ids=["plain", "options"])
+@pytest.mark.parametrize("beta", [0.0, 0.3, 1.0])
+@pytest.mark.parametrize(
+    "shape", [(1500, 64, 20_003), (300, 61, 100_000), (9000, 264, 4001)], ids=str
+)
+def test_backward_matches_float64(shape, beta, has_options):
+    tokens, width, classes = shape
+    tensors, options = make_heads(tokens, width, classes=classes, **ON_GPU)
+    options |= EVERY_OPTION | {"mask": torch.rand(tokens, device="cuda") + 0.5}
+    options["target"] = torch.randint(classes, (tokens,), device="cuda")
+    options["target"][:9] = -100
+    options["target"][9:11] = torch.tensor([0, classes - 1])
+    cap = {"max_workspace_bytes": 2**25 + 2**21}
+    assert_exact(*tensors, cap=cap, beta=beta, **(options if has_options else {}))
+
+
+def test_some_classes_are_kept_and_a_transposed_teacher_is_copied():
+    (*tensors, teacher_head), biases = make_heads(3000, 64, classes=20_003, **ON_GPU)
+    cap = {"max_workspace_bytes": 2**27}
+    assert_exact(*tensors, teacher_head.T.contiguous().T, cap=cap, beta=0.5, **biases)
+
+
+@pytest.mark.parametrize("beta", [0.0, 0.5, 1.0])
+def test_a_student_at_its_teacher_and_one_rounding_from_it(beta):
+    hidden, head, bias = make_head(1500, 64, classes=20_003, **ON_GPU)
+    teacher = hidden.detach(), head.detach().clone()
+    options = {"linear_bias": bias, "teacher_bias": bias.detach(), "beta": beta}
+    caps = {"softcap": 7.0, "teacher_softcap": 7.0, "temperature": 0.7}
+    assert not any(each.any() for each in step(capped, hidden, head, *teacher, **options, **caps))
+    teacher[1][:, 0] *= 1 + 2**-6
+    assert_exact(hidden, head, *teacher, normalizer=1e-3, loss_tolerance=1e-3, **options)
+
+
+@pytest.mark.parametrize("beta", [0.0, 0.5, 1.0])
+def test_classes_that_a_bias_rules_out(beta):
+    tensors, biases = make_heads(1500, 64, classes=20_003, **ON_GPU)
+    for bias in biases.values():
+        bias.detach()[5000:9000] = -math.inf
+    biases["linear_bias" if beta else "teacher_bias"].detach()[:40] = -math.inf
+    assert_exact(*tensors, beta=beta, **biases)
+
+
+def test_an_infinite_reverse_divergence_has_no_gradient():
+    tensors, biases = make_heads(1500, 64, classes=20_003, **ON_GPU)
+    biases["teacher_bias"][7] = -math.inf
+    loss, *gradients = step(capped, *tensors, beta=1.0, **biases)
+    assert loss == math.inf
+    assert not any(each.any() for each in gradients)
+
+
+def test_a_captured_backward_follows_the_mask():
+    tensors, _ = make_heads(1500, 64, classes=20_003, **ON_GPU)
+    mask = torch.ones(1500, device="cuda")
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = step(capped, *tensors, mask=mask, beta=0.5)
+    mask[::3] = 0
+    tensors[2][::3] = math.nan
+    graph.replay()
+    expected = step(linear_divergence, *tensors, mask=mask, beta=0.5)
+    for result, wanted in zip(results, expected, strict=True):
+        assert_near(result, wanted, 6e-3)
+
+
+def test_every_kernel_at_a_size_that_a_sanitizer_can_follow():
+    hidden, head, bias = make_head(130, 72, classes=2003, learns=False, **ON_GPU)
+    assert_finds_the_top(hidden, head, bias, 9, max_workspace_bytes=400_000)
+    tensors, biases = make_heads(1300, 1024, classes=2503, **ON_GPU)  # so wide that none is kept
+    assert_exact(*tensors, beta=0.5, **biases)
