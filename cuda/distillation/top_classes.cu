@@ -16,6 +16,11 @@ constexpr int kBoxThreads = kBoxClasses / kRun;
 constexpr int kSummingThreads = 256;
 constexpr int kLeastThreads = 64;
 constexpr int kKeysPerThread = 4;
+#if defined(__CUDA_ARCH__) && (__CUDA_ARCH__ == 800 || __CUDA_ARCH__ == 900)
+constexpr int kLargestBlocksTogether = 2;  // blocks mostly wait, so as many as can must be at work
+#else
+constexpr int kLargestBlocksTogether = 1;
+#endif
 
 // Those past the row's end are -inf.
 __device__ cuda::Floats<kRun> run_at(const RowTile& tile, int64_t line, int column,
@@ -88,14 +93,24 @@ class Leaders {
     return ClassKey(level, INT32_MAX) > bar_;
   }
 
-  __device__ void offer(ClassKey key) {
-    int place = 0;
-    if (key > bar_) {
-      place = atomicAdd(&count(), 1);
-      keys_[place] = key;
+  // Each thread offers `key_of(index, level)` for its first `length` levels. Few are taken, so it
+  // goes through only those that could be.
+  template <typename KeyOf>
+  __device__ void offer(const cuda::Floats<kRun>& levels, int length, const KeyOf& key_of) {
+    const float least = bar_.level();  // NaN if there is no bar
+    unsigned pending = 0;
+#pragma unroll
+    for (int index = 0; index < kRun; ++index) {
+      pending |= index < length && !(levels[index] < least) ? 1U << index : 0;
     }
-    if (__syncthreads_or(place >= (kKeysPerThread - 1) * block_threads() ? 1 : 0) != 0) {
-      drop_the_rest();
+    for (; __syncthreads_or(static_cast<int>(pending)) != 0; pending &= pending - 1) {
+      const int first = __ffs(static_cast<int>(pending)) - 1;
+      float level = 0;
+#pragma unroll
+      for (int index = 0; index < kRun; ++index) {
+        level = index == first ? levels[index] : level;
+      }
+      offer(pending != 0 ? key_of(first, level) : ClassKey{});
     }
   }
 
@@ -113,6 +128,17 @@ class Leaders {
   }
 
  private:
+  __device__ void offer(ClassKey key) {
+    int place = 0;
+    if (key > bar_) {
+      place = atomicAdd(&count(), 1);
+      keys_[place] = key;
+    }
+    if (__syncthreads_or(place >= (kKeysPerThread - 1) * block_threads() ? 1 : 0) != 0) {
+      drop_the_rest();
+    }
+  }
+
   __device__ static int& count() {
     __shared__ int held;
     return held;
@@ -150,7 +176,7 @@ class Leaders {
 };
 
 // Each thread looks at one box's sums at a time. Those that could lead are then shared out.
-__global__ void __launch_bounds__(kMostTopClasses)
+__global__ void __launch_bounds__(kMostTopClasses, kLargestBlocksTogether)
     choose_classes(const __grid_constant__ TopClasses top, const SoftmaxSums* all_boxes,
                    bool is_converted) {
   extern __shared__ ClassKey keys[];
@@ -196,12 +222,9 @@ __global__ void __launch_bounds__(kMostTopClasses)
       const int column = own_place < count
                              ? list[own_place] * kBoxClasses + thread % kBoxThreads * kRun
                              : boxes * kBoxClasses;
-      const cuda::Floats<kRun> levels = run_at(tile, line, column, is_converted);
-#pragma unroll
-      for (int index = 0; index < kRun; ++index) {
-        leaders.offer(column + index < tile.student.columns ? top.key(levels[index], column + index)
-                                                            : ClassKey{});
-      }
+      leaders.offer(run_at(tile, line, column, is_converted),
+                    static_cast<int>(tile.student.columns) - column,
+                    [&](int index, float level) { return top.key(level, column + index); });
     }
     read += count;
   }

@@ -17,30 +17,49 @@ struct BiasedColumns {
   }
 
   // Before a tile's product, so that its epilogue does not wait for the bias.
-  __device__ void prefetch(Place place) const {
-    constexpr int kLineValues = 16;
-    if (bias != nullptr) {
-      const int column = place.column + min(fresh_lane() * kLineValues, kTileColumns - 1);
-      asm volatile("prefetch.global.L1 [%0];" ::"l"(bias + min(column, count - 1)));
-    }
-  }
-
-  __device__ __forceinline__ void add_bias(Box& values, int box_column) const {
+  __device__ __forceinline__ void fetch_bias(Place place) const {
     if (bias == nullptr) {
       return;
     }
-    const int first = box_column + column_of_thread();
-    if (is_whole(box_column)) {
-      using Two = Pack<BFloat16, 2>;
-      const auto* pairs = reinterpret_cast<const uint32_t*>(bias + first);
-      for_each_value(values, [&](float& value, int, int offset) {
-        value += Two{{__ldg(pairs + offset / 2)}}.to_floats()[offset % 2];
-      });
-    } else {
-      for_each_value(values, [&](float& value, int, int offset) {
-        value += to_float(bias[min(first + offset, count - 1)]);
-      });
+    settle();
+    const int lane = fresh_lane();
+#pragma unroll
+    for (int box = 0; box < kTileBoxes; ++box) {
+      const int column = place.column + box * kBoxColumns + 2 * lane;
+      const int present = min(max(count - column, 0), 2);  // the others become zeros
+      asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(
+                       shared_address(&held_bias(box, lane).words[lane / kQuad])),
+                   "l"(present > 0 ? bias + column : bias), "r"(present * int{sizeof(BFloat16)})
+                   : "memory");
     }
+  }
+
+  // A half's boxes must come in order.
+  __device__ __forceinline__ void add_bias(Box& values, int box) const {
+    if (bias == nullptr) {
+      return;
+    }
+    if (box == 0) {
+      settle();
+    }
+    const Floats<kBoxValues / 2> own = Held(held_bias(box, fresh_lane())).to_floats();
+    for_each_value(values,
+                   [&](float& value, int, int offset) { value += own[offset / 4 + offset % 2]; });
+  }
+
+ private:
+  using Held = Pack<BFloat16, kBoxValues / 2>;
+
+  // That of a lane's columns in a box. Each multiplying warp has its own.
+  __device__ static Held& held_bias(int box, int lane) {
+    __shared__ std::array<std::array<std::array<Held, kQuad>, kTileBoxes>, 8> held;
+    return held[fresh_warp() % 8][box][lane % kQuad];
+  }
+
+  // Until the warp's fetches and reads are done.
+  __device__ static void settle() {
+    asm volatile("cp.async.wait_all;" ::: "memory");
+    __syncwarp();
   }
 };
 

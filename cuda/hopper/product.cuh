@@ -105,9 +105,12 @@ struct SharedMemory {
     std::array<uint8_t, size_t{kTileRows} * kBoxRowBytes> left;
     std::array<uint8_t, size_t{kTileColumns} * kBoxRowBytes> right;
   };
+  using Staging = std::array<std::array<uint8_t, BoxWriter::kBytes>, kGroupThreads / kWarpSize>;
+
   std::array<Stage, kStages> stages;
-  std::array<std::array<uint8_t, BoxWriter::kBytes>, 2 * kGroupThreads / kWarpSize> staging;
   std::array<uint64_t, kStages> is_full, is_free;
+  // For each group. Of two products only the second may store tiles, so then there is just one.
+  alignas(1024) std::array<Staging, 2> staging;
 };
 
 // A place in the ring of stages.
@@ -279,7 +282,7 @@ __device__ __forceinline__ void multiply_tiles(const Products<kCount>& products,
     release(shared, previous, lane);
     cursor.skip(others_steps);
     if (place.row < schedule.rows && place.column < schedule.columns) {
-      const BoxWriter writer(&products.out, shared.staging[4 * group + warp].data());
+      const BoxWriter writer(&products.out, shared.staging[kIsAlone ? group : 0][warp].data());
       Boxes boxes(sums);
       epilogue(boxes, place, owned, writer);
     }
@@ -347,7 +350,10 @@ __global__ void __launch_bounds__(kProductThreads, 1)
   });
 }
 
-inline constexpr BlockShape kProductBlock{kProductThreads, sizeof(SharedMemory), kClusterBlocks};
+template <size_t kCount>
+inline constexpr BlockShape kProductBlock{
+    kProductThreads, sizeof(SharedMemory) - (kCount - 1) * sizeof(SharedMemory::Staging),
+    kClusterBlocks};
 
 inline Operands describe(const AlignedMatrix& left, const AlignedMatrix& right,
                          const Schedule& schedule) {
@@ -356,9 +362,9 @@ inline Operands describe(const AlignedMatrix& left, const AlignedMatrix& right,
           narrow(ceil_div(left.columns, kBoxColumns))};
 }
 
-template <typename... Params>
-int64_t count_blocks(void (*kernel)(Params...), const Schedule& schedule) {
-  return kClusterBlocks * std::min(resident_clusters(kernel, kProductBlock),
+template <size_t kCount, typename... Epilogues>
+int64_t count_blocks(void (*kernel)(Products<kCount>, Epilogues...), const Schedule& schedule) {
+  return kClusterBlocks * std::min(resident_clusters(kernel, kProductBlock<kCount>),
                                    int64_t{schedule.strips} * schedule.pairs_in_strip);
 }
 
@@ -370,7 +376,7 @@ void multiply(const CudaContext& context, const AlignedMatrix& left, const Align
                              out.data != nullptr ? tensor_map(out, kWarpRows) : CUtensorMap{},
                              schedule};
   const auto kernel = multiply_with_epilogue<Epilogue>;
-  launch(context, kernel, count_blocks(kernel, schedule), kProductBlock, products, epilogue);
+  launch(context, kernel, count_blocks(kernel, schedule), kProductBlock<1>, products, epilogue);
 }
 
 }  // namespace onepass::cuda::hopper

@@ -91,6 +91,13 @@ __device__ inline int fresh_lane() {
   return lane;
 }
 
+// Likewise this warp's number in the block.
+__device__ inline unsigned fresh_warp() {
+  unsigned thread = 0;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+  return thread / kWarpSize;
+}
+
 // Where a tile starts in the product.
 struct Place {
   int row, column;

@@ -5,6 +5,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <limits>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -110,16 +111,38 @@ int32_t setting_of(const Choice& choice, cublasLtMatmulAlgoConfigAttributes_t at
   return value;
 }
 
+struct TileShape {
+  int64_t columns, rows;
+};
+
 // On Hopper, a block with one of these tiles works on two in turn, and stores one while it sums the
 // other. With a larger tile its tensor cores wait for the store.
-bool overlaps_its_stores([[maybe_unused]] const Choice& choice) {
+std::optional<TileShape> overlapping_tile([[maybe_unused]] const Choice& choice) {
 #if CUBLAS_VER_MAJOR >= 13
-  const int32_t tile = setting_of(choice, CUBLASLT_ALGO_CONFIG_TILE_ID);
-  return tile == CUBLASLT_MATMUL_TILE_128x160 || tile == CUBLASLT_MATMUL_TILE_160x128 ||
-         tile == CUBLASLT_MATMUL_TILE_128x176 || tile == CUBLASLT_MATMUL_TILE_176x128;
-#else
-  return false;
+  switch (setting_of(choice, CUBLASLT_ALGO_CONFIG_TILE_ID)) {
+    case CUBLASLT_MATMUL_TILE_128x160:
+      return TileShape{128, 160};
+    case CUBLASLT_MATMUL_TILE_160x128:
+      return TileShape{160, 128};
+    case CUBLASLT_MATMUL_TILE_168x128:
+      return TileShape{168, 128};
+    case CUBLASLT_MATMUL_TILE_128x176:
+      return TileShape{128, 176};
+    case CUBLASLT_MATMUL_TILE_176x128:
+      return TileShape{176, 128};
+    default:
+      break;
+  }
 #endif
+  return std::nullopt;
+}
+
+// The results that the busiest multiprocessor makes.
+int64_t longest_share(const HalfProduct& product, TileShape tile) {
+  const int64_t tiles =
+      ceil_div(product.out.columns, tile.columns) * ceil_div(product.out.rows, tile.rows);
+  return ceil_div(tiles, cuda::device_attribute(cudaDevAttrMultiProcessorCount)) * tile.columns *
+         tile.rows;
 }
 
 // cuBLAS's ranking underrates the stores of a large result whose sums are short. Measured on an
@@ -169,14 +192,20 @@ std::optional<Choice> choose(const HalfProduct& product, cublasLtMatmulDesc_t de
     return std::nullopt;
   }
   check(status, "planning a product");
+  Choice best = ranking[0];
+  int64_t to_beat = std::numeric_limits<int64_t>::max();
   for (const Choice& choice : std::span(ranking).first(found)) {
-    if (overlaps_its_stores(choice) && setting_of(choice, CUBLASLT_ALGO_CONFIG_SPLITK_NUM) <= 1 &&
+    const std::optional<TileShape> tile = overlapping_tile(choice);
+    if (tile.has_value() && setting_of(choice, CUBLASLT_ALGO_CONFIG_SPLITK_NUM) <= 1 &&
         setting_of(choice, CUBLASLT_ALGO_CONFIG_ID) ==
-            setting_of(ranking[0], CUBLASLT_ALGO_CONFIG_ID)) {
-      return choice;
+            setting_of(ranking[0], CUBLASLT_ALGO_CONFIG_ID) &&
+        longest_share(product, *tile) < to_beat) {
+      best = choice;
+      to_beat =
+          longest_share(product, *tile) / 32 * 31;  // the ranking holds unless one is clearly less
     }
   }
-  return ranking[0];
+  return best;
 }
 
 // cuBLASLt's manual asks for more alignment than Scratch promises.

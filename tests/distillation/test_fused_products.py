@@ -1,4 +1,4 @@
-"""What is particular to Hopper, where backward and the search run inside their products."""
+"""What is particular to Hopper, where some passes run inside their products."""
 
 import math
 from functools import partial
@@ -8,7 +8,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from onepass._native import _C
-from onepass.losses import linear_divergence, linear_topk
+from onepass.losses import linear_divergence, linear_token_logprobs, linear_topk
 from support import assert_near
 from tests.distillation import reference
 from tests.distillation.cases import EVERY_OPTION, assert_finds_the_top, make_head, make_heads
@@ -35,28 +35,34 @@ def in_float64(value):
     return value.detach().double().requires_grad_(value.requires_grad)
 
 
-def assert_exact(*tensors, cap=CAP, loss_tolerance=None, **options):
-    options = {"reduction": "none"} | options
-    loss, *gradients = step(linear_divergence, *tensors, **cap, **options)
+def assert_exact(*tensors, **options):
+    assert_same(linear_divergence, *tensors, **{"reduction": "none", "cap": CAP} | options)
+
+
+def assert_same(function, *tensors, cap=None, loss_tolerance=None, **options):
+    loss, *gradients = step(function, *tensors, **cap or {}, **options)
     options = {name: in_float64(value) for name, value in options.items()}
-    wanted, *expected = step(reference.linear_divergence, *map(in_float64, tensors), **options)
+    wanted, *expected = step(
+        getattr(reference, function.__name__), *map(in_float64, tensors), **options
+    )
     assert_near(loss, wanted, loss_tolerance)
     for gradient, of_reference in zip(gradients, expected, strict=True):
         assert_near(gradient, of_reference, 4e-3)
 
 
-def test_the_fused_kernels_run_and_nothing_else_reads_logits_in_backward():
+def test_the_fused_kernels_run_and_no_other_passes_over_logits():
     tensors, _ = make_heads(1500, 64, classes=20_003, **ON_GPU)
     loss = capped(*tensors)
     with profile(activities=[ProfilerActivity.CUDA]) as recorded:
         loss.backward()
         linear_topk(*tensors[2:], 8)
+        linear_token_logprobs(*tensors[2:], torch.arange(3000, device="cuda").view(-1, 2))
         torch.cuda.synchronize()
     names = " ".join(event.key for event in recorded.key_averages())
     assert "StudentEpilogue" in names
     assert "BoxesEpilogue" in names
-    assert "write_segments" not in names
-    assert "sum_boxes" not in names
+    assert "PickingEpilogue" in names
+    assert not any(name in names for name in ("write_segments", "sum_boxes", "run_held_rows"))
 
 
 @pytest.mark.parametrize("has_options", [False, True], ids=["plain", "options"])
@@ -123,8 +129,45 @@ def test_a_captured_backward_follows_the_mask():
         assert_near(result, wanted, 6e-3)
 
 
+@pytest.mark.parametrize("cap", [None, 2**24, 2**22], ids=["all kept", "some", "none"])
+@pytest.mark.parametrize(
+    "case", ["crowded", "a class far above", "the first are impossible", "a small rest", "no rest"]
+)
+def test_picks_wherever_they_and_the_maximum_lie(case, cap):
+    hidden, head, bias = make_head(700, 64, classes=9001, **ON_GPU)
+    picks = torch.randint(-1, 9001, (700, 40), device="cuda")
+    picks[:, :2] = torch.tensor([0, 9000])
+    if case == "crowded":  # with repeats, across the edges of boxes and tiles
+        picks[:, 2:] = torch.randint(170, 210, (700, 38))
+    elif case == "a class far above":  # for a few tokens, in some of the strips
+        hidden.detach()[:, 0] = head.detach()[:, 0] = 0
+        hidden.detach()[[3, 600], 0] = 10
+        head.detach()[7777, 0] = 20
+    elif case == "the first are impossible":
+        bias.detach()[:1000] = -math.inf
+        picks = picks.clamp(min=1000)
+    elif case == "a small rest":
+        bias.detach()[[0, 9000]] = 100
+    else:
+        bias.detach()[1:9000] = -math.inf
+        picks = picks[:, :2]
+    options = {"linear_bias": bias, "cap": {"max_workspace_bytes": cap}}
+    assert_same(linear_token_logprobs, hidden, head, picks, **options)
+
+
+def test_a_nan_stays_in_its_tokens_picks():
+    hidden, head, _ = make_head(300, 64, classes=2003, **ON_GPU)
+    hidden.detach()[299] = math.nan
+    logprobs = linear_token_logprobs(hidden, head, torch.randint(2003, (300, 3), device="cuda"))
+    assert logprobs[299].isnan().all()
+    assert logprobs[:299].isfinite().all()
+
+
 def test_every_kernel_at_a_size_that_a_sanitizer_can_follow():
     hidden, head, bias = make_head(130, 72, classes=2003, learns=False, **ON_GPU)
     assert_finds_the_top(hidden, head, bias, 9, max_workspace_bytes=400_000)
+    bias[1500] = 50
+    picks = torch.randint(-1, 2003, (130, 9), device="cuda")
+    assert_same(linear_token_logprobs, hidden.requires_grad_(), head, picks, linear_bias=bias)
     tensors, biases = make_heads(1300, 1024, classes=2503, **ON_GPU)  # so wide that none is kept
     assert_exact(*tensors, beta=0.5, **biases)

@@ -3,15 +3,23 @@
 #include "onepass/distillation/fused_products.h"
 
 namespace onepass::losses {
+namespace {
+
+[[noreturn]] void refuse() { fail("this build of onepass lacks the fused head"); }
+
+}  // namespace
 
 // NOLINTBEGIN(readability-named-parameter)
 void differentiate_products(const CudaContext&, const DivergenceProgram&, const HeadOperands&,
                             const HeadOperands&) {
-  fail("this build of onepass lacks the fused head");
+  refuse();
 }
 void find_top_classes_in_product(const CudaContext&, const TopClasses&, const HeadOperands&,
                                  const RowsView<void>&) {
-  fail("this build of onepass lacks the fused head");
+  refuse();
+}
+void pick_in_product(const CudaContext&, const SoftmaxProgram&, const Picks&, const HeadOperands&) {
+  refuse();
 }
 // NOLINTEND(readability-named-parameter)
 

@@ -2,6 +2,8 @@
 //
 // The teacher's epilogue hands each tile's levels to the student's, thread by thread. A block
 // always uses the same memory for that, so it stays in the cache.
+#include <cuda_pipeline.h>
+
 #include "distillation/hopper/level_columns.cuh"
 #include "lanes.cuh"
 
@@ -26,6 +28,10 @@ __device__ __forceinline__ V run_of(const hopper::Box& values, int run) {
                                    values[index_in_box(run, 2)], values[index_in_box(run, 3)]});
 }
 
+__device__ int thread_in_group(hopper::Place place) {
+  return place.warp * cuda::kWarpSize + hopper::fresh_lane();
+}
+
 struct Handover {
   float4* runs;
 
@@ -33,9 +39,32 @@ struct Handover {
   [[nodiscard]] __device__ float4* of_box(hopper::Place place, int half, int box) const {
     const int run = (half * hopper::kTileBoxes + box) * kBoxRuns;
     return runs + (cuda::block_index() * kBlockRuns + run * hopper::kGroupThreads +
-                   place.warp * cuda::kWarpSize + hopper::fresh_lane());
+                   thread_in_group(place));
   }
 };
+
+// A tile leaves no registers for loads to wait in, so the next few runs come through shared memory.
+constexpr int kRunsAhead = 4;
+
+__device__ float4& slot_of(hopper::Place place, int run) {
+  __shared__ std::array<std::array<float4, hopper::kGroupThreads>, kRunsAhead> slots;
+  return slots[run % kRunsAhead][thread_in_group(place)];
+}
+
+__device__ __forceinline__ void request(hopper::Place place, const float4* of_box, int run,
+                                        bool exists) {
+  if (exists) {
+    __pipeline_memcpy_async(&slot_of(place, run), of_box + ptrdiff_t{run} * hopper::kGroupThreads,
+                            sizeof(float4));
+  }
+  __pipeline_commit();
+}
+
+// The oldest that was requested.
+__device__ __forceinline__ V receive(hopper::Place place, int run) {
+  __pipeline_wait_prior(kRunsAhead - 1);
+  return std::bit_cast<V>(float4(slot_of(place, run)));
+}
 
 struct TeacherEpilogue {
   struct Row {};
@@ -44,7 +73,7 @@ struct TeacherEpilogue {
   Handover handover;
 
   [[nodiscard]] __device__ Row load(hopper::Place place, int /*row*/) const {
-    columns.prefetch(place);
+    columns.fetch_bias(place);
     return {};
   }
 
@@ -53,11 +82,12 @@ struct TeacherEpilogue {
 #pragma unroll 1
     for (int half = 0; half < 2; ++half) {
       boxes.for_each(half, [&](hopper::Box& values, int box) {
-        columns.convert(values, place.column + box * cuda::kBoxColumns);
+        columns.convert(values, place, box);
         float4* runs = handover.of_box(place, half, box);
 #pragma unroll
         for (int run = 0; run < kBoxRuns; ++run) {
-          __stcg(runs + run * hopper::kGroupThreads, std::bit_cast<float4>(run_of(values, run)));
+          __stcg(runs + ptrdiff_t{run} * hopper::kGroupThreads,
+                 std::bit_cast<float4>(run_of(values, run)));
         }
       });
     }
@@ -90,43 +120,44 @@ __global__ void __launch_bounds__(kRowThreads)
 
 template <DivergenceKind kKind>
 struct StudentEpilogue {
-  struct Row {};  // too large to hold beside a tile, so each box loads it again
+  struct Row {};  // too large for the registers that a tile leaves, so it is in shared memory
 
   LevelColumns columns;
   Handover handover;
   DivergenceProgram program;
   float relative_gain;
   const GradientRow* rows;
-  int last_row;
 
   [[nodiscard]] __device__ Row load(hopper::Place place, int row) const {
-    columns.prefetch(place);
-    asm volatile("prefetch.global.L1 [%0];" ::"l"(rows + row));
+    columns.fetch_bias(place);
+    held_rows()[place.owned_row() - place.row] = rows[row];
     return {};
   }
 
   __device__ __forceinline__ void operator()(hopper::Boxes& boxes, hopper::Place place, Row /*row*/,
                                              const hopper::BoxWriter& writer) const {
+#pragma unroll
+    for (int run = 0; run < kRunsAhead; ++run) {
+      request(place, handover.of_box(place, 0, 0), run, true);
+    }
 #pragma unroll 1
     for (int half = 0; half < 2; ++half) {
       boxes.for_each(half, [&](hopper::Box& values, int box) {
         const int column = place.column + box * cuda::kBoxColumns;
+        columns.convert(values, place, box);
         const float4* runs = handover.of_box(place, half, box);
-        float4 next = __ldcg(runs);
-        columns.convert(values, column);
+        const bool is_last = half == 1 && box == hopper::kTileBoxes - 1;
         GradientRow row;
 #pragma unroll
         for (int run = 0; run < kBoxRuns; ++run) {
           if (run % (kBoxRuns / 2) == 0) {
-            const int first = place.first_row_of_warp(half) + hopper::fresh_lane() / hopper::kQuad;
-            row = rows[min(first + 8 * hopper::row_of(index_in_box(run, 0)), last_row)];
+            row = held_rows()[place.first_row_of_warp(half) - place.row +
+                              hopper::fresh_lane() / hopper::kQuad +
+                              8 * hopper::row_of(index_in_box(run, 0))];
           }
-          const V teacher_levels = std::bit_cast<V>(next);
-          if (run + 1 < kBoxRuns) {
-            next = __ldcg(runs + (run + 1) * hopper::kGroupThreads);
-          }
-          const V found = differentiate(run_of(values, run), teacher_levels, row,
+          const V found = differentiate(run_of(values, run), receive(place, run), row,
                                         column + hopper::offset_of(index_in_box(run, 0)));
+          request(place, runs, run + kRunsAhead, run + kRunsAhead < kBoxRuns || !is_last);
 #pragma unroll
           for (int lane = 0; lane < V::kCount; ++lane) {
             values[index_in_box(run, lane)] = row.is_zero != 0 ? 0 : found.raw[lane];
@@ -139,6 +170,11 @@ struct StudentEpilogue {
   }
 
  private:
+  __device__ static std::array<GradientRow, hopper::kTileRows>& held_rows() {
+    __shared__ std::array<GradientRow, hopper::kTileRows> held;
+    return held;
+  }
+
   // `column` is that of the quad's first value in the run.
   [[nodiscard]] __device__ __forceinline__ V differentiate(const V& levels, const V& teacher_levels,
                                                            const GradientRow& row,
@@ -184,14 +220,11 @@ void differentiate_products(const CudaContext& context, const DivergenceProgram&
     const int64_t blocks =
         std::min(hopper::count_blocks(kernel, schedule), kMostClusters * hopper::kClusterBlocks);
     const Handover handover{context.scratch.array<float4>(blocks * kBlockRuns)};
-    cuda::launch(context, kernel, blocks, hopper::kProductBlock, products,
-                 TeacherEpilogue{{teacher, tile.teacher_levels}, handover},
-                 StudentEpilogue<kKind>{{student, tile.student_levels},
-                                        handover,
-                                        program,
-                                        program.relative_gain(),
-                                        rows,
-                                        schedule.rows - 1});
+    cuda::launch(
+        context, kernel, blocks, hopper::kProductBlock<2>, products,
+        TeacherEpilogue{{teacher, tile.teacher_levels}, handover},
+        StudentEpilogue<kKind>{
+            {student, tile.student_levels}, handover, program, program.relative_gain(), rows});
   };
   if (program.options.mixture.is_forward()) {
     multiply.operator()<DivergenceKind::kForward>();

@@ -18,7 +18,7 @@ struct BoxesEpilogue {
   int64_t stride;
 
   [[nodiscard]] __device__ Row load(hopper::Place place, int row) const {
-    columns.prefetch(place);
+    columns.fetch_bias(place);
     const int64_t number = top.tile.first_row + row;
     if (top.tile.is_dropped(number)) {
       return kInfinity;
@@ -37,7 +37,7 @@ struct BoxesEpilogue {
         if (column >= columns.count) {
           return;
         }
-        columns.convert(values, column);
+        columns.convert(values, place, box);
         const hopper::Pair maxima = find_maxima(values);
         const int first_row = place.first_row_of_warp(half) + hopper::fresh_lane() / hopper::kQuad;
 #pragma unroll

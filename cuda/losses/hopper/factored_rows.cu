@@ -12,7 +12,7 @@ namespace {
 constexpr int kWarps = 8;
 constexpr int kThreads = kWarps * cuda::kWarpSize;
 // A warp mostly waits for its row's factors, so many have to be at work.
-constexpr int kResidentBlocks = 6;
+constexpr int kResidentBlocks = 4;
 constexpr int64_t kPerThread = 8;
 constexpr int64_t kPerWarp = kPerThread * cuda::kWarpSize;
 
@@ -22,7 +22,7 @@ __device__ int64_t row_of_warp() { return cuda::block_index() * kWarps + cuda::w
 template <typename Visit>
 __device__ void along_row(int64_t columns, const Visit& visit) {
   const int64_t body = columns / kPerThread * kPerThread;
-#pragma unroll 2
+#pragma unroll 1
   for (int64_t column = cuda::lane_index() * kPerThread; column < body; column += kPerWarp) {
     visit(column, cuda::Floats<kPerThread>{});
   }
@@ -164,12 +164,13 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   }
   const float scale = copy.scale != nullptr ? *copy.scale : 1;
   const float on_target = -rounding[row] * scale;
+  const bool is_rounded = rounding[row] != 0;
   const int64_t target = tile.labels.target(tile.tokens[row]) - tile.first_class;
   const float* sums = copy.source.row<float>(row);
   const int64_t destination = copy.destination.offsets[copy.destination_row(row)];
   along_row(copy.source.columns, [&]<size_t kCount>(int64_t column, cuda::Floats<kCount> values) {
     add_multiple(values, scale, cuda::load_floats<kCount>(sums + column));
-    if (rounding[row] != 0) {
+    if (is_rounded) {
       add_multiple(values, on_target, load<kCount>(tile.weight, target, column));
     }
     store(copy.destination, destination + column, values);

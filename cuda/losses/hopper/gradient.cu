@@ -60,7 +60,7 @@ struct GradientEpilogue : GradientWork {
   using Pair = hopper::Pair;
 
   [[nodiscard]] __device__ Row load(hopper::Place place, int row) const {
-    columns.prefetch(place);
+    columns.fetch_bias(place);
     return by_logit[row];
   }
 
@@ -76,7 +76,7 @@ struct GradientEpilogue : GradientWork {
       Pair by_scale{};
       boxes.for_each(half, [&](hopper::Box& values, int box) {
         const int column = place.column + box * cuda::kBoxColumns;
-        columns.add_bias(values, column);
+        columns.add_bias(values, box);
         if constexpr (kLearns) {
           add_slopes(values, column,
                      hopper::from_owners(by_z[min(place.owned_row(), rows - 1)], half), by_cap,

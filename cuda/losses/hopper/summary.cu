@@ -3,30 +3,17 @@
 #include <bit>
 #include <type_traits>
 
+#include "hopper/rescues.cuh"
 #include "losses/hopper/summary_epilogue.cuh"
 
 namespace onepass::losses {
 namespace {
 
 using Row = SummaryRow;
+using hopper::Rescues;
 
 constexpr int kMergingWarps = 16;
 constexpr int kLoadsInFlight = 9;
-
-// The strips of rows that have to be done again, since an origin was too far off. The GPU makes the
-// list and reads it, so the host never waits. With an empty list the second product returns at
-// once.
-struct Rescues {
-  int strip_rows, strips;
-  int* chosen;  // as Schedule has it
-  int* is_chosen;
-
-  __device__ void add(int row) const {
-    if (const int strip = row / strip_rows; atomicExch(&is_chosen[strip], 1) == 0) {
-      chosen[1 + atomicAdd(chosen, 1)] = strip;
-    }
-  }
-};
 
 __global__ void __launch_bounds__(kRowThreads)
     describe_rows(const __grid_constant__ HeadTile tile, const float* target_logits, Row* rows,
@@ -38,10 +25,7 @@ __global__ void __launch_bounds__(kRowThreads)
   if (row == 0) {
     *transforms = Transforms(tile.labels.numbers());
   }
-  if (row < rescues.strips) {
-    rescues.is_chosen[row] = 0;
-    rescues.chosen[row] = 0;
-  }
+  rescues.clear(row);
   if (tile.labels.is_ignored(tile.tokens[row])) {
     rows[row] = {-1, kInfinity};
     return;
@@ -280,16 +264,13 @@ void summarize_product(const CudaContext& context, const HeadTile& tile, bool is
   auto* rows = context.scratch.array<Row>(batch_rows);
   auto* findings = context.scratch.array<TargetFindings>(batch_rows);
   auto* is_rescued = context.scratch.array<bool>(batch_rows);
-  const int64_t most_strips = ceil_div(batch_rows, hopper::kTileRows);
-  auto* strip_lists = context.scratch.array<int>(2 * most_strips + 1);
   auto* target_logits = context.scratch.array<float>(tile.rows());
   find_target_logits(context, tile, target_logits);
 
   for (int64_t first = 0; first < tile.rows(); first += batch_rows) {
     const HeadTile batch = rows_of(tile, first, std::min(batch_rows, tile.rows() - first));
     hopper::Schedule schedule(batch.rows(), tile.classes(), tile.input.sizes[1]);
-    const Rescues rescues{schedule.strip_rows(), schedule.strips, strip_lists + most_strips,
-                          strip_lists};
+    const Rescues rescues(context, schedule);
     cuda::AlignedMatrix out{};
     if (stores) {
       out = {stored.values.row<BFloat16>(first), batch.rows(), tile.classes(),

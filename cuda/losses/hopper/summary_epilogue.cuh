@@ -46,7 +46,7 @@ struct SummaryEpilogue : SummaryWork {
   using Row = SummaryRow;
 
   [[nodiscard]] __device__ Row load(hopper::Place place, int row) const {
-    columns.prefetch(place);
+    columns.fetch_bias(place);
     return rows[row];
   }
 
@@ -73,7 +73,7 @@ struct SummaryEpilogue : SummaryWork {
                          column);
           }
         };
-        columns.add_bias(values, column);
+        columns.add_bias(values, box);
         if (unusual % 2 == 0) [[likely]] {
           const auto power_of = [&](float level, int row) {
             return fmaf(level, rate, shifts[row]);

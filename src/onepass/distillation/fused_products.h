@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "onepass/distillation/divergence_program.h"
+#include "onepass/distillation/pick_steps.h"
 #include "onepass/distillation/top_classes.h"
 #include "onepass/losses/fused_head.h"
 
@@ -21,5 +22,13 @@ void differentiate_products(const CudaContext& context, const DivergenceProgram&
 // the boxes that could hold a top class are stored there.
 void find_top_classes_in_product(const CudaContext& context, const TopClasses& top,
                                  const HeadOperands& operands, const RowsView<void>& room);
+
+// The next function's scratch for each row is a byte for this many classes, and a few more.
+inline constexpr int64_t kClassesPerPickingByte = 24;
+
+// TakePicks and then SoftmaxProgram, for a tile that has every class and no logits. A rest's sum
+// and its bfloat16 gradient may be measured from a level below its maximum.
+void pick_in_product(const CudaContext& context, const SoftmaxProgram& program, const Picks& picks,
+                     const HeadOperands& operands);
 
 }  // namespace onepass::losses

@@ -39,11 +39,6 @@ class Levels {
     return select(stored == kAbsent, -kInfinity, level);
   }
 
-  // The same on a GPU, for a logit that is not absent and has a cap.
-  [[nodiscard]] ONEPASS_INLINE float capped(float logit) const {
-    return capped_.level_alone(logit);
-  }
-
   template <typename V>
   [[nodiscard]] ONEPASS_INLINE V cap_slope(V level) const {
     const V share = level * inverse_cap_;

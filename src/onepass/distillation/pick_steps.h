@@ -219,7 +219,7 @@ struct FindPickCoefficients : ForEachPick {
     });
 
     // A rest that matters less than this beside the picks is taken to matter this much.
-    const float least = largest.size * 0x1p-40F;
+    const float least = largest.size * 0x1p-40F / fmaxf(softmax.rest_sum(), 1);
     float coefficient = roomy_unit(fmaxf(fabsf(on_rest), largest.size));
     if (is_kept) {
       coefficient = fabsf(on_rest) < least ? least : on_rest;

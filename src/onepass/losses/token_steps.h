@@ -15,11 +15,13 @@
 namespace onepass::losses {
 
 template <typename Team>
-ONEPASS_TEAM_CODE void perform(const Team& team, const CountTokens& step, int64_t /*task*/) {
-  const int64_t count = team.sum(step.labels.tokens, [&](int64_t token) {
-    return int64_t{step.labels.is_ignored(token) ? 0 : 1};
+ONEPASS_TEAM_CODE void perform(const Team& team, const CountTokens& step, int64_t task) {
+  const int64_t each = ceil_div(step.labels.tokens, kCountParts);
+  const int64_t first = std::min(task * each, step.labels.tokens);
+  const int64_t count = team.sum(std::min(each, step.labels.tokens - first), [&](int64_t index) {
+    return int64_t{step.labels.is_ignored(first + index) ? 0 : 1};
   });
-  team.for_each(1, [&](int64_t) { *step.count = count; });
+  team.for_each(1, [&](int64_t) { step.counts[task] = count; });
 }
 
 template <typename Team>
@@ -174,6 +176,8 @@ struct TeamStep {
   [[nodiscard]] int64_t tasks() const {
     if constexpr (std::is_same_v<Step, MergeShards>) {
       return ceil_div(step.labels.tokens, kThreads);
+    } else if constexpr (std::is_same_v<Step, CountTokens>) {
+      return kCountParts;
     } else if constexpr (std::is_same_v<Step, AddNumberSlopes>) {
       return step.inputs.logits.rows;
     } else {

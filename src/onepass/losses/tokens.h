@@ -13,8 +13,11 @@ namespace onepass::losses {
 // Of the tokens that are not ignored.
 struct CountTokens {
   Labels labels;
-  int64_t* count;
+  int64_t* counts;  // kCountParts of them, to be added up
 };
+
+// The GPU is idle until the host has the count, so many teams share the work.
+inline constexpr int64_t kCountParts = 32;
 
 // Gives each row of logits its token and its position in the input, or kNoToken.
 struct AssignRows {

@@ -6,6 +6,7 @@
 
 #include <optional>
 
+#include "onepass/distillation/fused_products.h"
 #include "onepass/distillation/pick_steps.h"
 #include "onepass/torch/autograd_node.h"
 #include "onepass/torch/checks.h"
@@ -138,7 +139,13 @@ void find_logprobs(Call& call, const Given& given, const RowPass& pass, const Sh
   const losses::Picks picks = found.picks(given);
   const Result statistics = call.result_if(
       given.return_stats, {pass.rows(), kFloatsOf<losses::RowStatistics>}, at::kFloat);
-  pass.for_each_chunk([&](const losses::RowTile& tile, const Tensor& logits) {
+  const auto in_product = [&](Call& own, const losses::RowTile& tile,
+                              const losses::HeadOperands& operands) {
+    own.run_on_gpu([&](const auto& context) {
+      losses::pick_in_product(context, {tile, found.rest_sums()}, picks, operands);
+    });
+  };
+  const auto from_logits = [&](const losses::RowTile& tile, const Tensor& logits) {
     if (given.return_stats) {
       losses::StatisticsProgram program{tile, statistics.data<losses::RowStatistics>()};
       program.tile.gradient = {};
@@ -148,7 +155,10 @@ void find_logprobs(Call& call, const Given& given, const RowPass& pass, const Sh
     if (given.has_rest) {
       shards.run(losses::SoftmaxProgram{tile, found.rest_sums()}, found.rests);
     }
-  });
+  };
+  if (given.return_stats || !pass.for_each_fused_chunk(in_product)) {
+    pass.for_each_chunk(from_logits);
+  }
   if (given.shard.is_split()) {
     sum_over_ranks(given.shard.group, found.picked_logits);
   }

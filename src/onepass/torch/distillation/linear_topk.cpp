@@ -72,7 +72,7 @@ void merge_ranks(const std::string& group, float gain, const Found& own) {
 
 void find_in_tiles(const RowPass& pass, losses::TopClasses top) {
   // Each of a row's tiles sorts its top classes again, so for many of those the tiles are wide.
-  const int64_t most_rows = std::clamp((1 << 18) / top.count, 512, 4096);
+  const int64_t most_rows = std::clamp((1 << 18) / top.count, 512, 2048);
   pass.for_each_tile(most_rows, [&](const losses::RowTile& placed, Tile tile, LogitProduct& product,
                                     const Tensor& logits) {
     top.tile = placed;

@@ -223,20 +223,26 @@ std::vector<TileWalk> RowPass::walks(bool is_fused, int64_t max_scratch_bytes) c
   return all;
 }
 
-losses::RowTile RowPass::kept_tile() const {
-  losses::RowTile tile = all_rows_;
-  tile.gradient = Call::write_rows(kept_);
+losses::RowTile RowPass::with_kept(losses::RowTile tile, Range rows) const {
+  if (keeps_gradient()) {
+    tile.gradient = Call::write_rows(kept_.narrow(0, rows.start, rows.size));
+  }
   return tile;
 }
 
-void RowPass::for_each_chunk(const VisitChunk& visit) const {
-  // A result may not depend on what its memory held before.
+losses::RowTile RowPass::kept_tile() const { return with_kept(all_rows_, {0, rows()}); }
+
+// A result may not depend on what its memory held before.
+void RowPass::clear_padding() const {
   const int64_t stride = padded_classes(kept_.size(1));
   matrix_in(kept_bytes_, 0, kept_.scalar_type(), rows(), stride, stride)
       .slice(1, kept_.size(1))
       .zero_();
   kept_bytes_.slice(0, rows() * stride * sizes_.element_bytes).zero_();
+}
 
+void RowPass::for_each_chunk(const VisitChunk& visit) const {
+  clear_padding();
   const std::vector<TileWalk> all = walks(false, plan_.forward_scratch_bytes());
   const bool copies_inputs =
       std::ranges::any_of(all, [](const TileWalk& walk) { return walk.sizes().copies_input; });
@@ -244,12 +250,28 @@ void RowPass::for_each_chunk(const VisitChunk& visit) const {
       plan_.chunks(sizes_, kept_bytes_.numel(), copies_inputs, shard_.classes(0));
   Logits logits(*this, all);
   for (const Range chunk : split({0, rows()}, chunks.rows)) {
-    losses::RowTile tile = logits.find({chunk, {0, sizes_.classes}}, chunks.classes);
-    if (keeps_gradient()) {
-      tile.gradient = Call::write_rows(kept_.narrow(0, chunk.start, chunk.size));
-    }
-    visit(tile, logits.of_student());
+    const losses::RowTile tile = logits.find({chunk, {0, sizes_.classes}}, chunks.classes);
+    visit(with_kept(tile, chunk), logits.of_student());
   }
+}
+
+bool RowPass::for_each_fused_chunk(const VisitFused& visit) const {
+  if (!can_fuse() || shard_.is_split()) {
+    return false;
+  }
+  const TileWalk walk = walks(true, 0).front();
+  const int64_t most_rows = plan_.fused_rows(walk.sizes(), sizes_.tokens, kept_bytes_.numel());
+  if (most_rows == 0) {
+    return false;
+  }
+  clear_padding();
+  LogitProduct product = walk.product();
+  for (const Range chunk : split({0, rows()}, most_rows)) {
+    const Tile tile{chunk, {0, sizes_.classes}};
+    Call call(kept_.device());
+    visit(call, with_kept(place(tile), chunk), product.operands(call, tile));
+  }
+  return true;
 }
 
 void RowPass::for_each_tile(int64_t most_rows, const VisitTile& visit) const {

@@ -83,6 +83,12 @@ class RowPass {
   using VisitChunk = std::function<void(const losses::RowTile&, const Tensor& logits)>;
   void for_each_chunk(const VisitChunk& visit) const;
 
+  // The same for a fused product, whose tiles have no logits. It does nothing, and returns false,
+  // unless the product can have every class at once.
+  using VisitFused =
+      std::function<void(Call&, const losses::RowTile&, const losses::HeadOperands&)>;
+  [[nodiscard]] bool for_each_fused_chunk(const VisitFused& visit) const;
+
   // Forward, for work that needs no whole rows. Each row's tiles come in order, with at most
   // `most_rows` rows. `logits` is the tile's room for them, which is left empty for a fused
   // product.
@@ -109,6 +115,9 @@ class RowPass {
   class Logits;
 
   [[nodiscard]] losses::RowTile place(Tile tile) const;
+  // With what is kept of those rows as its gradient.
+  [[nodiscard]] losses::RowTile with_kept(losses::RowTile tile, Range rows) const;
+  void clear_padding() const;
   [[nodiscard]] bool can_fuse() const;
   [[nodiscard]] int64_t backward_room() const;
   [[nodiscard]] std::vector<Sweep> backward_sweeps(const std::vector<TileWalk>& walks,

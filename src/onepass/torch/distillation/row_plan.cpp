@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "onepass/distillation/fused_products.h"
+
 namespace onepass::ops {
 namespace {
 namespace row_plan {
@@ -85,6 +87,24 @@ RowPlan::Chunks RowPlan::chunks(const RowSizes<int64_t>& sizes, int64_t kept_byt
   return {side_at_most(of_rows / row, sizes.rows),
           sizes.copied_bytes > 0 ? side_at_most(of_copies / sizes.copied_bytes, sizes.classes)
                                  : sizes.classes};
+}
+
+int64_t RowPlan::fused_rows(const HeadSizes<int64_t>& sizes, int64_t tokens,
+                            int64_t kept_bytes) const {
+  using namespace row_plan;
+  const int64_t operand_row = padded_classes(sizes.hidden) * sizes.element_bytes;
+  int64_t room = kTileBytes;
+  if (cap_.has_value()) {
+    const int64_t spare = room_in(*cap_, backward_slack(*cap_), tokens) - kept_bytes;
+    const int64_t of_copy = sizes.copies_weight ? sizes.classes * operand_row : 0;
+    if (of_copy > spare / 2) {
+      return 0;
+    }
+    room = std::min(room, spare - of_copy);
+  }
+  const int64_t row = sizes.classes / losses::kClassesPerPickingByte + kPerTokenBytes +
+                      (sizes.copies_input ? operand_row : 0);
+  return side_at_most(room / row, sizes.rows);
 }
 
 int64_t RowPlan::backward_room(const RowSizes<int64_t>& sizes, int64_t kept_bytes) const {

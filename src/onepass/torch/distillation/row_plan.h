@@ -41,6 +41,10 @@ class RowPlan {
   [[nodiscard]] Chunks chunks(const RowSizes<int64_t>& sizes, int64_t kept_bytes,
                               bool copies_inputs, int64_t all_classes) const;
 
+  // The rows of a chunk that stores no logits, or 0 if a copy of the weight leaves too little room.
+  [[nodiscard]] int64_t fused_rows(const HeadSizes<int64_t>& sizes, int64_t tokens,
+                                   int64_t kept_bytes) const;
+
   // For plan_sweeps. The second is for a forward that needs no whole rows.
   [[nodiscard]] int64_t backward_room(const RowSizes<int64_t>& sizes, int64_t kept_bytes) const;
   [[nodiscard]] int64_t tile_room(const RowSizes<int64_t>& sizes) const;

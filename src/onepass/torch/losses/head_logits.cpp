@@ -3,8 +3,10 @@
 namespace onepass::ops {
 
 LinearLayer LinearLayer::for_products() const {
-  return {input, weight,
-          bias.defined() ? bias.to(precision).clone(at::MemoryFormat::Contiguous) : at::Tensor(),
+  const bool is_ready =
+      !bias.defined() ||
+      (bias.scalar_type() == precision && bias.is_contiguous() && memory_of(bias).begin % 256 == 0);
+  return {input, weight, is_ready ? bias : bias.to(precision).clone(at::MemoryFormat::Contiguous),
           precision, is_fused};
 }
 
@@ -40,10 +42,9 @@ LogitProduct::LogitProduct(const LinearLayer& layer, const HeadRows& rows,
       max_scratch_bytes_(max_scratch_bytes) {}
 
 losses::HeadOperands LogitProduct::operands(Call& call, Tile tile) {
+  const auto* bias = bias_.defined() ? call.read_flat(bias_).as<std::byte>() : nullptr;
   return {call.read_strided<2>(inputs(tile.rows)), call.read_strided<2>(weights(tile.classes)),
-          bias_.defined()
-              ? call.read_flat(bias_.narrow(0, tile.classes.start, tile.classes.size)).data
-              : nullptr};
+          bias != nullptr ? bias + tile.classes.start * bias_.element_size() : nullptr};
 }
 
 void LogitProduct::store(Tile tile, const at::Tensor& logits) {

@@ -24,7 +24,7 @@ struct LinearLayer {
   at::ScalarType precision;        // of the products' operands, and of the logits
   bool is_fused;
 
-  // With a copy of the bias that a product can read: aligned, and in that precision.
+  // With a bias that a product can read, copied if need be: aligned, and in that precision.
   [[nodiscard]] LinearLayer for_products() const;
   [[nodiscard]] LinearLayer from_class(int64_t first) const;
 };

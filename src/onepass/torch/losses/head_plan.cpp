@@ -117,7 +117,9 @@ HeadPlan plan_factored(const HeadSizes<SymInt>& sizes, const Bytes& bytes, Wante
       !needs.is_sharded && !(needs.is_per_token && (wanted.weight || wanted.bias));
   const SymInt products =
       (wanted.input ? sizes.rows * product_row : 0) + bytes.head_sums +
-      (wanted.weight && wanted.bias ? sizes.classes * ((kBiasColumns - 1) * kSumBytes) : 0) +
+      (wanted.weight && wanted.bias
+           ? sizes.classes * sums_join_bias(sizes.hidden) * ((kBiasColumns - 1) * kSumBytes)
+           : 0) +
       origins;
   const SymInt in_chunks =
       can_keep_products

@@ -73,6 +73,13 @@ struct LossNeeds {
 // over the exponentials. The others keep the product's rows aligned.
 inline constexpr int64_t kBiasColumns = 32;
 
+// 1 or 0: whether float32 sums get those columns. Beside a wide head's products the pass is cheap,
+// and cuBLAS is slow at summing into the odd width.
+template <typename Int>
+Int sums_join_bias(const Int& hidden) {
+  return 1 / (hidden / 2048 + 1);
+}
+
 // Beside each row's exponentials.
 inline constexpr int64_t kOriginBytes = 8;
 

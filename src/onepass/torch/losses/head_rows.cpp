@@ -1,8 +1,11 @@
 #include "onepass/torch/losses/head_rows.h"
 
 #include <ATen/TensorSubclassLikeUtils.h>
+#include <ATen/ops/empty.h>
 #include <ATen/ops/linalg_vector_norm.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
+
+#include <numeric>
 
 #include "onepass/losses/tokens.h"
 #include "onepass/torch/checks.h"
@@ -21,6 +24,13 @@ struct Arguments {
                  (Keyword<at::Device>, device, at::kCPU));
 };
 
+int64_t add_up(const Tensor& counts) {
+  const Tensor on_host =
+      at::empty(counts.sizes(), at::dtype(at::kLong).pinned_memory(counts.is_cuda())).copy_(counts);
+  const auto* first = on_host.const_data_ptr<int64_t>();
+  return std::accumulate(first, first + on_host.numel(), int64_t{0});
+}
+
 int64_t find_rows(Call& call, const Arguments& args) {
   const auto& [input, target, token_weight, ignore_index, shift, device] = args;
   const int64_t positions = target.numel();
@@ -34,19 +44,19 @@ int64_t find_rows(Call& call, const Arguments& args) {
       .options = {.ignore_index = ignore_index},
       .token_weights = token_weight.has_value() ? call.read_floats(*token_weight) : nullptr,
       .shift = shift > 0 ? losses::Shift(length, shift) : losses::Shift()};
-  const Result found = call.result({}, at::kLong);
+  const Result found = call.result({losses::kCountParts}, at::kLong);
   call.run([&](const auto& context) {
     losses::run_step(context, losses::CountTokens{labels, found.data<int64_t>()});
   });
   constexpr int64_t kCheapShare = 8;
   if (shift == 0 || shift * kCheapShare > length) {
-    return found.tensor().item<int64_t>();
+    return add_up(found.tensor());
   }
   // The few positions that this shift drops cost less in the products than a copy without them. But
   // the head's gradient multiplies them by 0, so they must be finite in any precision.
   constexpr double kLargestHalf = 65504;
   const Tensor largest = at::linalg_vector_norm(input.narrow(-2, length - shift, shift), kInfinity);
-  const auto kept = found.tensor().item<int64_t>();
+  const int64_t kept = add_up(found.tensor());
   return kept == labels.tokens && largest.item<double>() <= kLargestHalf ? positions : kept;
 }
 

@@ -72,7 +72,7 @@ class KeptStorage {
   KeptProducts take_products(Wanted planned, Padding padding) {
     const at::Tensor products =
         planned.input ? take_input_products(sizes_.rows, padding) : at::Tensor();
-    const bool is_joined = planned.weight && planned.bias;
+    const bool is_joined = planned.weight && planned.bias && sums_join_bias(sizes_.hidden) != 0;
     const HeadGradients sums =
         is_joined
             ? HeadGradients{{}, take(sizes_.classes, sizes_.hidden + kBiasColumns, at::kFloat), {}}
