@@ -87,7 +87,7 @@ def main() -> None:
     stem.with_suffix(".json").write_text(json.dumps(record, indent=1), encoding="utf-8")
     print(f"{table}\nWritten to {stem}.md and .json")
     ours = [row.is_right for row in measurements if row.contender == OURS]
-    # The tied gradient has come through all the layers in bfloat16.
+    # The gradients have come through all the layers in bfloat16.
     ours += [row.error < 2e-2 for row in steps if row.contender.startswith(OURS)]
     if not all(ours + [row.error < 4e-3 for row in heads if row.contender.startswith(OURS)]):
         sys.exit("onepass gave a wrong result")

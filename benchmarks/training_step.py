@@ -1,31 +1,34 @@
-"""A whole training step of a transformers model, with and without onepass.
+"""A whole training step in a real trainer, with each contender's one line.
 
-The contenders share one model and one optimiser state, and take turns as for the linear loss.
+Each contender has a process of its own, since Liger changes transformers' modules for good and the
+compiler would reuse another's work.
 """
 
 # transformers is optional, so its types are not known.
 # ruff: noqa: ANN401
 
 import importlib.util
+import multiprocessing
 import re
 import statistics
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
-from typing import Any
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, field
+from importlib import import_module
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
-import onepass
-from benchmarks.harness import OURS, markdown, wall_seconds
+from benchmarks.harness import OURS, markdown
 from benchmarks.linear_loss import LEAN, LEAN_BYTES
-from benchmarks.peers import LIGER_TUNING
-from onepass.integrations.transformers import patch, unpatch
+from onepass.integrations.transformers import patch_trainer
 
 NAME = "training step, Llama-3.2-1B"
 IS_AVAILABLE = importlib.util.find_spec("transformers") is not None
-STOCK = "stock"
+STOCK, TRL = "stock", "TRL's SFTTrainer"
 LLAMA = {
     "vocab_size": 128_256,
     "hidden_size": 2048,
@@ -35,7 +38,37 @@ LLAMA = {
     "num_key_value_heads": 8,
     "tie_word_embeddings": True,
 }
-_ROUNDS, _STEPS_A_TURN = 5, 2
+_WARM_UP_STEPS, _TIMED_STEPS = 4, 11
+
+
+@dataclass(frozen=True)
+class Contender:
+    patch: dict[str, Any] | None = None
+    """patch_trainer's options, if it is called."""
+    arguments: dict[str, Any] = field(default_factory=dict)
+    baseline: str = STOCK
+    needs: tuple[str, ...] = ()
+
+
+CONTENDERS = {
+    STOCK: Contender(),
+    OURS: Contender({}),
+    LEAN: Contender({"max_workspace_bytes": LEAN_BYTES}),
+    f"{OURS}, torch_compile=True": Contender({}, {"torch_compile": True}),
+    f"{OURS}, Liger's layers": Contender({"layers": "liger"}, needs=("liger_kernel",)),
+    f"{OURS}, stock layers": Contender({"layers": None}),
+    "Liger": Contender(None, {"use_liger_kernel": True}, needs=("liger_kernel",)),
+    TRL: Contender(baseline=TRL, needs=("trl", "datasets")),
+    f"{OURS}, in {TRL}": Contender({}, baseline=TRL, needs=("trl", "datasets")),
+}
+
+
+class Run(NamedTuple):
+    wall_seconds: float
+    warm_up_seconds: float
+    peak_bytes: int
+    loss: float
+    gradient_norm: float
 
 
 @dataclass(frozen=True)
@@ -43,117 +76,121 @@ class StepMeasurement:
     contender: str
     wall_seconds: float
     speed_up: float
+    """Over the stock trainer of its kind."""
+    warm_up_seconds: float
     peak_bytes: int
     """Of everything, with the weights and the optimiser's state."""
     loss: float
     error: float
-    """Of the head's gradient, relative to the stock one in norm."""
+    """Of the first step's gradient norm, relative to the stock one."""
 
 
-def _liger_patch(model: Any, **options: object) -> None:
-    from liger_kernel.transformers import apply_liger_kernel_to_llama
+def _make_trainer(
+    contender: Contender, folder: str, device: torch.device, config: Mapping[str, Any], shape: Any
+) -> Any:
+    import transformers
 
-    apply_liger_kernel_to_llama(rope=False, rms_norm=False, swiglu=False, model=model)
-    model.forward = partial(model.forward, **options)
-
-
-def _contenders() -> dict[str, tuple[Callable[[Any], object], bool]]:
-    """How each changes the model, and whether it has onepass's optimiser."""
-    known: dict[str, tuple[Callable[[Any], object], bool]] = {
-        STOCK: (unpatch, False),
-        OURS: (patch, True),
-        LEAN: (partial(patch, max_workspace_bytes=LEAN_BYTES), True),
-        f"{OURS}, patch alone": (patch, False),
-    }
-    if importlib.util.find_spec("liger_kernel"):
-        known["Liger, loss only"] = _liger_patch, False
-        known["Liger, loss only, tuned"] = partial(_liger_patch, **LIGER_TUNING), False
-    return known
-
-
-class _Training:
-    def __init__(
-        self, device: torch.device, config: Mapping[str, Any], shape: Sequence[int]
-    ) -> None:
-        import transformers
-
-        with device:
-            self.model = transformers.AutoModelForCausalLM.from_config(
-                transformers.LlamaConfig(**config), dtype=torch.bfloat16
-            ).train()
-        self.tokens = torch.randint(config["vocab_size"], tuple(shape), device=device)
-        self.weights = list(self.model.parameters())
-        self.theirs = torch.optim.AdamW(self.weights, 1e-5, fused=True)
-        self.ours = onepass.optim.AdamW(self.weights, 1e-5, max_grad_norm=1)
-        self.ours.state = self.theirs.state
-
-    def choose(self, change: Callable[[Any], object]) -> None:
-        vars(unpatch(self.model)).pop("forward", None)  # Liger's has no other way out
-        change(self.model)
-
-    def backward(self) -> Tensor:
-        self.model.zero_grad()
-        loss: Tensor = self.model(self.tokens, labels=self.tokens, use_cache=False).loss
-        loss.backward()
-        return loss
-
-    def step(self, has_our_optimizer: bool) -> None:
-        self.backward()
-        if has_our_optimizer:
-            self.ours.step()
-        else:
-            torch.nn.utils.clip_grad_norm_(self.weights, 1, foreach=True)
-            self.theirs.step()
-
-
-def measure(device: torch.device, wanted_peers: re.Pattern[str]) -> list[StepMeasurement]:
     torch.manual_seed(0)
-    training = _Training(device, LLAMA, (4, 2048))
-    chosen = {
-        name: contender
-        for name, contender in _contenders().items()
-        if name in (STOCK, OURS) or wanted_peers.search(name)
+    with device:
+        model = transformers.AutoModelForCausalLM.from_config(
+            transformers.LlamaConfig(**config), dtype=torch.bfloat16
+        )
+    (batch, length), steps = shape, _WARM_UP_STEPS + _TIMED_STEPS
+    rows = torch.randint(1, config["vocab_size"], (steps * batch, length))
+    arguments = contender.arguments | {
+        "per_device_train_batch_size": batch,
+        "max_steps": steps,
+        "learning_rate": 1e-5,
+        "logging_first_step": True,
+        "logging_steps": steps,
+        "save_strategy": "no",
+        "disable_tqdm": True,
+        "use_cpu": device.type == "cpu",
     }
-    checks, expected = {}, None
-    for name, (change, _) in chosen.items():
-        training.choose(change)
-        loss, gradient = training.backward().item(), training.model.lm_head.weight.grad.float()
-        expected = gradient if expected is None else expected
-        checks[name] = loss, float((gradient - expected).norm() / expected.norm())
-    del gradient, expected
-    training.step(False)
+    if contender.baseline == STOCK:
+        data = [{"input_ids": row, "labels": row} for row in rows]
+        settings = transformers.TrainingArguments(folder, **arguments)
+        return transformers.Trainer(model, settings, train_dataset=data)
+    trl, tokenizers = import_module("trl"), import_module("tokenizers")
+    padding_alone = tokenizers.Tokenizer(tokenizers.models.WordLevel({"</s>": 0}, "</s>"))
+    return trl.SFTTrainer(
+        model,
+        trl.SFTConfig(folder, max_length=length, **arguments),
+        train_dataset=import_module("datasets").Dataset.from_dict({"input_ids": rows.tolist()}),
+        processing_class=transformers.PreTrainedTokenizerFast(
+            tokenizer_object=padding_alone, eos_token="</s>", pad_token="</s>"
+        ),
+    )
 
-    table: list[dict[str, float]] = [{} for _ in range(_ROUNDS)]
-    peaks, names = {}, list(chosen)
-    for row in table:
-        for name in [names[index] for index in torch.randperm(len(names))]:
-            change, has_our_optimizer = chosen[name]
-            training.choose(change)
-            torch.cuda.reset_peak_memory_stats()
-            row[name] = wall_seconds(
-                partial(training.step, has_our_optimizer), _STEPS_A_TURN, device
-            )
-            peaks[name] = torch.cuda.max_memory_allocated()
+
+def run(
+    contender: Contender,
+    device: torch.device,
+    config: Mapping[str, Any] = LLAMA,
+    shape: tuple[int, int] = (4, 2048),
+) -> Run:
+    import transformers
+
+    # The trainer waits for each step's loss, so the clock follows the GPU.
+    times: list[float] = []
+    clock = transformers.TrainerCallback()
+    clock.on_train_begin = clock.on_step_end = lambda *_, **__: times.append(time.perf_counter())
+    with tempfile.TemporaryDirectory() as folder:
+        trainer = _make_trainer(contender, folder, device, config, shape)
+        trainer.remove_callback(transformers.PrinterCallback)
+        trainer.add_callback(clock)
+        if contender.patch is not None:
+            patch_trainer(trainer, strict=True, **contender.patch)
+        trainer.train()
+    first = trainer.state.log_history[0]
+    return Run(
+        statistics.median(end - start for start, end in pairwise(times[_WARM_UP_STEPS:])),
+        times[_WARM_UP_STEPS] - times[0],
+        torch.cuda.max_memory_allocated() if device.type == "cuda" else 0,
+        first["loss"],
+        first["grad_norm"],
+    )
+
+
+def compare(runs: Mapping[str, Run]) -> list[StepMeasurement]:
     return [
         StepMeasurement(
             name,
-            statistics.median(row[name] for row in table),
-            statistics.median(row[STOCK] / row[name] for row in table),
-            peaks[name],
-            *checks[name],
+            own.wall_seconds,
+            (baseline := runs[CONTENDERS[name].baseline]).wall_seconds / own.wall_seconds,
+            own.warm_up_seconds,
+            own.peak_bytes,
+            own.loss,
+            abs(own.gradient_norm / baseline.gradient_norm - 1),
         )
-        for name in names
+        for name, own in runs.items()
     ]
 
 
+def measure(device: torch.device, wanted_peers: re.Pattern[str]) -> list[StepMeasurement]:
+    wanted = [
+        name
+        for name, contender in CONTENDERS.items()
+        if (name == OURS or wanted_peers.search(name))
+        and all(map(importlib.util.find_spec, contender.needs))
+    ]
+    torch.cuda.empty_cache()
+    runs = {}
+    for name in dict.fromkeys(own for each in wanted for own in (CONTENDERS[each].baseline, each)):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            runs[name] = pool.submit(run, CONTENDERS[name], device).result()
+    return compare(runs)
+
+
 def as_table(measurements: Sequence[StepMeasurement]) -> str:
-    header = "Work|Contender|Wall, ms|Speed-up|Peak, GiB|Loss|Error"
+    header = "Work|Contender|Wall, ms|Speed-up|First steps, s|Peak, GiB|Loss|Error"
     rows = [
         [
             NAME,
             row.contender,
             f"{row.wall_seconds * 1e3:.1f}",
             f"{row.speed_up:.3f}",
+            f"{row.warm_up_seconds:.1f}",
             f"{row.peak_bytes / 2**30:.2f}",
             f"{row.loss:.5f}",
             f"{row.error:.1e}",

@@ -227,6 +227,25 @@ __device__ __forceinline__ void release(SharedMemory& shared, int stage, int lan
   Barrier::arrive(&shared.is_free[stage], lane, lane < kClusterBlocks ? 1 : 0);
 }
 
+// The last step is still running when it returns. The caller has to release that stage.
+__device__ __forceinline__ int start_tile(SharedMemory& shared, int steps, Cursor& cursor,
+                                          Accumulators& sums) {
+  pin(sums);
+  const int lane = fresh_lane();
+  int previous = 0;
+#pragma unroll 1
+  for (int step = 0; step < steps; ++step, cursor.advance()) {
+    Barrier::wait(&shared.is_full[cursor.stage], cursor.phase);
+    multiply_stage(shared.stages[cursor.stage], step > 0, sums);
+    cute::warpgroup_wait<1>();
+    if (step > 0) {
+      release(shared, previous, lane);
+    }
+    previous = cursor.stage;
+  }
+  return previous;
+}
+
 // A group may only wait for stages once the other has passed all of its own: a barrier remembers
 // just one phase.
 __device__ __forceinline__ void wait_for_turn(int group) {
@@ -259,19 +278,7 @@ __device__ __forceinline__ void multiply_tiles(const Products<kCount>& products,
     if (pair >= cluster_count() || (!kIsAlone && group == 1)) {
       wait_for_turn(group);
     }
-    pin(sums);
-    const int lane = fresh_lane();
-    int previous = 0;
-#pragma unroll 1
-    for (int step = 0; step < steps; ++step, cursor.advance()) {
-      Barrier::wait(&shared.is_full[cursor.stage], cursor.phase);
-      multiply_stage(shared.stages[cursor.stage], step > 0, sums);
-      cute::warpgroup_wait<1>();
-      if (step > 0) {
-        release(shared, previous, lane);
-      }
-      previous = cursor.stage;
-    }
+    const int last_stage = start_tile(shared, steps, cursor, sums);
     if constexpr (!kIsAlone) {
       wait_for_turn(1 - group);  // which passes the turn once the other's epilogue has ended
     } else if (pair + cluster_count() < pairs) {
@@ -279,7 +286,7 @@ __device__ __forceinline__ void multiply_tiles(const Products<kCount>& products,
     }
     cute::warpgroup_wait<0>();
     pin(sums);
-    release(shared, previous, lane);
+    release(shared, last_stage, fresh_lane());
     cursor.skip(others_steps);
     if (place.row < schedule.rows && place.column < schedule.columns) {
       const BoxWriter writer(&products.out, shared.staging[kIsAlone ? group : 0][warp].data());

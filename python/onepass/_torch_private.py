@@ -8,6 +8,8 @@ function that needs it.
 # torch's own signatures take and give anything.
 # ruff: noqa: ANN401
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -64,6 +66,27 @@ def has_forward_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks)
 
 
+# Compiling
+
+
+@contextmanager
+def compiler_settings(*, most_variants: int, recomputes: bool) -> Iterator[None]:
+    """How often one function may be compiled, and whether backward redoes all but the products."""
+    from torch._dynamo import config as of_tracing
+    from torch._functorch import config as of_gradients
+
+    # Older torches have only this name for recompile_limit.
+    limit = max(most_variants, of_tracing.cache_size_limit)
+    recomputation = {"aggressive_recomputation": True} if recomputes else {}
+    with of_tracing.patch(cache_size_limit=limit), of_gradients.patch(recomputation):
+        yield
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """By `torch.compile(module)` or `module.compile()`."""
+    return "_orig_mod" in module._modules or module._compiled_call_impl is not None
+
+
 # Optimisers and schedulers
 
 LAST_RATES_KEY = "_last_lr"
@@ -95,6 +118,11 @@ SHARD_ATTRIBUTE = "_local_tensor"
 
 FSDP1_MARK = "_fsdp_flattened"
 """An attribute of the parameters that FSDP1 has sharded."""
+
+
+def is_ddp_output(tensor: Tensor) -> bool:
+    """Of a DistributedDataParallel that looks for unused parameters, or has a static graph."""
+    return type(tensor.grad_fn).__name__ == "_DDPSinkBackward"
 
 
 def is_fsdp_managed(module: nn.Module) -> bool:

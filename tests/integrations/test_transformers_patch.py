@@ -1,20 +1,25 @@
 """Patched Hugging Face models beside stock ones."""
 
 import copy
+import gc
 import inspect
 import io
 import pickle
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
+from itertools import accumulate
 
 import pytest
 import torch
 from torch import nn
+from torch.profiler import profile
 
 pytest.importorskip("peft", reason="needs `make finetune-environment`")
 
 import peft
 import transformers
+from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 
 import onepass
 from language_models import (
@@ -93,6 +98,10 @@ ADAPTERS = {
     "on the head": {"target_modules": ["q_proj", "lm_head"], "lora_dropout": 0.2},
     "on the head, with a bias": {"target_modules": ["lm_head"], "lora_bias": True},
     "saved head": {"target_modules": ["q_proj"], "modules_to_save": ["lm_head"]},
+    "trainable tokens": {
+        "target_modules": ["q_proj"],
+        "trainable_token_indices": {"lm_head": [5, 9]},
+    },
     "DoRA on the head": {"target_modules": ["lm_head"], "use_dora": True},
 }
 
@@ -165,11 +174,14 @@ def partly_constant(logits):
 
 KNOWN_STEPS = {
     "scales around a cap": lambda z: (0.5 * z).tanh().mul(3).div(2).contiguous().clone(),
+    "an offset": lambda z: z * 0.5 + torch.arange(VOCABULARY, device=z.device)[None] / 50,
+    "a constant part": partly_constant,
     "a sum": lambda z: z * 0.3 + z,
     "reshapes": lambda z: z.flatten(0, 1).reshape(z.shape)[:, :],
 }
 UNKNOWN_STEPS = {
-    "an offset": lambda z: z + torch.arange(VOCABULARY, device=z.device) / 50,
+    "an offset for each token": lambda z: z + torch.rand(LENGTH, 1, device=z.device),
+    "an offset after a cap": lambda z: z.tanh() + torch.arange(VOCABULARY, device=z.device) / 50,
     "a number over them": lambda z: 1 / (z * 0.01 + 1),
     "a negative scale": lambda z: z * -1,
     "two caps": lambda z: (3 * z.tanh()).tanh(),
@@ -183,7 +195,6 @@ UNKNOWN_STEPS = {
     "a custom function": lambda z: Reversed.apply(z, lambda own: own * 2),
     "a custom identity": lambda z: Reversed.apply(z, lambda own: own),
     "a detached part": lambda z: z + z.detach(),
-    "a constant part": partly_constant,
     "changes in place": edited_in_place,
     "a change through data": lambda z: (z.data.mul_(2), z)[1],
     "a shape changed in place": reshaped_in_place,
@@ -264,20 +275,83 @@ def test_a_frozen_head_is_not_copied_and_must_not_change():
         output.logits.sum()
 
 
-def test_generation_evaluation_and_saving_are_as_before(device, tmp_path):
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_evaluation_is_fused_too(mode, device):
+    stock, patched = stock_and_patched("gemma2", device)
+    with mode():
+        expected = stock(**make_batch(device))
+        with LogitsWatch() as watch:
+            output = patched(**make_batch(device))
+    assert not watch.makers
+    assert_near(output.loss, expected.loss)
+    assert torch.equal(output.logits, expected.logits)
+
+
+def test_unread_logits_hold_no_more_than_real_ones():
+    """With fewer tokens than the model is wide, they are smaller than a copy of the head."""
+    tokens, held = torch.randint(3, VOCABULARY, (1, 8)), []
+    for model in stock_and_patched(hidden_size=256, num_hidden_layers=1):
+        with profile(profile_memory=True, acc_events=True) as trace:
+            output = model(tokens, labels=tokens, use_cache=False)
+            output.loss.backward()
+        events = trace.profiler.kineto_results.events()
+        changes = sorted(
+            (own.start_ns(), own.nbytes()) for own in events if own.name() == "[memory]"
+        )
+        model.lm_head.weight.data.zero_()
+        held.append((max(accumulate(size for _, size in changes)), output.logits.detach()))
+        del output
+    assert held[1][0] <= held[0][0] + 8 * 256 * 4 * 3  # the hidden states, and a few small results
+    assert torch.equal(held[1][1], held[0][1])
+
+
+def test_a_patched_model_is_freed_without_the_garbage_collector():
+    model = patch(make_model())
+    plain_loss(model).backward()
+    references = weakref.ref(model), weakref.ref(model.lm_head)
+    gc.disable()
+    try:
+        del model
+        assert [reference() for reference in references] == [None, None]
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize(
+    ("kind", "family", "settings"),
+    [
+        ("AutoModelForMaskedLM", "bert", {}),
+        ("AutoModelForSeq2SeqLM", "bart", {"decoder_layers": 1, "encoder_ffn_dim": 8}),
+    ],
+)
+def test_masked_and_sequence_to_sequence_models(kind, family, settings, device):
+    stock = getattr(transformers, kind).from_config(make_config(family, **settings)).to(device)
+    if family == "bart":
+        stock.final_logits_bias.normal_()
+    assert_trains_alike(stock, patch(copy.deepcopy(stock)), plain_loss, 1e-4)
+
+
+@pytest.mark.gpu
+def test_a_head_on_another_device():
+    def spread():
+        model = make_model()
+        add_hook_to_module(model.lm_head, AlignDevicesHook("cuda"))
+        return add_hook_to_module(model, AlignDevicesHook(io_same_device=True))
+
+    assert_trains_alike(spread(), patch(spread()), plain_loss)
+
+
+def test_generation_and_saving_are_as_before(device, tmp_path):
     batch, results = make_batch(device), []
     for name, model in zip("ab", stock_and_patched("gemma2", device), strict=True):
         plain_loss(model).backward()
         unlabelled = model(batch["input_ids"]).logits
-        with torch.no_grad():
-            output = model.eval()(**batch)
-        assert type(output.logits) is type(unlabelled) is torch.Tensor
+        assert type(unlabelled) is torch.Tensor
+        model.eval()
         text = model.generate(batch["input_ids"][:1, :5], max_new_tokens=4, do_sample=False)
         model.save_pretrained(tmp_path / name)
         files = {path.name: path.read_bytes() for path in (tmp_path / name).iterdir()}
-        results.append(
-            ([output.loss, output.logits, text], files, inspect.signature(model.forward))
-        )
+        results.append(([unlabelled, text], files, inspect.signature(model.forward)))
     torch.testing.assert_close(results[0][0], results[1][0], rtol=0, atol=0)
     assert results[0][1:] == results[1][1:]
 
@@ -315,7 +389,7 @@ def test_copies_use_their_own_weights():
     model.lm_head.weight.detach().zero_()
     for other in copied, loaded:
         assert_near(plain_loss(other), expected)
-    assert (is_fused(copied), is_fused(patch(loaded)), is_fused(model)) == (True, True, True)
+    assert (is_fused(copied), is_fused(loaded), is_fused(model)) == (True, True, True)
     assert replica.forward.__self__ is replica
 
 
@@ -363,21 +437,12 @@ def test_torch_compile(part, device):
     assert ("LinearCrossEntropy" if part == "layer" else "Compiled") in losses[1].grad_fn.name()
 
 
-@pytest.mark.parametrize(
-    ("kind", "family"),
-    [
-        ("AutoModel", "llama"),
-        ("AutoModelForSequenceClassification", "llama"),
-        ("AutoModelForMaskedLM", "bert"),
-    ],
-)
-def test_a_model_without_a_causal_head_is_refused(kind, family):
-    model = getattr(transformers, kind).from_config(make_config(family))
-    with pytest.raises(
-        TypeError, match=f"{type(model).__name__} has no causal language-model head"
-    ):
+@pytest.mark.parametrize("kind", ["AutoModel", "AutoModelForSequenceClassification"])
+def test_a_model_without_a_head_is_refused(kind):
+    model = getattr(transformers, kind).from_config(make_config())
+    with pytest.raises(TypeError, match=f"{type(model).__name__} has no language-model head"):
         patch(model)
-    with pytest.raises(TypeError, match="Linear has no causal language-model head"):
+    with pytest.raises(TypeError, match="Linear has no language-model head"):
         patch(nn.Linear(3, 3))
 
 

@@ -1,4 +1,4 @@
-"""Patched models under Trainer, SFTTrainer, Accelerate, DDP and FSDP2."""
+"""Patched models under Trainer, Accelerate, DDP and FSDP2."""
 
 import copy
 
@@ -22,44 +22,13 @@ from language_models import (
     gradients,
     make_batch,
     make_model,
-    make_tokenizer,
     stock_and_patched,
 )
 from onepass import optim
 from onepass.integrations.transformers import patch
 from ranks import run_ranks
 from support import assert_near
-
-
-@pytest.fixture(autouse=True)
-def forget_accelerates_settings(monkeypatch):
-    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")  # Trainer sets it
-    yield
-    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
-
-
-def rows_of_batches():
-    batches = [make_batch(seed=seed) for seed in range(6)]
-    return [
-        {key: rows[row].tolist() for key, rows in own.items()}
-        for own in batches
-        for row in range(3)
-    ]
-
-
-def settings(folder, device, **more):
-    return {
-        "output_dir": folder,
-        "use_cpu": device == "cpu",
-        "per_device_train_batch_size": 3,
-        "gradient_accumulation_steps": 2,
-        "max_steps": 3,
-        "learning_rate": 1e-2,
-        "logging_steps": 1,
-        "save_strategy": "no",
-        "disable_tqdm": True,
-        **more,
-    }
+from tests.integrations.trainers import rows_of_batches, settings
 
 
 def train(trainer):
@@ -107,25 +76,6 @@ def test_no_allocation_under_trainer_is_as_large_as_the_logits(device, tmp_path)
         largest.append(largest_allocation(trainer.train))
     assert largest[0] >= 4 * 3 * 64 * 50_000
     assert largest[1] <= 2**22
-
-
-def test_sft_trainer_never_makes_the_logits(tmp_path):
-    """It has a head of its own, in tiles of 32,768 classes, which the patch must not disturb."""
-    trl = pytest.importorskip("trl", reason="needs `make finetune-environment`")
-    from datasets import Dataset
-
-    classes, logs = 140_000, []
-    for model in stock_and_patched("gemma2", vocab_size=classes, hidden_size=8):
-        trainer = trl.SFTTrainer(
-            model,
-            trl.SFTConfig(**settings(tmp_path, "cpu", bf16=False, max_steps=2)),
-            train_dataset=Dataset.from_list(rows_of_batches()),
-            processing_class=make_tokenizer(),
-        )
-        assert largest_allocation(trainer.train) < 4 * 3 * 22 * classes / 3
-        logs.append([row["loss"] for row in trainer.state.log_history if "loss" in row])
-    assert len(logs[0]) == 2
-    assert logs[1] == pytest.approx(logs[0], 1e-5)
 
 
 @pytest.mark.parametrize("is_patched_first", [False, True])

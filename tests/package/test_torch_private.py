@@ -18,6 +18,9 @@ HOME = ROOT / "python/onepass/_torch_private.py"
 OTHERS = sorted({*ROOT.glob("python/**/*.py"), *ROOT.glob("drop_in/ppisp*/*.py")} - {HOME})
 # DeepSpeed's mark on a parameter, and onepass's own extension, mark on a model and ends of names.
 NOT_TORCHS = {"_hp_mapping", "_C", "_onepass_patch", "_params", "_ppisp_report"}
+# transformers' and TRL's, which tests/integrations tries.
+NOT_TORCHS |= {"_clip_grad_norm", "_get_grad_norm", "_gradient_checkpointing_func"}
+NOT_TORCHS |= {"_ChunkedLogProbFunction"}
 
 
 def is_private(name):
@@ -167,6 +170,12 @@ def has_dispatch_tools():
 
 PROBES = {
     "_C": skips_the_subclass,
+    "_DDPSinkBackward": lambda: member("torch.nn.parallel.distributed", "_DDPSink"),
+    "_compiled_call_impl": lambda: nn.Identity()._compiled_call_impl is None,
+    "_dynamo": lambda: member("torch._dynamo.config", "cache_size_limit") > 0,
+    "_functorch": lambda: member("torch._functorch.config", "aggressive_recomputation") is False,
+    "_modules": lambda: list(nn.Sequential(nn.Identity())._modules) == ["0"],
+    "_orig_mod": lambda: "_orig_mod" in torch.compile(nn.Identity(), backend="eager")._modules,
     "_compile": lambda: import_module("torch._compile"),
     "_disable_dynamo": lambda: callable(member("torch._compile", "_disable_dynamo")(len)),
     "_forward_hooks": forward_hooks,

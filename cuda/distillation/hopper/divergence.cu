@@ -38,8 +38,8 @@ struct Handover {
   // This thread's first run in a box. Each next one is kGroupThreads further.
   [[nodiscard]] __device__ float4* of_box(hopper::Place place, int half, int box) const {
     const int run = (half * hopper::kTileBoxes + box) * kBoxRuns;
-    return runs + (cuda::block_index() * kBlockRuns + run * hopper::kGroupThreads +
-                   thread_in_group(place));
+    const int offset = run * hopper::kGroupThreads + thread_in_group(place);
+    return runs + (cuda::block_index() * kBlockRuns + offset);
   }
 };
 

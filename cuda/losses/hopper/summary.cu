@@ -213,7 +213,7 @@ void for_each_needed(TileSums& sums, const Columns& columns, const Visit& visit)
   if (columns.is_detailed) {
     visit(sums.exp_moment);
   }
-  if (columns.may_smooth) {
+  if (columns.may_smooth || columns.is_detailed) {
     visit(sums.weighted_sum);
   }
   if (columns.weights != nullptr) {

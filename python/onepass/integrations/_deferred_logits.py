@@ -4,132 +4,141 @@
 # ruff: noqa: ANN401
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
-from onepass._native import _C
 from onepass._torch_private import (
     DisableTorchFunctionSubclass,
-    has_forward_hooks,
+    is_ddp_output,
     is_fsdp_backward_hook,
-    is_fsdp_managed,
+    tree_leaves,
 )
-from onepass.integrations._formula import Formula, Term
-from onepass.integrations._head_product import HeadProduct, Postponed
-from onepass.integrations._lazy import LazyTensor
+from onepass.integrations._formula import Formula
+from onepass.integrations._lazy import LazyTensor, Value, is_row_for
 
-_DTYPES = torch.float32, torch.bfloat16, torch.float16
+DTYPES = torch.float32, torch.bfloat16, torch.float16
 _SAME_VALUES = {Tensor.clone, Tensor.contiguous, Tensor.float, Tensor.to, Tensor.type_as}
 _RESHAPES = {Tensor.view, Tensor.reshape, Tensor.flatten, torch.reshape, torch.flatten}
 
 
-class Deferral(TorchFunctionMode):
-    """One forward of a model. While it is entered, products as wide as the head are put off."""
+class Formulas:
+    """What each of a deferral's placeholders stands for, until it is closed."""
 
-    def __init__(self, head: nn.Module, max_workspace_bytes: float | None) -> None:
-        super().__init__()
+    def __init__(
+        self, max_workspace_bytes: float | None, on_fallback: Callable[[str], None] | None
+    ) -> None:
         self.max_workspace_bytes = max_workspace_bytes
-        self.may_fuse = True
-        self._classes = getattr(head, "out_features", None)
-        # Sharding and offloading take a weight away through hooks, as soon as its module returns.
-        self._weight_may_go = any(
-            has_forward_hooks(module) or "forward" in vars(module) for module in head.modules()
-        )
-        self._is_sharded = is_fsdp_managed(head)
-        self._borrowers: list[HeadProduct] = []
-        self._formulas: dict[Any, Formula] = {}
+        self.on_fallback = on_fallback
+        self.is_open = True
+        self._known: dict[Any, Formula] = {}
+        self._of_clones: dict[Value, Formula] = {}
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is nn.functional.linear and not kwargs and self.may_fuse:
-            logits = self._put_off(*args)
-            if logits is not None:
-                return logits
-        return func(*args, **(kwargs or {}))
+    def close(self) -> None:
+        self.is_open, self.on_fallback = False, None
+        self._known.clear()
+        self._of_clones.clear()
 
-    def finish(self) -> None:
-        """The caller may read the logits at any time, even after the optimiser's step."""
-        self.may_fuse = False
-        self._formulas.clear()
-        while self._borrowers:
-            self._borrowers.pop().copy_weight()
-
-    def formula_of(self, logits: Any) -> Formula | None:
-        is_pending = isinstance(logits, DeferredLogits) and logits.value.is_pending
-        if is_pending and self.may_fuse and torch.is_grad_enabled():
-            return self._formulas.get(_identity(logits))
-        return None
+    def give_up(self, reason: str) -> None:
+        if self.on_fallback is not None:
+            self.on_fallback(reason)
 
     def note(self, logits: "DeferredLogits", formula: Formula | None) -> None:
-        logits.deferral = self
-        if formula is not None:
-            self._formulas[_identity(logits)] = formula
+        logits.formulas = self
+        if formula is not None and self.is_open:
+            self._known[_identity(logits)] = formula
 
-    def _put_off(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
-        tensors, kind = [input, weight, *([] if bias is None else [bias])], input.device.type
-        is_cast = kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind)
-        dtype = torch.get_autocast_dtype(kind) if is_cast else input.dtype
-        if not (
-            (kind == "cpu" or (kind == "cuda" and _C.has_cuda_kernels()))
-            and all(_is_ordinary(own) and own.device == input.device for own in tensors)
-            and all(own.dtype in (_DTYPES if is_cast else [dtype]) for own in tensors)
-            and dtype in _DTYPES
-            and input.numel() > 0
-            and weight.shape == (self._classes, *input.shape[-1:])
-        ):
+    def of(self, logits: Any) -> Formula | None:
+        if not (isinstance(logits, DeferredLogits) and logits.value.is_pending and self.is_open):
             return None
-        is_steady = isinstance(weight, nn.Parameter) and not self._weight_may_go
-        term = Term(
-            input.to(dtype, copy=True),
-            weight.to(dtype, copy=not is_steady),
-            None if bias is None else bias.to(dtype, copy=True),
-        )
-        product = HeadProduct(term)
-        if term.weight is weight and (weight.requires_grad or self._is_sharded):
-            self._borrowers.append(product)
-        logits: DeferredLogits = Postponed.apply(
-            term.hidden, term.weight, term.bias, product, DeferredLogits
-        )
-        self.note(logits, Formula((term,)))
-        return logits
+        formula = self._known.get(_identity(logits))
+        if is_ddp_output(logits) and (original := self._of_clones.get(logits.value)):
+            formula = original.with_tokens(lambda hidden: _AlsoThrough.apply(hidden, logits))
+        return formula if formula is None or torch.is_grad_enabled() else formula.detached()
+
+    def note_clone(self, clone: "DeferredLogits", original: "DeferredLogits") -> None:
+        """DDP returns a clone that has another history, and does nothing to its gradient."""
+        if (formula := self._known.get(_identity(original))) is not None:
+            self._of_clones[clone.value] = formula
+
+
+class _AlsoThrough(torch.autograd.Function):
+    """Makes backward visit the logits' history, with no gradient for them. DDP waits for that."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, logits: Tensor) -> Tensor:
+        return hidden.view_as(hidden)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
+        return upstream, None
+
+
+def formula_of(logits: object) -> Formula | None:
+    """Unless they are real, or have been through a step that no formula follows."""
+    if isinstance(logits, DeferredLogits) and logits.formulas is not None:
+        return logits.formulas.of(logits)
+    return None
 
 
 class DeferredLogits(LazyTensor):
-    deferral: Deferral | None = None
+    formulas: Formulas | None = None
+
+    @property
+    def may_move(self) -> bool:
+        return self.formulas is not None and self.formulas.is_open
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         with DisableTorchFunctionSubclass():
-            deferral = next((own.deferral for own in args if isinstance(own, cls)), None)
-            if deferral is None:
+            first = next((own for own in tree_leaves((args, kwargs)) if isinstance(own, cls)), None)
+            if first is None or (formulas := first.formulas) is None:
                 return super().__torch_function__(func, types, args, kwargs)
-            formula = deferral.formula_of(args[0])
-            if func is nn.functional.cross_entropy and formula and _is_plain_loss(*args, **kwargs):
-                options = "ignore_index", "reduction", "label_smoothing"
-                return formula.cross_entropy(
-                    args[1],
-                    max_workspace_bytes=deferral.max_workspace_bytes,
-                    **{name: kwargs[name] for name in options},
-                ).to(_loss_dtype(args[0]))
+            formula = formulas.of(args[0]) if args else None
+            if formula and (fused := _fused(formulas, formula, func, args, kwargs)) is not None:
+                return fused
             if func is Tensor.register_hook and formula and is_fsdp_backward_hook(*args[1:]):
                 _also_hook(formula, args[1])
             elif func in (Tensor.register_hook, Tensor.retain_grad):
-                deferral.may_fuse = False  # a fused loss has no gradient of the logits to show
+                formulas.is_open = False  # a fused loss has no gradient of the logits to show
+            was_pending = first.value.is_pending
             result = super().__torch_function__(func, types, args, kwargs)
-            if isinstance(result, cls) and result is not args[0]:
-                step = formula and _after_step(formula, func, args, kwargs, result, deferral)
-                deferral.note(result, step)
+            if was_pending and not first.value.is_pending:
+                formulas.give_up(f"the logits were needed for `{func.__name__}`")
+            if isinstance(result, cls) and result is not first:
+                step = formula and _after_step(formula, func, args, kwargs, result, formulas)
+                formulas.note(result, step)
+                if func is Tensor.clone:
+                    formulas.note_clone(result, first)
             return result
 
 
+def _fused(
+    formulas: Formulas, formula: Formula, func: Any, args: Any, kwargs: Any
+) -> Tensor | None:
+    logits, cap = args[0], formulas.max_workspace_bytes
+    if func is nn.functional.cross_entropy and _is_plain_loss(*args, **kwargs):
+        options = {name: kwargs[name] for name in ("ignore_index", "reduction", "label_smoothing")}
+        loss = formula.cross_entropy(args[1], max_workspace_bytes=cap, **options)
+        return loss.to(_loss_dtype(logits))
+    # Trainers log `logits.detach().mean()`.
+    if func is Tensor.detach and formulas.on_fallback is not None:
+        detached: Any = func(logits)
+        formulas.note(detached, formula.detached())
+        return cast(Tensor, detached)
+    is_whole = len(args) == 1 and not kwargs
+    if func in (torch.mean, Tensor.mean) and is_whole and not logits.requires_grad:
+        return formula.mean(cap).to(logits.device, logits.dtype)
+    return None
+
+
 def _after_step(
-    formula: Formula, func: Any, args: Any, kwargs: Any, result: Tensor, deferral: Deferral
+    formula: Formula, func: Any, args: Any, kwargs: Any, result: Tensor, formulas: Formulas
 ) -> Formula | None:
     logits, other = args[0], args[1] if len(args) == 2 and not kwargs else None
-    if result.dtype not in _DTYPES or result.shape[-1:] != logits.shape[-1:]:
+    if result.dtype not in DTYPES or result.shape[-1:] != logits.shape[-1:]:
         return None
     if func in _SAME_VALUES:
         return formula
@@ -143,8 +152,10 @@ def _after_step(
         return formula.times(other)
     if func in (torch.div, Tensor.div) and isinstance(other, int | float) and other:
         return formula.times(1 / other)
-    if func in (torch.add, Tensor.add) and (addend := deferral.formula_of(other)):
+    if func in (torch.add, Tensor.add) and (addend := formulas.of(other)):
         return formula.plus(addend) if args[1].shape == logits.shape else None
+    if func in (torch.add, Tensor.add) and is_row_for(logits, other):
+        return formula.plus_bias(args[1].flatten())
     return None
 
 
@@ -153,7 +164,7 @@ def _identity(logits: DeferredLogits) -> object:
     return logits.value, logits.grad_fn, logits.requires_grad
 
 
-def _is_ordinary(tensor: Tensor) -> bool:
+def is_ordinary(tensor: Tensor) -> bool:
     return type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
 
 
@@ -167,7 +178,7 @@ def _slices_tokens(index: Any, dims: int) -> bool:
 def _is_plain_loss(logits: Tensor, target: Tensor, **options: Any) -> bool:
     return (
         logits.dim() == 2
-        and _is_ordinary(target)
+        and is_ordinary(target)
         and (target.shape, target.dtype, target.device)
         == (logits.shape[:1], torch.int64, logits.device)
         and all(options[name] is None for name in ("weight", "size_average", "reduce"))

@@ -11,17 +11,31 @@ from onepass.integrations._formula import Term
 from onepass.integrations._lazy import LazyTensor, Value
 
 
+def _changes_of(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else version_of(tensor)
+
+
 class HeadProduct:
     def __init__(self, term: Term) -> None:
         self._hidden, self._weight = term.hidden.detach(), term.weight.detach()
         self._bias = None if term.bias is None else term.bias.detach()
-        self._known_version = version_of(self._weight)
+        self._known_version = _changes_of(self._weight)
+        self._logits: Tensor | None = None
+        self._is_computed = False
 
-    def copy_weight(self) -> None:
-        self._weight = self._weight.clone()
-        self._known_version = version_of(self._weight)
+    def let_go_of_weight(self, *, must_copy: bool) -> None:
+        """Keeps a copy of it or else the logits, whichever is smaller."""
+        if must_copy or self._hidden.numel() >= self._weight.shape[1] ** 2:
+            self._weight = self._weight.clone()
+            self._known_version = _changes_of(self._weight)
+        elif not self._is_computed:
+            self._logits = self.logits()
 
     def logits(self) -> Tensor:
+        """It is called once, apart from the call above."""
+        logits, self._logits, self._is_computed = self._logits, None, True
+        if logits is not None:
+            return logits
         with torch.autocast(self._hidden.device.type, enabled=False):
             return torch.nn.functional.linear(self._hidden, self._checked_weight(), self._bias)
 
@@ -36,7 +50,7 @@ class HeadProduct:
 
     def _checked_weight(self) -> Tensor:
         if (
-            version_of(self._weight) != self._known_version
+            _changes_of(self._weight) != self._known_version
             or not self._weight.untyped_storage().nbytes()
         ):
             raise RuntimeError(

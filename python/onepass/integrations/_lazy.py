@@ -89,6 +89,11 @@ class LazyTensor(Tensor):
         tensor.value = value
         return tensor
 
+    @property
+    def may_move(self) -> bool:
+        """Whether a copy to another device can wait too. Most are made to free the first one."""
+        return False
+
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _READERS:
@@ -99,21 +104,56 @@ class LazyTensor(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        tensors = [argument for argument in args if isinstance(argument, Tensor)]
-        if (
-            func in _POSTPONED
-            and all(isinstance(own, LazyTensor) and own.value.is_pending for own in tensors)
-            and kwargs.get("device", tensors[0].device) == tensors[0].device
-        ):
+        if func in _POSTPONED and _can_wait(func, args, kwargs):
+            first = args[0]
+            device = kwargs.get("device", first.device)
             on_meta = kwargs | {"device": "meta"} if "device" in kwargs else kwargs
-            like = func(*tree_map_only(LazyTensor, _without_elements, args), **on_meta)
-            values = tree_map_only(LazyTensor, lambda tensor: tensor.value, args)
-            return cls(Value(lambda *real: func(*real, **kwargs), values), like, tensors[0].device)
+            like = func(*tree_map_only(Tensor, _without_elements, args), **on_meta)
+            values = tree_map_only(Tensor, _value_or_copy, args)
+            with torch.inference_mode(first.is_inference()):  # as a view must be like its base
+                return cls(Value(lambda *real: func(*real, **kwargs), values), like, device)
+        # Without autograd, operators such as `to` arrive before they are taken apart.
+        is_whole = torch.is_inference_mode_enabled()
+        if is_whole and (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+            return result
         real, named = tree_map_only(LazyTensor, lambda tensor: tensor.value.get(), (args, kwargs))
         result = func(*real, **named)
         if torch.Tag.inplace_view in func.tags:  # such as squeeze_, which changes the shape
             return return_and_correct_aliasing(func, args, kwargs, result)
         return result
+
+
+def is_row_for(tensor: Tensor, other: object) -> bool:
+    """Whether `other` is an ordinary tensor that has just the last dimension, as a bias does."""
+    return (
+        type(other) in (Tensor, torch.nn.Parameter)
+        and isinstance(other, Tensor)
+        and other.device == tensor.device
+        and 1 <= other.dim() <= tensor.dim()
+        and other.numel() == other.shape[-1] == tensor.shape[-1]
+    )
+
+
+def _can_wait(func: Any, args: Any, kwargs: Any) -> bool:
+    first, *others = (argument for argument in args if isinstance(argument, Tensor))
+
+    def is_pending(tensor: Tensor) -> bool:
+        return isinstance(tensor, LazyTensor) and tensor.value.is_pending
+
+    return (
+        first is args[0]
+        and isinstance(first, LazyTensor)
+        and is_pending(first)
+        and all(
+            is_pending(own) or (func is _aten.add.Tensor and is_row_for(first, own))
+            for own in others
+        )
+        and (first.may_move or kwargs.get("device", first.device) == first.device)
+    )
+
+
+def _value_or_copy(tensor: Tensor) -> Value | Tensor:
+    return tensor.value if isinstance(tensor, LazyTensor) else tensor.detach().clone()
 
 
 def _without_elements(tensor: Tensor) -> Tensor:

@@ -1,5 +1,5 @@
 from collections.abc import Sequence
-from typing import Literal, overload
+from typing import Literal, NamedTuple, overload
 
 from torch import Tensor
 from typing_extensions import Unpack
@@ -171,3 +171,26 @@ def linear_token_logprobs(
         stand_ins = targets.is_given.any(-1).long() - 1
         more.insert(0, of_one_target(targets.input, stand_ins, -1, 0)[1])
     return (logprobs, *more) if more else logprobs
+
+
+class DetailedLogprobs(NamedTuple):
+    logprobs: Tensor
+    entropy: Tensor
+    is_likeliest: Tensor
+    mean_logit: Tensor
+
+
+def detailed_logprobs(
+    head: Head, target: Tensor, temperature: float, max_workspace_bytes: float | None
+) -> DetailedLogprobs:
+    """What trainers ask for one target a token, from one run of the fused head.
+
+    Unlike that of `TokenStats`, this entropy has a gradient.
+    """
+    settings = Settings(
+        -100, "none", 0.0, 0.0, head.softcap, head.logit_scale, temperature, True, True
+    )
+    logprobs, entropy, _, details = loss_of_head(
+        *head[:3], (target, None, None, None), 0, max_workspace_bytes, settings, None, None
+    )
+    return DetailedLogprobs(logprobs, entropy, details[..., 0] != 0, details[..., 1])

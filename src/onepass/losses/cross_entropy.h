@@ -70,6 +70,12 @@ struct LossDetails {
   float z_loss;   // its part of the loss
 };
 
+// What trainers log about each token, without class weights. An ignored one has zeros.
+struct TokenDetails {
+  float is_correct;  // 1 or 0
+  float mean_logit;  // of z
+};
+
 // All but `loss` and `summaries` may be null.
 struct LossOutputs {
   float* loss;            // one per token for Reduction::kNone, or else one
@@ -78,6 +84,7 @@ struct LossOutputs {
   float* entropies = nullptr;  // one per token
   TokenCounts* counts = nullptr;
   LossDetails* details = nullptr;
+  TokenDetails* token_details = nullptr;
 };
 
 // One float per token, with a stride of 0 for a reduced loss.

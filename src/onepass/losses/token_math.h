@@ -158,6 +158,11 @@ ONEPASS_INLINE LossTotals finish_token(const Labels& labels, int64_t token, cons
   if (outputs.entropies != nullptr) {
     outputs.entropies[token] = static_cast<float>(terms.entropy);
   }
+  if (outputs.token_details != nullptr) {
+    const TokenTerms own(labels, labels.numbers(), summary);
+    const float mean_logit = own.lse - own.of_each / static_cast<float>(labels.classes);
+    outputs.token_details[token] = {static_cast<float>(terms.correct), is_kept ? mean_logit : 0};
+  }
   return terms;
 }
 

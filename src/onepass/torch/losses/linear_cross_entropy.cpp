@@ -74,6 +74,7 @@ struct Arguments {
 };
 
 // `layout` is that of the shards. The last two are the statistics: TokenCounts and LossDetails.
+// With entropies, the last has each token's TokenDetails instead.
 struct PublicResults {
   ONEPASS_FIELDS((LossAndEntropies, outputs), (Tensor, layout), (Tensor, counts),
                  (Tensor, details));
@@ -95,7 +96,10 @@ Results forward_kernel(const Arguments& given) {
   const Result loss = call.result(args.loss_shape(), at::kFloat);
   const Result entropies = call.result_if(settings.has_entropies(), args.token_shape(), at::kFloat);
   const Result counts = call.result_if(settings.has_statistics(), {2}, at::kLong);
-  const Result details = call.result_if(settings.has_statistics(), {2}, at::kFloat);
+  c10::SymDimVector details_shape(settings.has_entropies() ? args.token_shape()
+                                                           : c10::SymDimVector());
+  details_shape.emplace_back(2);
+  const Result details = call.result_if(settings.detailed, details_shape, at::kFloat);
   const Result summaries = call.result(args.summaries_shape(), at::kFloat);
   const Result normalizers = call.result({kNormalizerFloats}, at::kFloat);
   const HeadPlan plan = given.plan();
@@ -111,12 +115,14 @@ Results forward_kernel(const Arguments& given) {
                    {head.input.size(-1), inputs.rows.count, inputs.planned.input});
     args.check_host_values(inputs.labels);
     auto* units = normalizers.data<losses::Normalizers>();
-    const losses::LossOutputs outputs{loss.data<float>(),
-                                      summaries.data<losses::RowSummary>(),
-                                      chooses_unit(inputs.strategy) ? nullptr : units,
-                                      entropies.data<float>(),
-                                      counts.data<losses::TokenCounts>(),
-                                      details.data<losses::LossDetails>()};
+    const losses::LossOutputs outputs{
+        loss.data<float>(),
+        summaries.data<losses::RowSummary>(),
+        chooses_unit(inputs.strategy) ? nullptr : units,
+        entropies.data<float>(),
+        counts.data<losses::TokenCounts>(),
+        settings.has_statistics() ? details.data<losses::LossDetails>() : nullptr,
+        settings.has_entropies() ? details.data<losses::TokenDetails>() : nullptr};
     const auto finish = [&] {
       shards.exchange(call, inputs.labels);
       call.run([&](const auto& context) { losses::finish_loss(context, inputs.labels, outputs); });
