@@ -75,6 +75,16 @@ def test_an_option_that_was_chosen_wins_over_the_checkpoints(chosen, expected):
         assert ("master_weight" in state) == expected.get("master_weights", False)
 
 
+def test_the_state_of_another_kind_of_optimiser_is_refused():
+    weight = torch.nn.Parameter(torch.ones(3))
+    weight.grad = torch.ones(3)
+    other, ours = torch.optim.Adagrad([weight]), optim.AdamW([weight])
+    other.step()
+    with pytest.raises(ValueError, match=r"state for params\[0\] .* neither exp_avg"):
+        ours.load_state_dict(other.state_dict())
+    assert not ours.state
+
+
 def test_a_second_checkpoint_replaces_the_first_ones_options():
     resumed = resumed_from(run(optim.AdamW(make_weights("cpu"), max_grad_norm=1), [0]))
     resumed.load_state_dict(optim.AdamW(make_weights("cpu"), seed=1).state_dict())

@@ -69,6 +69,8 @@ def test_an_example_runs_and_its_assertions_hold(code):
     assert "assert" in code
     if re.search(r"^(import|from) transformers\b", code, re.M):
         pytest.importorskip("transformers", reason="needs `make finetune-environment`")
+    if re.search(r"^import trl\b", code, re.M):
+        pytest.importorskip("trl", reason="needs `make finetune-environment`")
     exec(code, {})
 
 

@@ -43,6 +43,11 @@ def make_shardable(saved: Mapping[str, Any], groups: Sequence[Group]) -> None:
             states[key] = _packed.saved_form(states[key], parameter)
 
 
+def _is_foreign(state: Mapping[str, Any]) -> bool:
+    """Whether another kind of optimiser has stepped it, which `check_saved` refuses."""
+    return "step" in state and len(state) > 1 and "exp_avg" not in state
+
+
 def take_packed_states(
     saved: dict[str, Any], groups: Sequence[Group], options: Options
 ) -> dict[Tensor, dict[str, Tensor]]:
@@ -53,7 +58,8 @@ def take_packed_states(
     states = saved["state"] = dict(saved["state"])
     taken = []
     for position, (key, parameter) in enumerate(_keyed_parameters(saved, groups)):
-        if (state := states.get(key)) and (options.is_packed or has_bytes(state)):
+        state = states.get(key)
+        if state and (options.is_packed or has_bytes(state) or _is_foreign(state)):
             _packed.check_saved(state, parameter, position)
             taken.append((parameter, state))
             states[key] = _state.without_tensors(state)
