@@ -11,17 +11,19 @@ shift
 if [[ $tool == memcheck || $tool == initcheck ]]; then
   export PYTORCH_NO_CUDA_MEMORY_CACHING=1
 fi
-preloaded=$(mktemp)
-trap 'rm "$preloaded"' EXIT
+preloaded=$(mktemp -d)
+trap 'rm -r "$preloaded"' EXIT
 # racecheck crashes in cuBLAS's half-precision kernels for Hopper, with or without onepass. Refused
 # those, the losses multiply in float32, which is too slow for most of their tests.
 if [[ $tool == racecheck ]]; then
-  c++ -shared -fPIC tests/losses/other_gpus/no_half_products.cpp -o "$preloaded" -ldl
+  c++ -shared -fPIC tests/losses/other_gpus/no_half_products.cpp -o "$preloaded/products.so" -ldl
   only=" and (not (linear or _a_head or fused_head) or (float32 and not autocast) or every_kernel)"
 fi
 # initcheck sees only the writes of kernels that it checks, so it has to check torch's too.
 if [[ $tool == initcheck ]]; then
-  nvcc -shared -Xcompiler -fPIC tests/sanitizer/visible_products.cu -o "$preloaded"
+  nvcc -shared -Xcompiler -fPIC tests/sanitizer/visible_products.cu -o "$preloaded/products.so"
+  nvcc -shared -Xcompiler -fPIC -cudart none -x c++ tests/sanitizer/visible_tiles.cu \
+    -o "$preloaded/tiles.so"
   # It also misses writes while several threads allocate, with or without onepass.
   only=" and not test_concurrency"
   # At this cap's width, idle threads of torch's sum read its scratch memory and drop the result.
@@ -31,7 +33,8 @@ else
 fi
 
 # Graph capture needs torch's cache, and the other tests left out add time but no kernel.
-[[ -s $preloaded ]] && export LD_PRELOAD=$preloaded
+LD_PRELOAD=$(find "$preloaded" -name '*.so' -printf '%p ')
+export LD_PRELOAD
 compute-sanitizer --tool "$tool" --error-exitcode 1 \
   "${kernels[@]}" .venv/bin/python -m pytest -q -m "gpu and not huge and not long" \
   -k "not (graph or captured or compile or test_2_ or test_6_ or test_8_ or copied or copies or workspace_stays or grid_dimension or waits or gsplat or ranks or feature_map or leaks or an_example or schedule or splatting or thousand_steps)${only-}" \

@@ -26,11 +26,14 @@ struct BiasedColumns {
 #pragma unroll
     for (int box = 0; box < kTileBoxes; ++box) {
       const int column = place.column + box * kBoxColumns + 2 * lane;
-      const int present = min(max(count - column, 0), 2);  // the others become zeros
-      asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(
-                       shared_address(&held_bias(box, lane).words[lane / kQuad])),
-                   "l"(present > 0 ? bias + column : bias), "r"(present * int{sizeof(BFloat16)})
-                   : "memory");
+      uint32_t& pair = held_bias(box, lane).words[lane / kQuad];
+      if (column + 1 < count) {
+        asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(&pair)),
+                     "l"(bias + column)
+                     : "memory");
+      } else {
+        pair = column < count ? std::bit_cast<uint16_t>(bias[column]) : 0;
+      }
     }
   }
 

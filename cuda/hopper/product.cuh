@@ -24,6 +24,7 @@
 #include <cute/arch/mma_sm90.hpp>
 #include <utility>
 
+#include "hopper/schedule.cuh"
 #include "hopper/tile.cuh"
 
 namespace onepass::cuda::hopper {
@@ -32,61 +33,6 @@ inline constexpr int kGroupThreads = 4 * kWarpSize;
 inline constexpr int kProductThreads = 3 * kGroupThreads;
 inline constexpr int kClusterBlocks = 2;
 inline constexpr int kStages = 5;
-inline constexpr int kBoxRowBytes = kBoxColumns * int{sizeof(BFloat16)};
-
-// The order of the tiles. A *pair* is a cluster's two tiles, and a *strip* a row of pairs. A few
-// strips at a time go across all the columns, so that their part of `left` stays in the cache.
-struct Schedule {
-  int rows, columns;
-  bool is_stacked;  // a pair's tiles share their columns; otherwise, their rows
-  int strips, pairs_in_strip, strips_together;
-  // Unless null, the number of strips to visit, and then which.
-  const int* chosen = nullptr;
-
-  // With two products, `depth` is the sum of theirs.
-  Schedule(int64_t left_rows, int64_t right_rows, int64_t depth)
-      : rows(narrow(left_rows + int64_t{2} * kTileRows) - 2 * kTileRows),
-        columns(narrow(right_rows + int64_t{2} * kTileColumns) - 2 * kTileColumns) {
-    // Stacking loads less, but with few rows an empty tile at the bottom would cost more.
-    constexpr int64_t kManyTiles = 32;
-    constexpr int64_t kCachedBytes =
-        16 << 20;  // a third of the cache, of which each half keeps a copy
-
-    const int64_t tiles_down = ceil_div(rows, kTileRows);
-    is_stacked = tiles_down % 2 == 0 || tiles_down > kManyTiles;
-    strips = narrow(ceil_div(rows, strip_rows()));
-    pairs_in_strip = narrow(ceil_div(columns, pair_columns()));
-    narrow(int64_t{strips} * pairs_in_strip * 2);  // a pair's number is an int, with room to step
-    const int64_t steps = ceil_div(depth, kBoxColumns);
-    const int64_t most =
-        std::max<int64_t>(kCachedBytes / (int64_t{strip_rows()} * steps * kBoxRowBytes), 4);
-    strips_together = narrow(ceil_div(strips, ceil_div(strips, most)));
-  }
-
-  [[nodiscard]] __host__ __device__ int strip_rows() const {
-    return is_stacked ? 2 * kTileRows : kTileRows;
-  }
-  [[nodiscard]] __host__ __device__ int pair_columns() const {
-    return is_stacked ? kTileColumns : 2 * kTileColumns;
-  }
-  [[nodiscard]] __device__ int visited_strips() const {
-    return chosen != nullptr ? chosen[0] : strips;
-  }
-
-  // Of this block's tile, which may lie outside the product.
-  [[nodiscard]] __device__ Place place(int pair, int visited) const {
-    const auto divide = [](unsigned a, unsigned b) { return static_cast<int>(a / b); };
-    const int first_strip = divide(pair, strips_together * pairs_in_strip) * strips_together;
-    const int within = pair - first_strip * pairs_in_strip;
-    const int height = min(strips_together, visited - first_strip);
-    const int across = divide(within, height);
-    const int strip = first_strip + within - across * height;
-    const int rank = rank_in_cluster();
-    return {(chosen != nullptr ? chosen[1 + strip] : strip) * strip_rows() +
-                (is_stacked ? rank * kTileRows : 0),
-            across * pair_columns() + (is_stacked ? 0 : rank * kTileColumns), 0};
-  }
-};
 
 struct Operands {
   CUtensorMap left, right;
@@ -247,13 +193,49 @@ __device__ __forceinline__ int start_tile(SharedMemory& shared, int steps, Curso
 }
 
 // A group may only wait for stages once the other has passed all of its own: a barrier remembers
-// just one phase.
-__device__ __forceinline__ void wait_for_turn(int group) {
-  asm volatile("bar.sync %0, %1;" ::"r"(1 + group), "n"(2 * kGroupThreads) : "memory");
-}
-__device__ __forceinline__ void pass_turn(int group) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(2 - group), "n"(2 * kGroupThreads) : "memory");
-}
+// just one phase. With two products, an epilogue also waits for the other group's to end.
+template <bool kIsAlone>
+class Turns {
+ public:
+  __device__ explicit Turns(int group) : group_(group) {}
+
+  // Whether it is the block's first pair, or its last.
+  __device__ __forceinline__ void take(bool is_first) const {
+    if (!is_first || (!kIsAlone && group_ == 1)) {
+      if constexpr (!kIsAlone) {
+        announce(kEpilogueHasEnded + group_);
+      }
+      wait_for(kHasTurn + group_);
+    }
+  }
+  __device__ __forceinline__ void pass(bool is_last) const {
+    if (!is_last || (!kIsAlone && group_ == 0)) {
+      announce(kHasTurn + 1 - group_);
+    }
+    if constexpr (!kIsAlone) {
+      wait_for(kEpilogueHasEnded + 1 - group_);
+    }
+  }
+  __device__ __forceinline__ void leave() const {
+    if (!kIsAlone && group_ == 0) {
+      announce(kEpilogueHasEnded + group_);
+    }
+  }
+
+ private:
+  // The hardware's barriers, of which each group has these two.
+  static constexpr int kHasTurn = 1;
+  static constexpr int kEpilogueHasEnded = 3;
+
+  __device__ __forceinline__ static void wait_for(int barrier) {
+    asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(2 * kGroupThreads) : "memory");
+  }
+  __device__ __forceinline__ static void announce(int barrier) {
+    asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "n"(2 * kGroupThreads) : "memory");
+  }
+
+  int group_;
+};
 
 template <size_t kCount, typename Epilogue>
 __device__ __forceinline__ void multiply_tiles(const Products<kCount>& products,
@@ -264,6 +246,7 @@ __device__ __forceinline__ void multiply_tiles(const Products<kCount>& products,
   const int pairs = visited * schedule.pairs_in_strip;
   const int steps = products.operands[kIsAlone ? 0 : group].steps;
   const int others_steps = products.operands[kIsAlone ? 0 : 1 - group].steps;
+  const Turns<kIsAlone> turns(group);
   Cursor cursor;
   cursor.skip(group * others_steps);
   // Outside the loop, which makes the compiler run the epilogue in these same registers.
@@ -275,15 +258,9 @@ __device__ __forceinline__ void multiply_tiles(const Products<kCount>& products,
     const Place place{uniform(found.row), uniform(found.column), warp};
     const typename Epilogue::Row owned =
         epilogue.load(place, min(place.owned_row(), schedule.rows - 1));
-    if (pair >= cluster_count() || (!kIsAlone && group == 1)) {
-      wait_for_turn(group);
-    }
+    turns.take(pair < cluster_count());
     const int last_stage = start_tile(shared, steps, cursor, sums);
-    if constexpr (!kIsAlone) {
-      wait_for_turn(1 - group);  // which passes the turn once the other's epilogue has ended
-    } else if (pair + cluster_count() < pairs) {
-      pass_turn(group);
-    }
+    turns.pass(pair + cluster_count() >= pairs);
     cute::warpgroup_wait<0>();
     pin(sums);
     release(shared, last_stage, fresh_lane());
@@ -294,9 +271,7 @@ __device__ __forceinline__ void multiply_tiles(const Products<kCount>& products,
       epilogue(boxes, place, owned, writer);
     }
   }
-  if (!kIsAlone && group == 0) {
-    wait_for_turn(group);
-  }
+  turns.leave();
   BoxWriter::wait();
 }
 

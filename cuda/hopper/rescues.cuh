@@ -4,7 +4,7 @@
 // product returns at once.
 #pragma once
 
-#include "hopper/product.cuh"
+#include "hopper/schedule.cuh"
 
 namespace onepass::cuda::hopper {
 

@@ -1,11 +1,13 @@
 """patch_trainer on transformers' own trainers, beside their stock selves."""
 
-import copy
+import os
 from functools import partial
 
 import pytest
 import torch
 from torch import distributed
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
 
 pytest.importorskip("peft", reason="needs `make finetune-environment`")
 
@@ -78,10 +80,15 @@ def test_it_logs_and_learns_what_the_stock_trainer_does(script, device, tmp_path
     assert_near(patched.model.lm_head.weight, stock.model.lm_head.weight, 1e-3)
 
 
-@pytest.mark.parametrize("precision", ["bf16", pytest.param("fp16", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("precision", "device"),
+    [
+        ("bf16", "cpu"),
+        *(pytest.param(own, "cuda", marks=pytest.mark.gpu) for own in ("bf16", "fp16")),
+    ],
+)
 def test_mixed_precision(precision, device, tmp_path):
-    if (precision, device) != ("fp16", "cpu"):
-        assert_like_stock(partial(make_trainer, tmp_path, device, **{precision: True}), 3e-2)
+    assert_like_stock(partial(make_trainer, tmp_path, device, **{precision: True}), 3e-2)
 
 
 def test_lora_on_a_model_that_is_patched_too(device, tmp_path):
@@ -298,19 +305,33 @@ def test_a_gpu_compiles_the_layers_by_default(cap, tmp_path):
     assert_same_logs(logs_of(patched), logs_of(stock))
 
 
-def check_ddp(_device, folder):
-    with pytest.MonkeyPatch.context() as environment:
-        for name in "RANK", "LOCAL_RANK":
-            environment.setenv(name, str(distributed.get_rank()))
-        for name in "WORLD_SIZE", "LOCAL_WORLD_SIZE":
-            environment.setenv(name, "2")
-        make = partial(make_trainer, folder, ddp_backend="gloo", label_smoothing_factor=0.1)
-        patched, _ = assert_like_stock(make)
+def check_ddp(folder):
+    make = partial(make_trainer, folder, ddp_backend="gloo", label_smoothing_factor=0.1)
+    patched, _ = assert_like_stock(make)
     assert type(patched.model_wrapped) is torch.nn.parallel.DistributedDataParallel
-    weights = copy.deepcopy(patched.model.lm_head.weight.detach())
+    weights = patched.model.lm_head.weight.detach().clone()
     distributed.broadcast(weights, 0)
     assert torch.equal(weights, patched.model.lm_head.weight)
 
 
+def check_fsdp2(folder):
+    def make():
+        model = make_model(initializer_range=0.1)
+        for unit in *model.model.layers, model:
+            fully_shard(unit, mesh=DeviceMesh("cpu", [0, 1]), reshard_after_forward=True)
+        # Accelerate shards only on GPUs, and would put DDP around this.
+        model._is_accelerate_prepared = True
+        return make_trainer(folder, model=model, ddp_backend="gloo", label_smoothing_factor=0.1)
+
+    assert_like_stock(make)
+
+
+def check_both(_device, folder):
+    os.environ.update(dict.fromkeys(["RANK", "LOCAL_RANK"], str(distributed.get_rank())))
+    os.environ.update(dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], "2"))
+    check_ddp(folder)
+    check_fsdp2(folder)
+
+
 def test_two_ranks(tmp_path):
-    run_ranks(check_ddp, 2, "cpu", tmp_path)
+    run_ranks(check_both, 2, "cpu", tmp_path)
