@@ -9,10 +9,12 @@ import torch
 from contract_row import Row, replaced
 from onepass import losses
 from onepass.losses import linear_token_logprobs
+from onepass.losses._logprobs import detailed_logprobs
+from onepass.losses._rows import Head
 from support import assert_near
 from tests.distillation import reference
 from tests.distillation.cases import PLANS, assert_matches, make_head, planned
-from tests.losses.heads import step, widened
+from tests.losses.heads import is_fused, step, widened
 
 OPTIONS = {"temperature": 0.8, "softcap": 7.0, "logit_scale": 1.3}
 
@@ -156,6 +158,23 @@ def test_statistics(classes, options, device, dtype):
         torch.Tensor,
         losses.TokenStats,
     ]
+
+
+@pytest.mark.parametrize("cap", [None, 400_000])
+@pytest.mark.parametrize(("softcap", "scale"), [(None, 1.0), (7.0, -1.3)])
+def test_the_details_that_trainers_get_for_one_target(softcap, scale, cap, device, dtype):
+    tensors = make_head(3, 50, 16, classes=2003, device=device, dtype=dtype)
+    logits = reference.logits_of(*map(widened, tensors), softcap, scale).detach() / 0.8
+    target = torch.stack([logits[0].argmax(-1), logits[1].argmin(-1), torch.full((50,), -100)])
+    found = detailed_logprobs(Head(*tensors, softcap, scale), target.to(device), 0.8, cap)
+    # Logits that are stored in half precision can tie with the largest.
+    is_rounded = device == "cuda" and dtype != torch.float32 and not is_fused(tensors[0])
+    assert found.is_likeliest[0].sum() >= (40 if is_rounded else 50)
+    assert not found.is_likeliest[1:].any()
+    expected = (logits.mean(-1) * (target >= 0)).float()
+    torch.testing.assert_close(found.mean_logit.cpu(), expected, rtol=0, atol=1e-3)
+    assert found.entropy.requires_grad
+    assert not found.mean_logit.requires_grad
 
 
 def test_a_tie_goes_to_the_first_class(device):

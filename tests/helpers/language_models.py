@@ -5,6 +5,7 @@ import copy
 import tokenizers
 import torch
 import transformers
+from torch._subclasses import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -95,7 +96,8 @@ class LogitsWatch(TorchDispatchMode):
         self.makers, self.fused_calls = [], 0
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if set(types) - {torch.Tensor}:  # a subclass goes first, and its own calls come back here
+        # A subclass goes first, and its own calls come back here. DTensor plans with fake tensors.
+        if set(types) - {torch.Tensor, FakeTensor}:
             return NotImplemented
         result = op(*args, **(kwargs or {}))
         self.fused_calls += op is torch.ops.onepass.linear_cross_entropy_forward.default

@@ -180,6 +180,18 @@ def test_an_adamw_given_as_a_class_keeps_its_meaning(kind, tmp_path):
     assert optimizer.defaults["eps"] == 1e-4
 
 
+def test_a_mixture_of_experts_keeps_its_auxiliary_loss_when_compiled(tmp_path):
+    def make(**arguments):
+        model = make_model("mixtral", num_hidden_layers=1, experts_implementation="batched_mm")
+        return make_trainer(tmp_path, model=model, max_steps=1, **arguments)
+
+    stock, patched = make(), make(torch_compile=True, torch_compile_backend="eager")
+    strictly(patched)
+    stock.train()
+    patched.train()
+    assert_same_logs(logs_of(patched), logs_of(stock), 1e-4)
+
+
 def test_another_optimiser_is_left_alone(tmp_path):
     stock, patched = (make_trainer(tmp_path, optim="adafactor", max_grad_norm=0.01) for _ in "ab")
     assert "optimiser: the script's own adafactor" in strictly(patched).report
@@ -188,15 +200,26 @@ def test_another_optimiser_is_left_alone(tmp_path):
     assert_same_logs(logs_of(patched), logs_of(stock))
 
 
-def test_a_callback_still_sees_clipped_gradients(tmp_path):
+def test_a_trainer_that_chooses_its_own_optimiser_keeps_it(tmp_path):
+    trainer = make_trainer(tmp_path)
+    trainer.get_optimizer_cls_and_kwargs = lambda *_: (torch.optim.SGD, {"lr": 0.1})
+    strictly(trainer)
+    assert type(trainer.create_optimizer()) is torch.optim.SGD
+
+
+@pytest.mark.parametrize("is_added_later", [False, True])
+def test_a_callback_still_sees_clipped_gradients(is_added_later, tmp_path):
     class Watcher(transformers.TrainerCallback):
         def on_pre_optimizer_step(self, *_, model, **__):
             norms.append(float(torch.nn.utils.get_total_norm([p.grad for p in model.parameters()])))
 
     norms = []
-    trainer = make_trainer(tmp_path, options={"callbacks": [Watcher()]}, max_grad_norm=0.01)
-    assert "clipping: stock, because Watcher.on_pre_optimizer_step" in patch_trainer(trainer).report
+    trainer = make_trainer(tmp_path, max_grad_norm=0.01)
+    done = patch_trainer(trainer) if is_added_later else None
+    trainer.add_callback(Watcher())
+    done = done or patch_trainer(trainer)
     trainer.train()
+    assert "clipping: stock, because Watcher.on_pre_optimizer_step" in done.report
     assert norms == pytest.approx([0.01] * 3, 1e-3)
 
 

@@ -19,7 +19,7 @@ from onepass.integrations._trainer_report import Report
 _PART = "optimiser"
 _FULL = {"adamw_torch", "adamw_torch_fused"}
 _EIGHT_BIT = {"adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit", "adamw_torch_8bit"}
-_CLIP, _FIND_NORM = "_clip_grad_norm", "_get_grad_norm"
+_CHOOSE, _CLIP, _FIND_NORM = "get_optimizer_cls_and_kwargs", "_clip_grad_norm", "_get_grad_norm"
 
 
 def take_over_optimizer(trainer: Any, undo: ExitStack, report: Report) -> None:
@@ -29,6 +29,8 @@ def take_over_optimizer(trainer: Any, undo: ExitStack, report: Report) -> None:
         report.add(_PART, f"the trainer's own {type(_inner(trainer.optimizer)).__name__}")
     elif given is not None and given[0] not in (torch.optim.AdamW, optim.AdamW):
         report.add(_PART, f"the script's own {getattr(given[0], '__name__', given[0])}")
+    elif given is None and not _is_stock(trainer, _CHOOSE):
+        report.add(_PART, f"whatever this trainer's own {_CHOOSE} chooses")
     elif trainer.optimizer is None and given is None and name not in _FULL | _EIGHT_BIT:
         report.add(_PART, f"the script's own {name}")
     elif trainer.is_deepspeed_enabled:
@@ -41,6 +43,27 @@ def take_over_optimizer(trainer: Any, undo: ExitStack, report: Report) -> None:
         folds = _Clipping(trainer, report).fold(undo)
         state = " with 8-bit state" if bits and trainer.optimizer is None else ""
         report.add(_PART, f"onepass's AdamW{state}" + (", which also clips" if folds else ""))
+
+
+def _is_stock(trainer: Any, method: str) -> bool:
+    from transformers import Trainer
+
+    stock = getattr(Trainer, method, None)
+    return (
+        stock is not None
+        and getattr(type(trainer), method) is stock
+        and method not in vars(trainer)
+    )
+
+
+def _reader_of_gradients(trainer: Any) -> str | None:
+    from transformers import TrainerCallback
+
+    for callback in trainer.callback_handler.callbacks:
+        for event in "on_pre_optimizer_step", "on_optimizer_step":
+            if getattr(type(callback), event, None) is not getattr(TrainerCallback, event):
+                return f"{type(callback).__name__}.{event} may read the clipped gradients"
+    return None
 
 
 def _inner(optimizer: Any) -> Any:
@@ -65,7 +88,7 @@ def _choose_adamw(trainer: Any, undo: ExitStack, state_bits: int | None) -> None
         return optim.AdamW, settings | bits | ({} if given is None else given[1])
 
     replace(undo, trainer, "optimizer_cls_and_kwargs", None)
-    replace(undo, trainer, "get_optimizer_cls_and_kwargs", choose)
+    replace(undo, trainer, _CHOOSE, choose)
 
 
 class _Clipping:
@@ -93,20 +116,12 @@ class _Clipping:
         return True
 
     def _obstacle(self) -> str | None:
-        from transformers import Trainer, TrainerCallback
-
-        trainer = self._trainer
-        if uses_fsdp1(trainer):
+        if uses_fsdp1(self._trainer):
             return "only FSDP1 knows the norm of its shards"
         for name in _CLIP, _FIND_NORM:
-            stock = getattr(Trainer, name, None)
-            if stock is None or getattr(getattr(trainer, name), "__func__", None) is not stock:
+            if not _is_stock(self._trainer, name):
                 return f"this trainer's {name} is not the one that onepass knows"
-        for callback in trainer.callback_handler.callbacks:
-            for event in "on_pre_optimizer_step", "on_optimizer_step":
-                if getattr(type(callback), event, None) is not getattr(TrainerCallback, event):
-                    return f"{type(callback).__name__}.{event} may read the clipped gradients"
-        return None
+        return _reader_of_gradients(self._trainer)
 
     def _can_fold(self, model: Any) -> bool:
         if (optimizer := _inner(self._trainer.optimizer)) is not self._checked:
@@ -117,6 +132,8 @@ class _Clipping:
                 self._report.fall_back(_PART, f"the trainer made a {type(optimizer).__name__}")
             elif not trained <= held:
                 self._report.fall_back("clipping", "the optimiser holds only some of the weights")
+            elif (reader := _reader_of_gradients(self._trainer)) is not None:  # one added since
+                self._report.fall_back("clipping", reader)
             else:
                 self._is_folded = True
         return self._is_folded
