@@ -1,4 +1,4 @@
-"""Fine-tunes a causal language model on a text or JSON Lines file. Under torchrun it uses FSDP2."""
+"""Fine-tunes a causal language model on a file of text or records. Under torchrun it uses FSDP2."""
 
 import argparse
 import math
@@ -9,7 +9,14 @@ from pathlib import Path
 
 import torch
 
-from examples.finetune.settings import InputError, Settings
+from examples.finetune.settings import (
+    BLOCK_LENGTH,
+    FORMATS,
+    HELD_OUT_MOST,
+    HELD_OUT_ONE_IN,
+    InputError,
+    Settings,
+)
 from onepass import _build_info
 
 _LORA_RATE = 3e-4
@@ -18,15 +25,25 @@ _LORA_RATE = 3e-4
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m examples.finetune", description=__doc__)
     add = parser.add_argument
-    add("data", type=Path, nargs="?", help="a .txt or .jsonl file (default: Python's reference)")
-    add("--format", choices=["text", "records"], help="of the data (default: by its ending)")
+    add(
+        "data",
+        type=Path,
+        nargs="?",
+        help="text, JSON, CSV or Parquet (default: Python's reference)",
+    )
+    add("--format", choices=list(FORMATS), help="of the data (default: by its ending)")
     add("--model", default=Settings.model, help="a name or a folder (default: %(default)s)")
     add("--teacher", help="a model with the same tokenizer, to imitate in place of the data")
     add("--output", type=Path, default=Path("output/finetune"), help="default: %(default)s")
-    add("--steps", type=int, default=Settings.steps, help="default: %(default)s")
+    duration = parser.add_mutually_exclusive_group()
+    duration.add_argument("--epochs", type=int, help="passes over the data (default: 1)")
+    duration.add_argument("--steps", type=int, help="train for this many steps instead")
+    share = f"1 in {HELD_OUT_ONE_IN}, at most {HELD_OUT_MOST}"
+    add("--held-out", type=int, metavar="COUNT", help=f"examples to test on (default: {share})")
     add("--batch", type=int, default=Settings.batch, help="examples in a forward, on each rank")
     add("--accumulate", type=int, default=Settings.accumulate, help="forwards in a step")
-    add("--length", type=int, default=Settings.length, help="most tokens in an example")
+    lengths = f"all that the model takes, or {BLOCK_LENGTH} for plain text"
+    add("--length", type=int, help=f"most tokens in an example (default: {lengths})")
     add("--lr", type=float, help=f"peak rate (default: {Settings.lr}, or {_LORA_RATE} with LoRA)")
     add("--lora", type=int, default=0, metavar="RANK", help="train adapters, not all weights")
     add("--weights", choices=["float32", "bfloat16"], default=Settings.weights)
@@ -49,8 +66,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if args.weight_bits and (args.weights != "bfloat16" or args.lora):
         parser.error("--weight-bits needs --weights bfloat16, and no --lora: adapters are float32")
     least = {"steps": 1, "batch": 1, "accumulate": 1, "length": 2, "lora": 0, "seed": 0}
-    for name, low in (least | {"save_every": 1}).items():
-        if not low <= (value := getattr(args, name)) < 2**31:
+    for name, low in (least | {"epochs": 1, "held_out": 0, "save_every": 1}).items():
+        if (value := getattr(args, name)) is not None and not low <= value < 2**31:
             parser.error(f"--{name.replace('_', '-')} is {value}, expected {low} to 2^31")
     if args.lr is None:
         args.lr = _LORA_RATE if args.lora else Settings.lr
@@ -63,20 +80,16 @@ def main(arguments: Sequence[str] | None = None) -> None:
         if (name := getattr(args, option)) and (folder := Path(name).expanduser()).exists():
             setattr(args, option, str(folder.resolve()))
 
+    names = {field.name for field in fields(Settings)}
+    settings = Settings(**{name: value for name, value in vars(args).items() if name in names})
     try:
         from examples.finetune.run import Run
+
+        output, device = args.output.expanduser(), args.device or ("cpu" if no_gpu else "cuda")
+        run = Run(settings, output, args.save_every, args.restart, args.gradient_checkpointing)
+        run.start(args.data and args.data.expanduser(), args.format, device, args.compare)
     except ModuleNotFoundError as error:
         sys.exit(f"The example needs {error.name}: pip install -r requirements-finetune.txt")
-    run = Run(
-        Settings(**{field.name: getattr(args, field.name) for field in fields(Settings)}),
-        args.output.expanduser(),
-        args.save_every,
-        args.restart,
-        args.gradient_checkpointing,
-    )
-    try:
-        device = args.device or ("cpu" if no_gpu else "cuda")
-        run.start(args.data and args.data.expanduser(), args.format, device, args.compare)
     except (InputError, OSError) as error:
         sys.exit(str(error))
     except KeyboardInterrupt:

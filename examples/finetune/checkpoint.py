@@ -3,7 +3,7 @@
 import json
 import warnings
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +16,11 @@ from torch.distributed.checkpoint.state_dict_loader import load
 from torch.distributed.checkpoint.state_dict_saver import save as save_shards
 
 from examples.finetune.model import trained_weights
-from examples.finetune.settings import InputError
+from examples.finetune.settings import InputError, Settings
 from examples.finetune.trainer import Trainer
 from examples.outputs import Outputs, in_the_way
 
-_FORMAT = "onepass-finetune 1"
+_FORMATS = {version: f"onepass-finetune {version}" for version in (1, 2)}
 _PREFIX = "checkpoint-"
 _RECORD = "run.json"
 _REMEDY = "Choose another --output, or delete it with --restart."
@@ -34,7 +34,8 @@ def _record(path: Path) -> dict[str, Any] | None:
         record = json.loads((path / _RECORD).read_text(encoding="utf-8"))
     except (OSError, ValueError):
         return None
-    return record if isinstance(record, dict) and record.get("format") == _FORMAT else None
+    is_own = isinstance(record, dict) and record.get("format") in _FORMATS.values()
+    return record if is_own else None
 
 
 def _numbered(folder: Path) -> dict[Path, int]:
@@ -73,6 +74,20 @@ def is_finished(folder: Path) -> bool:
     return any(len(record["losses"]) == record["run"]["--steps"] for record in records)
 
 
+def as_begun(folder: Path, settings: Settings) -> Settings:
+    """The settings that this command gave when it began the folder's run, if there is one."""
+    records = list(filter(None, map(_record, saved_in(folder))))
+    if not records or records[-1]["format"] != _FORMATS[1]:
+        return settings
+    return replace(
+        settings,
+        version=1,
+        steps=settings.steps or (None if settings.epochs else 100),
+        length=settings.length or 256,
+        held_out=settings.held_out or 0,
+    )
+
+
 def _delete(path: Path) -> None:
     """Whatever somebody has put in its folder stays. Of a link, only the link goes."""
     if path.is_symlink():
@@ -98,8 +113,13 @@ def save(trainer: Trainer, outputs: Outputs) -> None:
 
     def replace_older() -> None:
         older = saved_in(outputs.folder)
-        record = {"format": _FORMAT, "run": _identity(trainer), "losses": trainer.losses}
-        record["stepped"] = list(state["optimizer"]["state"])
+        record = {
+            "format": _FORMATS[trainer.settings.version],
+            "run": _identity(trainer),
+            "losses": trainer.losses,
+            "held_out_losses": trainer.held_out_losses,
+            "stepped": list(state["optimizer"]["state"]),
+        }
         (draft / _RECORD).write_text(json.dumps(record), encoding="utf-8")
         # A folder cannot be renamed over a file, or over a folder that holds anything.
         draft.rename(outputs.folder / f"{_PREFIX}{len(trainer.losses)}")
@@ -111,10 +131,11 @@ def save(trainer: Trainer, outputs: Outputs) -> None:
 
 def resume(trainer: Trainer, path: Path) -> None:
     record = json.loads((path / _RECORD).read_text(encoding="utf-8"))
+    saved = {"--held-out": 0} | record["run"]  # version 1 does not list it
     if changes := [
-        "other data" if name == "data" else f"{name} {record['run'].get(name)}, not {value}"
+        "other data" if name == "data" else f"{name} {_shown(saved.get(name))}, not {_shown(value)}"
         for name, value in _identity(trainer).items()
-        if record["run"].get(name) != value
+        if saved.get(name) != value
     ]:
         raise InputError(f"{path} was trained with {'; '.join(changes)}. {_REMEDY}")
     state = _state(trainer)
@@ -128,6 +149,11 @@ def resume(trainer: Trainer, path: Path) -> None:
     state["optimizer"]["state"] |= unused
     set_optimizer_state_dict(trainer.model, trainer.optimizer, state["optimizer"])
     trainer.losses = record["losses"]
+    trainer.held_out_losses = [(step, loss) for step, loss in record.get("held_out_losses", [])]
+
+
+def _shown(value: object) -> str:
+    return "unset" if value is None else str(value)
 
 
 def _state(trainer: Trainer) -> dict[str, Any]:
@@ -137,11 +163,13 @@ def _state(trainer: Trainer) -> dict[str, Any]:
 
 def _identity(trainer: Trainer) -> dict[str, Any]:
     """The ranks may change in number, while a step sees the same examples."""
-    settings = asdict(trainer.settings)
-    size = settings.pop("batch") * settings.pop("accumulate") * trainer.ranks.count
+    plan = trainer.plan
+    settings = asdict(trainer.settings) | {"steps": plan.steps, "held_out": len(plan.held_out)}
+    for name in "batch", "accumulate", "epochs", "version":
+        del settings[name]
     return {f"--{name.replace('_', '-')}": value for name, value in settings.items()} | {
-        "--batch, --accumulate and ranks that multiply to": size,
-        "data": trainer.examples.fingerprint(),
+        "--batch, --accumulate and ranks that multiply to": plan.step_size,
+        "data": trainer.examples.fingerprint,
     }
 
 

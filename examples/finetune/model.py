@@ -28,14 +28,26 @@ def loading(option: str, name: str) -> Iterator[None]:
         raise InputError(f"{option} {name} does not load as a causal LM: {cause}") from error
 
 
-def load_tokenizer(option: str, name: str, length: int) -> Any:
+def load_tokenizer(option: str, name: str) -> Any:
     with loading(option, name):
-        config = transformers.AutoConfig.from_pretrained(name).get_text_config()
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    longest = getattr(config, "max_position_embeddings", None)
-    if longest is not None and length > longest:
-        raise InputError(f"--length is {length}, but {option} takes {longest} tokens.")
-    return tokenizer
+        return transformers.AutoTokenizer.from_pretrained(name)
+
+
+def context_length(settings: Settings) -> int | None:
+    """The most tokens that the model and its teacher both take, if either has a limit."""
+    limits = []
+    for option, name in ("--model", settings.model), ("--teacher", settings.teacher):
+        if not name:
+            continue
+        with loading(option, name):
+            config = transformers.AutoConfig.from_pretrained(name).get_text_config()
+        if (limit := getattr(config, "max_position_embeddings", None) or 0) > 0:
+            if settings.length and settings.length > limit:
+                raise InputError(
+                    f"--length is {settings.length}, but {option} takes {limit} tokens."
+                )
+            limits.append(limit)
+    return min(limits, default=None)
 
 
 def load_model(settings: Settings, ranks: Ranks, checkpoints_gradients: bool) -> Any:

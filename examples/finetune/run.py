@@ -13,8 +13,9 @@ import onepass
 from examples.finetune import checkpoint
 from examples.finetune.data import read_examples
 from examples.finetune.folder import outputs_in
-from examples.finetune.model import load_model, load_tokenizer, save_model
-from examples.finetune.ranks import joined
+from examples.finetune.model import context_length, load_model, load_tokenizer, save_model
+from examples.finetune.plan import Plan
+from examples.finetune.ranks import Ranks, joined
 from examples.finetune.results import Result, peak_bytes, reset_peak, write_results
 from examples.finetune.settings import InputError, Settings
 from examples.finetune.teacher import Teacher
@@ -40,19 +41,21 @@ class Run:
                 raise InputError(f"The result would overwrite {option}. Choose another --output.")
         outputs = {name: outputs_in(folder, self.settings) for name, folder in folders.items()}
         with joined(device_type) as ranks, ExitStack() as claims:
-            tokenizer = load_tokenizer("--model", self.settings.model, self.settings.length)
-            examples = read_examples(data, tokenizer, self.settings.length, format)
-            ranks.say(examples.summary())
-            teacher = Teacher(self.settings, tokenizer, ranks) if self.settings.teacher else None
+            settings = self._settings_to_use(ranks)
+            context, tokenizer = context_length(settings), load_tokenizer("--model", settings.model)
+            examples, summary = read_examples(data, format, tokenizer, settings, context)
+            ranks.say(summary)
+            plan = Plan(len(examples), settings, ranks.count)
+            ranks.say(plan.summary())
+            teacher = Teacher(settings, tokenizer, ranks) if settings.teacher else None
+            is_due = partial(self._is_due, plan.steps)
             for own in outputs.values():
-                ranks.on_first(
-                    partial(checkpoint.check_names, own.folder, self._is_due, self.restarts)
-                )
+                ranks.on_first(partial(checkpoint.check_names, own.folder, is_due, self.restarts))
                 ranks.on_first(partial(claims.enter_context, own.claimed()))
             results = {}
             for name, own in outputs.items():
-                model = load_model(self.settings, ranks, self.checkpoints_gradients)
-                trainer = Trainer(model, examples, self.settings, ranks, name == "stock", teacher)
+                model = load_model(settings, ranks, self.checkpoints_gradients)
+                trainer = Trainer(model, examples, settings, ranks, name == "stock", teacher)
                 results[name] = self._train(trainer, name, own)
                 save_model(model, tokenizer, own.draft / "model", ranks)
                 if ranks.is_first and name == "onepass":
@@ -69,13 +72,23 @@ class Run:
                 ranks.on_first(partial(outputs["onepass"].publish, keeps_the_rest=True))
             ranks.say(f"The model and losses.png are in {self.output}")
 
-    def _is_due(self, step: int) -> bool:
+    def _settings_to_use(self, ranks: Ranks) -> Settings:
+        if self.restarts:
+            return self.settings
+        settings = checkpoint.as_begun(self.output, self.settings)
+        if settings.version != self.settings.version:
+            ranks.say(
+                f"An earlier onepass began the run in {self.output}. It goes on with the defaults "
+                "of that time, and reads no weights or tools. --restart begins a new run."
+            )
+        return settings
+
+    def _is_due(self, steps: int, step: int) -> bool:
         """Whether a checkpoint follows this step."""
-        steps = self.settings.steps
         return step == steps or (step < steps and step % self.save_every == 0)
 
     def _train(self, trainer: Trainer, name: str, outputs: Outputs) -> Result:
-        ranks, steps = trainer.ranks, self.settings.steps
+        ranks, steps = trainer.ranks, trainer.plan.steps
         if self.restarts:
             ranks.on_first(partial(checkpoint.delete_all, outputs.folder))
         elif saved := checkpoint.saved_in(outputs.folder):
@@ -83,6 +96,8 @@ class Run:
             ranks.say(f"{name}: resuming after step {len(trainer.losses)}")
 
         rates, peak, done = [], 0, len(trainer.losses)
+        if not done:
+            _evaluate_if_due(trainer, name)
         with tqdm(desc=name, total=steps, initial=done, disable=not ranks.is_first) as progress:
             for step in range(done + 1, steps + 1):
                 reset_peak(ranks.device)  # a checkpoint's copies do not count
@@ -92,6 +107,16 @@ class Run:
                 status = f"loss {loss:.3f}, {rates[-1]:,.0f} tokens/s, peak {peak / 2**30:.2f} GiB"
                 progress.set_postfix_str(status, refresh=False)
                 progress.update()
-                if self._is_due(step):
+                _evaluate_if_due(trainer, name)
+                if self._is_due(steps, step):
                     checkpoint.save(trainer, outputs)
-        return Result(trainer.losses, statistics.median(rates) if rates else None, peak or None)
+        rate = statistics.median(rates) if rates else None
+        return Result(trainer.losses, rate, peak or None, trainer.held_out_losses)
+
+
+def _evaluate_if_due(trainer: Trainer, name: str) -> None:
+    if trainer.plan.evaluates_after(len(trainer.losses)):
+        trainer.evaluate()
+        step, loss = trainer.held_out_losses[-1]
+        if trainer.ranks.is_first:
+            tqdm.write(f"{name}: held-out loss {loss:.3f} after step {step}")

@@ -2,6 +2,15 @@
 
 from dataclasses import dataclass
 
+FORMATS = {
+    "text": (".txt", ".text", ".md"),
+    "records": (".jsonl", ".ndjson", ".json"),
+    "csv": (".csv", ".tsv"),
+    "parquet": (".parquet",),
+}
+BLOCK_LENGTH = 512
+HELD_OUT_ONE_IN, HELD_OUT_MOST = 20, 256
+
 
 class InputError(Exception):
     """Something that the user can put right. Its text is shown without a traceback."""
@@ -12,10 +21,12 @@ class Settings:
     """All that decides a run's result, beside its data. A checkpoint resumes only with the same."""
 
     model: str = "HuggingFaceTB/SmolLM2-135M"
-    steps: int = 100
+    steps: int | None = None
+    epochs: int | None = None
+    held_out: int | None = None
     batch: int = 4
     accumulate: int = 1
-    length: int = 256
+    length: int | None = None
     lr: float = 5e-5
     lora: int = 0
     weights: str = "float32"
@@ -23,3 +34,5 @@ class Settings:
     state_bits: int | None = None
     weight_bits: int | None = None
     teacher: str | None = None
+    version: int = 2
+    """Of the checkpoints. A run keeps the one that it began with, which says how it reads data."""

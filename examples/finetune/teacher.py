@@ -10,10 +10,10 @@ import transformers
 from torch import Tensor
 from torch.nn import functional
 
-from examples.finetune.data import IGNORED
 from examples.finetune.model import load_tokenizer, loading
 from examples.finetune.ranks import Ranks
 from examples.finetune.settings import InputError, Settings
+from examples.finetune.store import IGNORED
 from onepass.losses import linear_divergence
 
 
@@ -51,7 +51,7 @@ class Teacher:
 
     def __init__(self, settings: Settings, tokenizer: Any, ranks: Ranks) -> None:
         name = str(settings.teacher)
-        if load_tokenizer("--teacher", name, settings.length).get_vocab() != tokenizer.get_vocab():
+        if load_tokenizer("--teacher", name).get_vocab() != tokenizer.get_vocab():
             raise InputError(f"--teacher {name} has other tokens than --model {settings.model}.")
         with loading("--teacher", name):
             model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=settings.weights)

@@ -1,19 +1,20 @@
 """The training step, with onepass or as transformers and torch alone would take it."""
 
 import math
-import random
-from collections.abc import Callable, Iterator
-from functools import lru_cache, partial
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, distributed
+from torch.distributed.fsdp import FSDPModule
 from torch.nn.utils.rnn import pad_sequence
 
 import onepass
-from examples.finetune.data import IGNORED, Examples
+from examples.finetune.plan import Plan
 from examples.finetune.ranks import Ranks
 from examples.finetune.settings import InputError, Settings
+from examples.finetune.store import IGNORED, Example, Examples
 from examples.finetune.teacher import Teacher
 
 _MAX_GRAD_NORM = 1.0
@@ -32,7 +33,10 @@ class Trainer:
         teacher: Teacher | None = None,
     ) -> None:
         self.model, self.examples, self.settings, self.ranks = model, examples, settings, ranks
+        self.plan = Plan(len(examples), settings, ranks.count)
         self.losses: list[float] = []
+        self.held_out_losses: list[tuple[int, float]] = []
+        """Each with the number of steps that came before it."""
         # Before Ampere, as on a T4, torch only emulates bfloat16, more slowly than float32 runs.
         self._autocasts = ranks.device.type == "cuda" and torch.cuda.is_bf16_supported(
             including_emulation=False
@@ -59,16 +63,14 @@ class Trainer:
     def step(self) -> int:
         """Returns the number of tokens that all ranks have read, without padding."""
         number, settings, ranks = len(self.losses), self.settings, self.ranks
-        chosen = list(self._chosen(number))
-        total = self._targets(chosen)
+        chosen = [self.examples[index] for index in self.plan.chosen(number)]
+        total = _targets(chosen)
         torch.manual_seed(hash((settings.seed, number, ranks.rank)))
         loss = torch.zeros((), device=ranks.device)
         own = chosen[ranks.rank :: ranks.count]
         for start in range(0, len(own), settings.batch):
-            indices = own[start : start + settings.batch]
-            with torch.autocast("cuda", torch.bfloat16, enabled=self._autocasts):
-                mean = self._mean_loss(**self._batch(indices))
-            share = mean * (self._targets(indices) / total)
+            batch = own[start : start + settings.batch]
+            share = self._loss(batch) * (_targets(batch) / total)
             (share * ranks.count).backward()  # FSDP takes the mean over the ranks
             loss += share.detach()
 
@@ -78,11 +80,29 @@ class Trainer:
         if not math.isfinite(loss.item() + norm):
             raise InputError(f"Training diverged at step {number + 1}. Try a lower --lr.")
         self.losses.append(loss.item())
-        return sum(len(self.examples.tokens[index]) for index in chosen)
+        return sum(len(example.tokens) for example in chosen)
+
+    @torch.no_grad()
+    def evaluate(self) -> None:
+        """Notes the mean loss of the held-out examples' tokens."""
+        ranks, held_out = self.ranks, [self.examples[index] for index in self.plan.held_out]
+        total, size = _targets(held_out), self.settings.batch * ranks.count
+        loss = torch.zeros((), device=ranks.device)
+        self.model.eval()
+        for start in range(0, len(held_out), size):
+            batch = held_out[start : start + size][ranks.rank :: ranks.count]
+            # FSDP needs every rank in every forward, even one that has no example left.
+            loss += self._loss(batch or held_out[:1]) * (_targets(batch) / total)
+        self.model.train()
+        if isinstance(self.model, FSDPModule):
+            self.model.reshard()  # the outermost weights stay gathered until a backward
+        if ranks.count > 1:
+            distributed.all_reduce(loss)
+        self.held_out_losses.append((len(self.losses), loss.item()))
 
     def _update(self, step: int) -> float:
         """Returns the gradients' norm. The rate rises for a tenth of the run, and then falls."""
-        steps, warmup = self.settings.steps, max(self.settings.steps // 10, 1)
+        steps, warmup = self.plan.steps, max(self.plan.steps // 10, 1)
         share = min((step + 1) / warmup, (steps - step) / (steps - warmup + 1))
         self.optimizer.param_groups[0]["lr"] = self.settings.lr * share
         norm: Any
@@ -95,22 +115,14 @@ class Trainer:
         self.optimizer.zero_grad()
         return float(norm)
 
-    def _chosen(self, step: int) -> Iterator[int]:
-        size = self.settings.batch * self.settings.accumulate * self.ranks.count
-        for position in range(step * size, (step + 1) * size):
-            epoch, place = divmod(position, len(self.examples.tokens))
-            yield _order(len(self.examples.tokens), self.settings.seed, epoch)[place]
-
-    def _targets(self, indices: list[int]) -> int:
-        return sum(int((self.examples.labels[index][1:] != IGNORED).sum()) for index in indices)
-
-    def _batch(self, indices: list[int]) -> dict[str, Tensor]:
+    def _loss(self, batch: list[Example]) -> Tensor:
         # Padding comes last, where causal attention never looks, so no mask is needed.
-        tokens = pad_sequence([self.examples.tokens[index] for index in indices], True, 0)
-        labels = pad_sequence([self.examples.labels[index] for index in indices], True, IGNORED)
-        return {"input_ids": tokens.to(self.ranks.device), "labels": labels.to(self.ranks.device)}
+        tokens = pad_sequence([example.tokens for example in batch], True, 0)
+        labels = pad_sequence([example.labels for example in batch], True, IGNORED)
+        device = self.ranks.device
+        with torch.autocast("cuda", torch.bfloat16, enabled=self._autocasts):
+            return self._mean_loss(input_ids=tokens.to(device), labels=labels.to(device))
 
 
-@lru_cache(maxsize=1)
-def _order(count: int, seed: int, epoch: int) -> list[int]:
-    return random.Random(f"{seed} {epoch}").sample(range(count), count)
+def _targets(examples: list[Example]) -> int:
+    return sum(example.targets for example in examples)

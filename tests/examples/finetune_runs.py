@@ -19,6 +19,7 @@ def as_lines(records):
 
 class Command:
     def __init__(self, folder, device="cpu", family="llama"):
+        pytest.importorskip("datasets", reason="needs `make finetune-environment`")
         self.folder, self.data, self.model = folder, folder / "my [sums] $1.jsonl", folder / "base"
         self.data.write_text(as_lines(SUMS))
         make_model(family, tie_word_embeddings=True, initializer_range=0.1).save_pretrained(

@@ -1,6 +1,7 @@
 """The fine-tuning example deletes and replaces only what it wrote, and resumes what 0.1 wrote."""
 
 import json
+import random
 import shutil
 
 import pytest
@@ -10,6 +11,7 @@ pytest.importorskip("peft", reason="needs `make finetune-environment`")
 
 from examples.finetune import checkpoint
 from examples.finetune.__main__ import main
+from examples.finetune.plan import Plan
 from photo_tool import contents
 from support import GOLDEN
 from tests.examples.finetune_runs import Command, interrupt
@@ -104,6 +106,7 @@ class Release:
     """Folders that onepass 0.1 wrote: three runs stopped after step 2, and one that finished."""
 
     def __init__(self, folder):
+        pytest.importorskip("datasets", reason="needs `make finetune-environment`")
         shutil.unpack_archive(GOLDEN / "release_0_1/finetune.tar.xz", folder)
         self.folder, self.losses = folder, json.loads((folder / "losses.json").read_text())
         for path in folder.glob("*/checkpoint-*/run.json"):
@@ -111,9 +114,9 @@ class Release:
             record["run"]["--model"] = str(folder / "base")
             path.write_text(json.dumps(record))
 
-    def run(self, name, flags):
+    def run(self, name, flags, extent="--steps 6 --length 32 --save-every 2"):
         paths = self.folder / "sums.jsonl", "--model", self.folder / "base"
-        settings = f"--device cpu --steps 6 --length 32 --lr 1e-2 --save-every 2 {flags}"
+        settings = f"--device cpu --lr 1e-2 {extent} {flags}"
         main([*map(str, paths), f"--output={self.folder / name}", *settings.split()])
         return json.loads((self.folder / name / "results.json").read_text())["onepass"]["losses"]
 
@@ -130,6 +133,37 @@ def test_the_releases_checkpoints_resume(name, flags, tolerance, tmp_path, capsy
     release = Release(tmp_path)
     assert release.run(name, flags) == pytest.approx(release.losses[name], rel=tolerance)
     assert "resuming after step 2" in capsys.readouterr().out
+
+
+def test_a_run_with_the_releases_defaults_keeps_them(tmp_path, monkeypatch, capsys):
+    def note(plan, step):
+        if step in (4, 7) and step not in stops:
+            stops.append(step)
+            raise KeyboardInterrupt
+        taken.extend(chosen(plan, step))
+        return chosen(plan, step)
+
+    release, chosen, taken, stops = Release(tmp_path), Plan.chosen, [], []
+    for name, changes in [
+        ("base/config.json", lambda own: own.update(max_position_embeddings=512)),
+        (
+            "float32/checkpoint-2/run.json",
+            lambda own: own["run"].update({"--steps": 100, "--length": 256}),
+        ),
+    ]:
+        record = json.loads((tmp_path / name).read_text())
+        changes(record)
+        (tmp_path / name).write_text(json.dumps(record))
+    monkeypatch.setattr(Plan, "chosen", note)
+    for done in 2, 4:  # the second time from a checkpoint of today's
+        with pytest.raises(SystemExit, match="Interrupted"):
+            release.run("float32", "", extent="--save-every 2")
+        printed = capsys.readouterr().out
+        assert f"resuming after step {done}" in printed
+        assert "100 steps of 4 examples" in printed
+        assert "None is held out" in printed
+    order = [n for epoch in range(3) for n in random.Random(f"0 {epoch}").sample(range(10), 10)]
+    assert taken == order[8:28]
 
 
 @pytest.mark.parametrize("has_results", [True, False])

@@ -24,9 +24,13 @@ def save_teacher(folder, family="llama", **settings):
 )
 def test_the_student_moves_as_it_does_from_full_logits(student, teacher, flags, device, tmp_path):
     command = Command(tmp_path, device, student)
-    results = command.run("out", f"--compare {save_teacher(tmp_path, teacher)} {flags}")
+    results = command.run(
+        "out", f"--compare --held-out 1 {save_teacher(tmp_path, teacher)} {flags}"
+    )
     ours, stock = results["onepass"]["losses"], results["stock"]["losses"]
     assert ours == pytest.approx(stock, rel=1e-4 if device == "cpu" else 3e-2)
+    held_out = [dict(result["held_out_losses"]) for result in results.values()]
+    assert held_out[0] == pytest.approx(held_out[1], rel=1e-4 if device == "cpu" else 3e-2)
     assert ours[-1] < ours[0]
 
 

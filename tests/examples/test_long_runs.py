@@ -178,14 +178,14 @@ def splatting(device, steps):
 
 
 def finetuning(device, steps):
-    from examples.finetune.data import IGNORED, Examples
     from examples.finetune.ranks import Ranks
     from examples.finetune.settings import Settings
+    from examples.finetune.store import IGNORED, Examples
     from examples.finetune.trainer import Trainer
     from language_models import VOCABULARY, make_model
 
     model = make_model("llama", device, num_hidden_layers=1, initializer_range=0.1)
-    examples = Examples(length=32)
+    examples = Examples()
     # Few lengths: torch's attention keeps a plan for each that it meets.
     for length in [16, 24, 32] * 4:
         tokens = torch.randint(3, VOCABULARY, (length,)).tolist()
