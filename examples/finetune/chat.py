@@ -20,18 +20,26 @@ class Chat:
     """For the template, such as `tools`."""
 
 
-def write_chat(chat: Chat, tokenizer: Any) -> tuple[str, list[tuple[int, int]]]:
-    """The text up to the last answer, and the span of each answer that can be found in it."""
-    text, spans = _written(chat.messages[: chat.answers[-1] + 1], chat.options, tokenizer), []
-    for turn in filter(None, chat.answers):  # a template cannot write a prompt of no messages
+def write_chat(chat: Chat, tokenizer: Any) -> list[tuple[str, list[tuple[int, int]]]]:
+    """Texts, each with the spans of its answers. The first goes up to the last answer.
+
+    Some templates rewrite an answer once another turn follows it, as Qwen3's does. Such an answer
+    counts as prompt there, and gets a shorter text that ends with it.
+    """
+    texts: list[tuple[str, list[tuple[int, int]]]] = []
+    for turn in reversed(chat.answers):
+        if turn == 0:  # a template cannot write a prompt of no messages
+            continue
         before = _written(chat.messages[:turn], chat.options, tokenizer, is_prompt=True)
         after = _written(chat.messages[: turn + 1], chat.options, tokenizer)
-        # Some templates rewrite earlier answers, which then count as prompt.
-        if text.startswith(after) and after.startswith(before):
+        spans = next((spans for text, spans in texts if text.startswith(after)), None)
+        if spans is None:
+            texts.append((after, spans := []))
+        if after.startswith(before):
             spans.append((len(before), len(after)))
-    if not spans:
+    if not any(spans for _, spans in texts):
         raise InputError("the model's chat template does not show where an answer starts")
-    return text, spans
+    return [(text, spans) for text, spans in texts if spans]
 
 
 def check_tools_are_written(chat: Chat, tokenizer: Any) -> None:
@@ -45,9 +53,14 @@ def check_tools_are_written(chat: Chat, tokenizer: Any) -> None:
         "the tools' results": (no_results, options),
     }
     for what, less in without.items():
-        if less != (messages, options) and _written(*less, tokenizer) == _written(
-            messages, options, tokenizer
-        ):
+        if less == (messages, options):
+            continue
+        whole = _written(messages, options, tokenizer)
+        try:
+            is_left_out = _written(*less, tokenizer) == whole
+        except InputError:
+            is_left_out = False  # the template insists on it
+        if is_left_out:
             raise InputError(
                 f"the model's chat template leaves out {what}; use a model that can call tools"
             )

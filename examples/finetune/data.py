@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from examples.finetune.chat import Chat, check_tools_are_written, write_chat
 from examples.finetune.files import format_of, records_in, text_in
-from examples.finetune.records import Completion, read_record, read_record_as_version_1
+from examples.finetune.records import Completion, Lesson, read_record, read_record_as_version_1
 from examples.finetune.settings import BLOCK_LENGTH, InputError, Settings
 from examples.finetune.store import IGNORED, Examples
 from examples.finetune.tokens import completion_tokens, document_tokens, masked_tokens
@@ -83,29 +83,15 @@ class _Reader:
                 del self._unpacked[: length - 1]
 
     def add_record(self, record: Any, place: str) -> None:
-        tokenizer = self._tokenizer
         if self._version == 1:
             layout, lesson, unread = read_record_as_version_1(record)
         else:
-            layout, lesson, unread = read_record(record, bool(tokenizer.chat_template))
+            layout, lesson, unread = read_record(record, bool(self._tokenizer.chat_template))
         self.layouts[layout] = None
         self._unread_fields.update(unread)
-        match lesson:
-            case str() if lesson.strip():
-                self.add_document([lesson])
-            case str():
-                self._count("Left out, with no text", place)
-            case Completion(prompt, answer):
-                self._add(*completion_tokens(prompt, answer, tokenizer), place)
-            case Chat(answers=answers) if any(answers):
-                if self._version > 1:
-                    check_tools_are_written(lesson, tokenizer)
-                text, spans = write_chat(lesson, tokenizer)
-                if len(spans) < len(answers):
-                    self._count("Learnt in part, as the chat template hides an answer", place)
-                self._add(*masked_tokens(text, spans, tokenizer, is_chat=True), place)
-            case _:
-                self._count("Left out, with no answer", place)
+        for remark in dict.fromkeys(self._add_lesson(lesson)):
+            self._counts[remark] += 1
+            self._first_places.setdefault(remark, place)
 
     def finish(self) -> Examples:
         """The blocks of plain text go last. A checkpoint resumes only with the same order."""
@@ -123,21 +109,43 @@ class _Reader:
         if self._unread_fields:
             yield f"Fields that are not read: {', '.join(map(repr, sorted(self._unread_fields)))}."
 
-    def _add(self, tokens: list[int], labels: list[int], place: str) -> None:
+    def _add_lesson(self, lesson: Lesson) -> list[str]:
+        """Returns what the user should know about it, as do the two below."""
+        match lesson:
+            case str() if lesson.strip():
+                self.add_document([lesson])
+                return []
+            case str():
+                return ["Left out, with no text"]
+            case Completion(prompt, answer):
+                return self._add_example(*completion_tokens(prompt, answer, self._tokenizer))
+            case Chat(answers=answers) if answers and answers[-1] > 0:
+                return self._add_chat(lesson)
+        return ["Left out, with no answer"]
+
+    def _add_chat(self, chat: Chat) -> list[str]:
+        texts, remarks = write_chat(chat, self._tokenizer), []
+        if self._version == 1:
+            texts = texts[:1]
+        else:
+            check_tools_are_written(chat, self._tokenizer)
+        if len(texts) > 1:
+            remarks.append("Split, as the chat template rewrites earlier answers")
+        if sum(len(spans) for _, spans in texts) < len(chat.answers):
+            remarks.append("Learnt in part, as the chat template hides where an answer starts")
+        for text, spans in texts:
+            remarks += self._add_example(*masked_tokens(text, spans, self._tokenizer, is_chat=True))
+        return remarks
+
+    def _add_example(self, tokens: list[int], labels: list[int]) -> list[str]:
         self._progress.update(len(tokens))
         limit = self._limit or len(tokens)
         if all(label == IGNORED for label in labels[1:limit]):
-            self._count(f"Left out, with nothing to learn within {self._limit_name}", place)
-            return
-        if len(tokens) > limit:
-            self._count(f"Cut to {self._limit_name}", place)
+            return [f"Left out, with nothing to learn within {self._limit_name}"]
         self._keep(tokens[:limit], labels[:limit])
+        return [f"Cut to {self._limit_name}"] if len(tokens) > limit else []
 
     def _keep(self, tokens: list[int], labels: list[int]) -> None:
         self._examples.add(tokens, labels)
         self.targets += len(labels) - 1 - labels[1:].count(IGNORED)
         self.longest = max(self.longest, len(tokens))
-
-    def _count(self, what: str, place: str) -> None:
-        self._counts[what] += 1
-        self._first_places.setdefault(what, place)

@@ -3,6 +3,7 @@
 # Parsed records have no useful types.
 # ruff: noqa: ANN401
 
+import csv
 import lzma
 import tempfile
 import zlib
@@ -65,14 +66,16 @@ def _csv_records(path: Path) -> Iterator[tuple[str, Any]]:
     if first is None:
         return
     separator = max(",;\t", key=first.count)
-    # One column is spare, since the loader may drop a row's extra cells without a word.
+    # One column is spare, for rows that end with the separator.
     columns = [str(number) for number in range(first.count(separator) + 2)]
+    csv.field_size_limit(2**31 - 1)
     rows = _rows(
         path,
         "csv",
         sep=separator,
         column_names=columns,
         header=None,
+        engine="python",  # the other one drops a stray quote without a word
         features=datasets.Features(dict.fromkeys(columns, datasets.Value("string"))),
         na_filter=False,
         skip_blank_lines=False,
@@ -81,7 +84,7 @@ def _csv_records(path: Path) -> Iterator[tuple[str, Any]]:
     )
     names: list[str] = []
     for number, row in enumerate(rows, start=1):
-        cells = [cell.replace("\r\n", "\n") for cell in row.values()]
+        cells = [(cell or "").replace("\r\n", "\n").replace("\r", "\n") for cell in row.values()]
         if not "".join(cells).strip():
             continue
         if not names:
@@ -122,5 +125,5 @@ def _batches(path: Path, loader: str, **options: Any) -> Iterator[dict[str, list
             raise InputError(
                 f"{path} is not UTF-8 text, near {near!r}. Save it as UTF-8."
             ) from error
-        except (ValueError, OSError, EOFError, lzma.LZMAError, zlib.error) as error:
+        except (ValueError, OSError, csv.Error, EOFError, lzma.LZMAError, zlib.error) as error:
             raise InputError(f"{path} cannot be read as {loader}: {str(error).strip()}") from error

@@ -49,7 +49,7 @@ def _message(given: Any) -> dict[str, Any]:
     if not (isinstance(given, dict) and isinstance(given.get("role"), str)):
         raise InputError('each message needs a "role" and a "content"')
     message = {key: value for key, value in given.items() if value is not None}
-    role = given["role"].lower()
+    role = given["role"].strip().lower()
     if role not in _ROLES:
         raise InputError(f'a message has the role "{role}", expected one of {", ".join(_ROLES)}')
     if "function_call" in message:
@@ -61,8 +61,12 @@ def _message(given: Any) -> dict[str, Any]:
         if not isinstance(calls, list):
             raise InputError(f'"tool_calls" is {type(calls).__name__}, expected a list')
         message["tool_calls"] = [_tool_call(call) for call in calls]
-    elif "content" not in given and message.keys() - {"role", "weight"}:
-        raise InputError(f'a message has {list(message)}, but no "content"')
+    elif "content" not in message:
+        is_missing_answer = _ROLES[role] == "assistant" and (
+            "content" in given or message.keys() <= {"role", "weight"}
+        )
+        if not is_missing_answer:
+            raise InputError(f'a message has {list(message)}, but no "content"')
     return message | {"role": _ROLES[role], "content": _text(message.get("content", ""))}
 
 

@@ -166,11 +166,19 @@ def test_what_the_template_drops_is_not_passed_over(read):
     read.tokenizer.chat_template = template.replace("messages", "messages if turn.role != 'tool'")
     with pytest.raises(InputError, match="leaves out the tools' results"):
         read([{"messages": [Q, turn("tool", "2"), A]}])
-    read.tokenizer.chat_template = template.replace(
+    assert read([{"messages": [A, Q, A]}]) == ["assistant:a</s>user:q</s>assistant:«a</s>»"]
+    assert "hides where an answer starts: 1 record, at line 1." in read.summary
+
+
+def test_an_answer_that_the_template_rewrites_gets_its_own_example(read):
+    read.tokenizer.chat_template = read.tokenizer.chat_template.replace(
         "{{ turn.content }}", "{{ '!' if loop.last and turn.role != 'user' }}{{ turn.content }}"
     )
-    assert read([{"messages": [Q, A, Q, A]}])[0].count("«") == 1
-    assert "the chat template hides an answer: 1 record, at line 1." in read.summary
+    last = "user:q</s>assistant:«!a</s>»"
+    expected = [f"user:q</s>assistant:a</s>{last}", last]
+    assert read([{"messages": [Q, A, Q, A]}]) == expected
+    assert "rewrites earlier answers: 1 record, at line 1." in read.summary
+    assert read([{"messages": [Q, A, Q, A]}], version=1) == expected[:1]
 
 
 def test_records_with_no_answer_are_counted(read):
@@ -257,6 +265,7 @@ def test_the_ending_or_the_flag_says_how_a_file_is_read(read):
         (json.dumps([{"text": "a"}, 5]), "record 2: found int"),
         ([{"messages": [{"from": "human"}]}], 'each message needs a "role"'),
         ([{"messages": [Q, {"role": "assistant", "text": "a"}]}], 'but no "content"'),
+        ([{"messages": [turn("user", None), A]}], 'but no "content"'),
         ([{"messages": [Q, turn("robot", "a")]}], 'the role "robot"'),
         ([{"messages": [Q, A | {"weight": 0.5}]}], "0.5, expected 0 or 1"),
         ([{"messages": [turn("user", [{"type": "image_url"}]), A]}], 'the type "image_url"'),
@@ -280,7 +289,8 @@ def test_bad_records_name_the_cause(content, pattern, read):
         ("data.csv", "question,answer\nq,a", "row 2: found {'question': 'str', 'answer': 'str'}"),
         ("data.csv", "text\none, two", "row 2: it has more cells than the header"),
         ("data.csv", "text\n" + "a\n" * 63 + "b,c,d,e\n", "row 65: it has more|in line 65, saw 4"),
-        ("data.csv", 'text\n"a\nb\n', "cannot be read as csv: .*EOF inside string"),
+        ("data.csv", 'text\n"a\nb\n', "cannot be read as csv: unexpected end of data"),
+        ("data.csv", 'text\n"Hi" she said', "cannot be read as csv: ',' expected after"),
         ("data.csv", "text,Text\na,b", 'two columns are named "text"'),
         ("data.csv", "text\ncaf\xe9".encode("cp1252"), "is not UTF-8 text"),
         ("data.parquet", "text", "cannot be read as parquet"),
