@@ -8,7 +8,7 @@ FORMATS = {
     "csv": (".csv", ".tsv"),
     "parquet": (".parquet",),
 }
-BLOCK_LENGTH = 512
+BLOCK_LENGTH = 256
 HELD_OUT_ONE_IN, HELD_OUT_MOST = 20, 256
 
 

@@ -104,7 +104,7 @@ def test_prompts_are_masked_and_text_is_packed(read):
     ]
     assert "Fields that are not read: 'id', 'prompt'." in read.summary
     assert read("abcdefg\r\n", "story.txt", length=4) == ["«abcd»", "«defg»", "«g</s>»"]
-    assert [len(own) - 2 for own in read("a" * 600, "story.txt")] == [512, 93]
+    assert [len(own) - 2 for own in read("a" * 600, "story.txt")] == [256, 256, 94]
 
 
 @pytest.mark.parametrize(
