@@ -9,6 +9,8 @@ import torch
 
 pytest.importorskip("peft", reason="needs `make finetune-environment`")
 
+from matplotlib.figure import Figure
+
 from examples.finetune import checkpoint
 from examples.finetune.__main__ import main
 from examples.finetune.plan import Plan
@@ -23,6 +25,12 @@ def put(path, text="another program's"):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(text)
     return path
+
+
+@pytest.fixture(autouse=True)
+def undrawn_plot(monkeypatch):
+    """Drawing takes much of a tiny run's time, and here only the file's owner matters."""
+    monkeypatch.setattr(Figure, "savefig", lambda _, path, dpi: path.write_text("a plot"))
 
 
 @pytest.fixture
