@@ -3,7 +3,7 @@
 #   TORCH=system  use the torch that $(PYTHON) already has, instead of installing one
 #   PHOTO=path    the demo's photograph
 #   SCENE=path    the COLMAP scene for make splatting
-#   DATA=path     the text or JSON Lines file for make finetune
+#   DATA=path     the text, JSON, CSV or Parquet file for make finetune
 #   ARGS=...      more arguments for pytest, the benchmarks or a trainer
 
 PYTHON ?= python3

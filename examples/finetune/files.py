@@ -59,7 +59,7 @@ def _without_nulls(value: Any) -> Any:
 
 
 def _csv_records(path: Path) -> Iterator[tuple[str, Any]]:
-    import datasets  # type: ignore[import, unused-ignore]
+    import datasets
 
     lines = (line for piece in text_in(path) for line in piece.split("\n"))
     first = next((line for line in lines if line.strip()), None)

@@ -62,7 +62,7 @@ def _take_lesson(fields: dict[str, Any], has_chat_template: bool) -> tuple[str |
     if "messages" in fields:
         return "chat", _take_chat(fields, [], decoded(fields.pop("messages"), "messages"))
     if "conversations" in fields:
-        from trl.data_utils import maybe_convert_to_chatml  # type: ignore[import, unused-ignore]
+        from trl.data_utils import maybe_convert_to_chatml
 
         turns = decoded(fields.pop("conversations"), "conversations")
         messages = maybe_convert_to_chatml({"conversations": turns})["messages"]
