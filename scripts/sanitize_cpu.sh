@@ -42,9 +42,10 @@ check_operators() {
     ASAN_OPTIONS=$options "$python" -m pytest --capture=sys -m "not huge and not gpu" \
     -k "not (compile or test_8_ or leak)" \
     tests/{calibration/test_calibration,contract/test_{concurrency,contract,drawing}}.py \
+    tests/distillation/test_{{,linear_}divergence,several_targets,topk}.py \
     tests/isp/test_{apply,controller,invert,module,photometric_loss,properties,training_step}.py \
     tests/losses/test_{{,linear_}cross_entropy,linear_training,properties,token_logprobs}.py \
-    tests/multi_tensor tests/optim/test_{adam*,clip_grad_norm}.py "$@"
+    tests/multi_tensor tests/optim/test_{adam*,clip_grad_norm,eight_bit}.py "$@"
 }
 
 if [[ ! $part =~ ^(operators|tool)$ ]]; then
