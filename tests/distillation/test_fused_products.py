@@ -169,5 +169,7 @@ def test_every_kernel_at_a_size_that_a_sanitizer_can_follow():
     bias[1500] = 50
     picks = torch.randint(-1, 2003, (130, 9), device="cuda")
     assert_same(linear_token_logprobs, hidden.requires_grad_(), head, picks, linear_bias=bias)
-    tensors, biases = make_heads(1300, 1024, classes=2503, **ON_GPU)  # so wide that none is kept
+    # So wide that none is kept. Blocks of 128 classes leave no thread of torch's sum idle, and
+    # initcheck reports the scratch memory that idle ones read.
+    tensors, biases = make_heads(1300, 1024, classes=20 * 128 + 7, **ON_GPU)
     assert_exact(*tensors, beta=0.5, **biases)

@@ -107,10 +107,10 @@ def run(trainer, monkeypatch):
 
 
 @pytest.mark.parametrize("script", SCRIPTS)
-def test_it_logs_what_the_stock_trainer_does_and_makes_no_logits(script, tmp_path, monkeypatch):
-    stock = make_trainer(script, tmp_path)
+def test_it_logs_as_the_stock_trainer_and_makes_no_logits(script, device, tmp_path, monkeypatch):
+    stock = make_trainer(script, tmp_path, device)
     assert run(stock, monkeypatch)
-    patched = make_trainer(script, tmp_path)
+    patched = make_trainer(script, tmp_path, device)
     patch_trainer(patched, layers=None, strict=True)
     assert not run(patched, monkeypatch)
     assert_same_logs(logs_of(patched), logs_of(stock))
