@@ -85,16 +85,36 @@ class StepMeasurement:
     """Of the first step's gradient norm, relative to the stock one."""
 
 
+def random_llama(config: Mapping[str, Any], device: torch.device) -> Any:
+    import transformers
+
+    torch.manual_seed(0)
+    with device:
+        return transformers.AutoModelForCausalLM.from_config(
+            transformers.LlamaConfig(**config), dtype=torch.bfloat16
+        )
+
+
+def train_by_the_clock(trainer: Any) -> list[float]:
+    """The time at which training began, and then the time at which each step ended."""
+    import transformers
+
+    # The trainer waits for each step's loss, so the clock follows the GPU.
+    times: list[float] = []
+    clock = transformers.TrainerCallback()
+    clock.on_train_begin = clock.on_step_end = lambda *_, **__: times.append(time.perf_counter())
+    trainer.remove_callback(transformers.PrinterCallback)
+    trainer.add_callback(clock)
+    trainer.train()
+    return times
+
+
 def _make_trainer(
     contender: Contender, folder: str, device: torch.device, config: Mapping[str, Any], shape: Any
 ) -> Any:
     import transformers
 
-    torch.manual_seed(0)
-    with device:
-        model = transformers.AutoModelForCausalLM.from_config(
-            transformers.LlamaConfig(**config), dtype=torch.bfloat16
-        )
+    model = random_llama(config, device)
     (batch, length), steps = shape, _WARM_UP_STEPS + _TIMED_STEPS
     rows = torch.randint(1, config["vocab_size"], (steps * batch, length))
     arguments = contender.arguments | {
@@ -129,19 +149,11 @@ def run(
     config: Mapping[str, Any] = LLAMA,
     shape: tuple[int, int] = (4, 2048),
 ) -> Run:
-    import transformers
-
-    # The trainer waits for each step's loss, so the clock follows the GPU.
-    times: list[float] = []
-    clock = transformers.TrainerCallback()
-    clock.on_train_begin = clock.on_step_end = lambda *_, **__: times.append(time.perf_counter())
     with tempfile.TemporaryDirectory() as folder:
         trainer = _make_trainer(contender, folder, device, config, shape)
-        trainer.remove_callback(transformers.PrinterCallback)
-        trainer.add_callback(clock)
         if contender.patch is not None:
             patch_trainer(trainer, strict=True, **contender.patch)
-        trainer.train()
+        times = train_by_the_clock(trainer)
     first = trainer.state.log_history[0]
     return Run(
         statistics.median(end - start for start, end in pairwise(times[_WARM_UP_STEPS:])),
