@@ -12,12 +12,15 @@ from examples.splatting.settings import InputError
 from examples.splatting.trainer import Trainer
 
 _FORMAT = "onepass-splatting 1"
+_BEFORE_THESE_WERE_SAVED = {"model": "sparse/0", "origin": (0.0, 0.0, 0.0)}
 _REMEDY = "Choose another --output, or delete it with --restart."
 _MOVE_IT = "Move it, or choose another --output."
 
 
 def save(trainer: Trainer, path: Path) -> None:
-    run = {"settings": asdict(trainer.settings), "scene": trainer.scene.fingerprint}
+    scene = trainer.scene
+    run: dict[str, Any] = {"settings": asdict(trainer.settings), "scene": scene.fingerprint}
+    run |= {"model": scene.model_name, "origin": scene.origin}
     draft = path.with_suffix(f".{os.getpid()}.tmp")
     try:
         with draft.open("wb") as file:
@@ -36,11 +39,17 @@ def _load(path: Path, location: str | None) -> dict[str, Any]:
         raise InputError(f"{path} is damaged or no checkpoint. {_MOVE_IT}") from error
     if not isinstance(saved, dict) or saved.get("format") != _FORMAT:
         raise InputError(f"{path} is not a checkpoint of this trainer. {_MOVE_IT}")
-    return saved
+    return _BEFORE_THESE_WERE_SAVED | saved
 
 
 def check_is_own(path: Path) -> None:
     _load(path, "cpu")
+
+
+def model_of(path: Path) -> str:
+    """A run goes on with the COLMAP model that it began with, even beside a larger one."""
+    name: str = _load(path, "meta")["model"]
+    return name
 
 
 def resume(trainer: Trainer, path: Path) -> None:
@@ -55,3 +64,6 @@ def resume(trainer: Trainer, path: Path) -> None:
     if saved["scene"] != trainer.scene.fingerprint:
         raise InputError(f"{path} was trained on another scene, or on other photos. {_REMEDY}")
     trainer.load_state_dict(saved["trainer"])
+    means = trainer.gaussians["means"].detach()
+    before, now = means.double().new_tensor([saved["origin"], trainer.scene.origin])
+    means.copy_(means.double() + (before - now))

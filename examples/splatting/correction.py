@@ -27,7 +27,7 @@ class Correction:
         return False
 
     def loss(self, render: Tensor, view: View) -> Tensor:
-        return onepass.isp.photometric_loss(render, view.photo)
+        return onepass.isp.photometric_loss(render, view.photo, mask=view.mask)
 
     def develop(self, render: Tensor, view: View) -> Tensor:
         """The photo that the view's camera would have made of this render."""
@@ -76,7 +76,7 @@ class OnepassCorrection(Correction):
         return self.camera.is_distilling
 
     def loss(self, render: Tensor, view: View) -> Tensor:
-        loss: Tensor = self.camera.loss(render, view.photo, **_about(view))
+        loss: Tensor = self.camera.loss(render, view.photo, mask=view.mask, **_about(view))
         return loss
 
     def develop(self, render: Tensor, view: View) -> Tensor:
@@ -124,7 +124,7 @@ class NvidiaCorrection(OnepassCorrection):
             self.camera.config.use_controller = True
 
     def compare(self, image: Tensor, view: View) -> Tensor:
-        return onepass.isp.photometric_loss(image, view.photo)
+        return onepass.isp.photometric_loss(image, view.photo, mask=view.mask)
 
 
 CORRECTIONS = {"none": Correction, "onepass": OnepassCorrection, "nvidia": NvidiaCorrection}

@@ -1,20 +1,23 @@
 """Turns a photo from any of COLMAP's lenses into the pinhole image that is rendered."""
 
 import copy
-import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pycolmap
 import torch
-from PIL import ExifTags, Image
+from PIL import Image
 from torch import Tensor
+from torch.nn import functional as F
 
+from examples.splatting.exposure_tags import exposure_in
 from examples.splatting.settings import InputError
 
 _SSIM_WINDOW = 11
-_SATURATED_ISO = 65535  # the usual tag has 16 bits, and a higher ISO goes in one of the others
-_ISO_TAGS = "ISOSpeedRatings", "StandardOutputSensitivity", "RecommendedExposureIndex", "ISOSpeed"
+_OPAQUE = 128
 
 
 class Lens:
@@ -53,52 +56,37 @@ class Lens:
             self.pixel_coords = torch.tensor(seen).view(height, width, 2).to(device, torch.float32)
         self.matrix = torch.tensor(matrix, dtype=torch.float32, device=device)
 
+    def _sample(self, planes: Tensor, coords: Tensor, mode: str) -> Tensor:
+        grid = 2 * coords / coords.new_tensor(self.size) - 1
+        return F.grid_sample(planes[None].float(), grid[None], mode, "border", False)[0]
+
     def undistort(self, photo: Tensor) -> Tensor:
         if self.pixel_coords is None:
             return photo
-        grid = 2 * self.pixel_coords / self.pixel_coords.new_tensor(self.size) - 1
-        planes = photo.permute(2, 0, 1).float()
-        planes = torch.nn.functional.grid_sample(
-            planes[None], grid[None], "bicubic", "border", False
-        )
-        return planes[0].permute(1, 2, 0).round().clamp(0, 255).byte().contiguous()
+        planes = self._sample(photo.permute(2, 0, 1), self.pixel_coords, "bicubic")
+        return planes.permute(1, 2, 0).round().clamp(0, 255).byte().contiguous()
+
+    def undistort_mask(self, mask: Tensor) -> Tensor:
+        """Keeps the pixels that `undistort` makes from kept pixels alone."""
+        if self.pixel_coords is None:
+            return mask
+        hidden = F.max_pool2d((~mask)[None].float(), 3, 1, 1)  # bicubic reaches one pixel further
+        return self._sample(hidden, self.pixel_coords, "bilinear")[0] == 0
 
 
-def _positive(value: object) -> float | None:
-    """EXIF values come as fractions, lists, 0/0 and worse."""
+class Photo(NamedTuple):
+    pixels: Tensor
+    """[H, W, 3] uint8, undistorted."""
+    mask: Tensor | None
+    """[H, W] bool: what is opaque, unless all is."""
+    exposure: list[float | None]
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Image.Image]:
     try:
-        number = float(np.ravel(np.array(value, dtype=float))[0])
-    except (TypeError, ValueError, IndexError, ZeroDivisionError):
-        return None
-    return number if 0 < number < math.inf else None
-
-
-def _exposure(tags: dict[int, object]) -> list[float | None]:
-    def number(name: str) -> float | None:
-        return _positive(tags.get(ExifTags.Base[name]))
-
-    iso = next((own for own in map(number, _ISO_TAGS) if own not in (None, _SATURATED_ISO)), None)
-    return [number("ExposureTime"), iso, number("FNumber")]
-
-
-def read_photo(path: Path, lens: Lens) -> tuple[Tensor, list[float | None]]:
-    """The undistorted bytes, and the shutter time, ISO and f-number as far as EXIF has them."""
-    try:
-        # EXIF's orientation is not applied: COLMAP's poses are for the pixels as stored.
         with Image.open(path) as image:
-            if image.size != lens.stored_size:
-                raise InputError(
-                    "The photo {} is {}x{}, but its camera in the COLMAP model is {}x{}".format(
-                        path, *image.size, *lens.stored_size
-                    )
-                )
-            if image.mode.startswith(("I", "F")):  # Pillow would clip these, not scale them
-                raise InputError(f"The photo {path} has mode {image.mode}; convert it to 8 bits")
-            exif = image.getexif()
-            # onepass-isp has evened such photos out, whatever their exposure tags say.
-            is_corrected = str(exif.get(ExifTags.Base.ProcessingSoftware)).startswith("onepass-isp")
-            tags = {} if is_corrected else exif.get_ifd(ExifTags.IFD.Exif)
-            pixels = np.array(image.convert("RGB").resize(lens.size, Image.Resampling.LANCZOS))
+            yield image
     except FileNotFoundError as error:
         is_cut = any(other.name.startswith(f"{path.name} ") for other in path.parent.glob("*"))
         hint = ". A text model cuts names at a space; use a binary one." if is_cut else ""
@@ -107,5 +95,51 @@ def read_photo(path: Path, lens: Lens) -> tuple[Tensor, list[float | None]]:
         ) from error
     except (OSError, Image.DecompressionBombError) as error:
         raise InputError(f"Cannot read the photo {path}: {error}") from error
-    photo = lens.undistort(torch.from_numpy(pixels).to(lens.matrix.device))
-    return photo, _exposure(tags)
+
+
+def at_size_of(path: Path, camera: pycolmap.Camera) -> pycolmap.Camera:
+    """The camera, for photos that were scaled like this one after COLMAP posed them."""
+    with _opened(path) as image:
+        width, height = image.size
+    # Each side may have been rounded by up to a pixel.
+    if abs(width * camera.height - height * camera.width) >= camera.width + camera.height:
+        raise InputError(
+            f"The photo {path} is {width}x{height}, but its camera in the COLMAP model is "
+            f"{camera.width}x{camera.height}, which is another shape"
+        )
+    camera = copy.copy(camera)
+    if (width, height) != (camera.width, camera.height):
+        camera.rescale(width, height)
+    return camera
+
+
+def _without_needless_alpha(image: Image.Image) -> Image.Image:
+    """RGB, or RGBA with an alpha of 0 or 255, which resizing then keeps out of the colours."""
+    if image.has_transparency_data:
+        image = image.convert("RGBA")
+        image.putalpha(image.getchannel("A").point(lambda alpha: 255 * (alpha >= _OPAQUE)))
+        if image.getchannel("A").getextrema() != (255, 255):
+            return image
+    return image.convert("RGB")
+
+
+def read_photo(path: Path, lens: Lens) -> Photo:
+    # EXIF's orientation is not applied: COLMAP's poses are for the pixels as stored.
+    with _opened(path) as image:
+        if image.size != lens.stored_size:
+            raise InputError(
+                "The photo {} is {}x{}, but its camera's first photo is {}x{}".format(
+                    path, *image.size, *lens.stored_size
+                )
+            )
+        if image.mode.startswith(("I", "F")):  # Pillow would clip these, not scale them
+            raise InputError(f"The photo {path} has mode {image.mode}; convert it to 8 bits")
+        exposure = exposure_in(image.getexif())
+        resized = _without_needless_alpha(image).resize(lens.size, Image.Resampling.LANCZOS)
+    channels = torch.from_numpy(np.array(resized)).to(lens.matrix.device)
+    if resized.mode == "RGB":
+        return Photo(lens.undistort(channels), None, exposure)
+    mask = lens.undistort_mask(channels[..., 3] >= _OPAQUE)
+    if not mask.any():
+        raise InputError(f"The photo {path} is transparent all over, so it shows nothing")
+    return Photo(lens.undistort(channels[..., :3]) * mask[..., None], mask, exposure)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 import onepass
 from examples.outputs import Outputs
-from examples.splatting.scene import View
+from examples.splatting.scene import Scene, View
 from examples.splatting.settings import Settings
 from examples.splatting.trainer import Trainer
 
@@ -37,9 +37,14 @@ def _unrecorded(folder: Path) -> Iterator[Path]:
             yield from folder.glob(pattern)
 
 
-def outputs_in(folder: Path, settings: Settings) -> Outputs:
+def outputs_in(folder: Path, settings: Settings, scene: Scene) -> Outputs:
     patterns = _SCENE_FILES + ([] if settings.correction == "none" else _CAMERA_FILES)
+    patterns += ["origin.json"] if any(scene.origin) else []
     return Outputs(folder, "splatting", patterns, partial(_unrecorded, folder))
+
+
+def _kept(image: Tensor, view: View) -> Tensor:
+    return image.flatten(0, 1) if view.mask is None else image[view.mask]
 
 
 def _psnr(image: Tensor, photo: Tensor) -> float:
@@ -47,10 +52,10 @@ def _psnr(image: Tensor, photo: Tensor) -> float:
 
 
 def _aligned(image: Tensor, photo: Tensor) -> Tensor:
-    """The image under the affine change of colour that brings it nearest to the photo."""
-    colors = torch.nn.functional.pad(image.flatten(0, 1), (0, 1), value=1).double()
-    change = torch.linalg.pinv(colors.T @ colors) @ (colors.T @ photo.flatten(0, 1).double())
-    return torch.matmul(colors, change).view_as(image).clamp(0, 1)
+    """[N, 3] pixels, under the affine change of colour that brings them nearest to the photo's."""
+    colors = torch.nn.functional.pad(image, (0, 1), value=1).double()
+    change = torch.linalg.pinv(colors.T @ colors) @ (colors.T @ photo.double())
+    return torch.matmul(colors, change).clamp(0, 1)
 
 
 @torch.no_grad()
@@ -59,7 +64,8 @@ def score(trainer: Trainer, views: list[View]) -> Scores:
     rows = []
     for view in views:
         image = trainer.correction.develop(trainer.render(view)[0], view).clamp(0, 1)
-        photo, ssim = view.photo / 255, onepass.isp.ssim(image, view.photo).item()
+        ssim = onepass.isp.ssim(image, view.photo, mask=view.mask).item()
+        image, photo = _kept(image, view), _kept(view.photo, view) / 255
         rows.append((_psnr(image, photo), _psnr(_aligned(image, photo), photo), ssim))
     means = map(statistics.mean, zip(*rows, strict=True))
     return dict(zip(("psnr", "aligned_psnr", "ssim"), means, strict=True)) if rows else {}
@@ -71,7 +77,10 @@ def _comparison(trainer: Trainer, view: View) -> Image.Image:
     images = {"Render": render.clamp(0, 1)}
     if trainer.correction.camera is not None:
         images["Corrected"] = trainer.correction.develop(render, view)
-    panels = {f"{label}: {_psnr(image, photo):.1f} dB": image for label, image in images.items()}
+    panels = {
+        f"{label}: {_psnr(_kept(image, view), _kept(photo, view)):.1f} dB": image
+        for label, image in images.items()
+    }
     panels["Photo"] = photo
 
     zoom, caption = max(1, 320 // view.lens.size[0]), 32
@@ -89,6 +98,8 @@ def _comparison(trainer: Trainer, view: View) -> Image.Image:
 def write(trainer: Trainer, folder: Path) -> dict[str, Scores]:
     scene = trainer.scene
     gsplat.export_splats(**trainer.gaussians, save_to=folder / "scene.ply")
+    if any(scene.origin):
+        (folder / "origin.json").write_text(json.dumps({"origin": scene.origin}) + "\n")
 
     if trainer.correction.camera is not None:
         # The checkpoints are the same, so this serves NVIDIA's module too.

@@ -30,7 +30,9 @@ def _train(trainer: Trainer, path: Path, save_every: int) -> None:
 
 
 def run(folder: Path, output: Path, settings: Settings, save_every: int, restart: bool) -> None:
-    scene = read_scene(folder, settings)
+    path = output / "checkpoint.pt"
+    resumes = os.path.lexists(path) and not restart
+    scene = read_scene(folder, settings, checkpoint.model_of(path) if resumes else None)
     trainer = Trainer(scene, settings)
     if settings.device == "cuda" and import_module("gsplat.cuda._backend")._C is None:
         raise InputError(
@@ -38,11 +40,16 @@ def run(folder: Path, output: Path, settings: Settings, save_every: int, restart
         )
     print(
         f"{len(scene.training)} photos to train on and {len(scene.held_out)} held out, from "
-        f"{len(scene.camera_names)} camera(s); {len(scene.points):,} points; on {settings.device}"
+        f"{len(scene.camera_names)} camera(s); {len(scene.points):,} points in "
+        f"{scene.model_name}; on {settings.device}"
     )
+    if any(scene.origin):
+        print(
+            "The model lies far from its origin, so it is moved there. origin.json has the shift."
+        )
     if settings.device == "cpu" and max(scene.training[0].lens.size) > 200:
         print("The CPU renderer is meant for photos about 100 pixels wide: see --downscale.")
-    outputs, path = results.outputs_in(output, settings), output / "checkpoint.pt"
+    outputs = results.outputs_in(output, settings, scene)
     with outputs.claimed():
         if restart and os.path.lexists(path):
             checkpoint.check_is_own(path)

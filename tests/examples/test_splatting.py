@@ -234,8 +234,12 @@ FAULTS = {
     "is not UTF-8": lambda f: edit(f / "sparse/0/images.txt", b"view_03", b"vue_\xe9"),
     "Cannot read the photo .*view_03": lambda f: os.truncate(f / PHOTO, 900),
     "view_03.png is 48x64, but .* is 64x48": lambda f: Image.new("RGB", (48, 64)).save(f / PHOTO),
+    "view_00.png is 48x64, .* another shape": lambda f: Image.new("RGB", (48, 64)).save(
+        f / "images/view_00.png"
+    ),
+    "transparent all over": lambda f: Image.new("RGBA", (64, 48)).save(f / PHOTO),
     "convert it to 8 bits": lambda f: Image.new("I;16", (64, 48)).save(f / PHOTO),
-    "Camera 2 .* is 20x10": lambda f: edit(f / "sparse/0/cameras.txt", b"60 40", b"60 30"),
+    "Camera 2 .* is 15x10": lambda f: Image.new("RGB", (45, 30)).save(f / "images/view_02.png"),
     "File exists.*out put": lambda f: (f.parent / "out put").touch(),
 }
 

@@ -56,7 +56,7 @@ def test_odd_exif_counts_as_absent_and_orientation_is_ignored(tmp_path):
     exif[tags.Orientation] = 6
     exif[ExifTags.IFD.Exif] = {tags.ExposureTime: IFDRational(0, 0), tags.ISOSpeedRatings: (200, 0)}
     Image.new("L", (120, 80), 9).save(tmp_path / "grey.jpg", exif=exif)
-    photo, exposure = read_photo(tmp_path / "grey.jpg", make_lens("PINHOLE", 90, 90, 60, 40))
+    photo, _, exposure = read_photo(tmp_path / "grey.jpg", make_lens("PINHOLE", 90, 90, 60, 40))
     assert exposure == [None, 200, None]
     assert torch.equal(photo, torch.full((80, 120, 3), 9, dtype=torch.uint8))
 
@@ -77,7 +77,47 @@ def test_an_unknown_setting_is_none_and_a_high_iso_is_found(given, expected, tmp
     tags = given | {"ExposureTime": 0.5}
     exif[ExifTags.IFD.Exif] = {ExifTags.Base[name]: value for name, value in tags.items()}
     Image.new("L", (120, 80)).save(tmp_path / "a.jpg", exif=exif)
-    assert read_photo(tmp_path / "a.jpg", make_lens("PINHOLE", 90, 90, 60, 40))[1] == expected
+    assert read_photo(tmp_path / "a.jpg", make_lens("PINHOLE", 90, 90, 60, 40)).exposure == expected
+
+
+@pytest.mark.parametrize("is_in_first_directory", [False, True])
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ({"ShutterSpeedValue": 7, "ApertureValue": 4}, [1 / 128, None, 4]),
+        ({"ShutterSpeedValue": 0, "ApertureValue": 0}, [None, None, None]),
+        ({"ShutterSpeedValue": 7, "ExposureTime": 0.5, "ISOSpeedRatings": 80}, [0.5, 80, None]),
+        ({"FNumber": 6553, "ApertureValue": 2}, [None, None, 2]),
+    ],
+    ids=str,
+)
+def test_exposure_is_found_in_apex_values_and_in_either_directory(
+    given, expected, is_in_first_directory, tmp_path
+):
+    exif, tags = Image.Exif(), {ExifTags.Base[name]: value for name, value in given.items()}
+    exif.update(tags if is_in_first_directory else {ExifTags.IFD.Exif: tags})
+    Image.new("L", (120, 80)).save(tmp_path / "a.jpg", exif=exif)
+    assert read_photo(tmp_path / "a.jpg", make_lens("PINHOLE", 90, 90, 60, 40)).exposure == expected
+
+
+@pytest.mark.parametrize("downscale", [1, 3])
+@pytest.mark.parametrize("distortion", [0, 0.2])
+def test_no_transparent_colour_reaches_a_kept_pixel(distortion, downscale, tmp_path):
+    pixels = np.full((80, 120, 4), (200, 100, 50, 255), np.uint8)
+    pixels[:40, :60] = 0, 255, 255, 0
+    Image.fromarray(pixels).save(tmp_path / "a.png")
+    lens = make_lens("SIMPLE_RADIAL", 90, 60, 40, distortion, downscale=downscale)
+    photo, mask, _ = read_photo(tmp_path / "a.png", lens)
+    assert 0.68 < mask.float().mean() < 0.76
+    # Pillow clips the overshoot of an edge's alpha, but not that of its colours.
+    assert (photo[mask] - torch.tensor([200, 100, 50])).abs().max() <= (downscale > 1) * 16
+
+
+def test_an_opaque_alpha_is_no_mask(tmp_path):
+    Image.new("RGBA", (120, 80), (1, 2, 3, 250)).save(tmp_path / "a.png")
+    photo, mask, _ = read_photo(tmp_path / "a.png", make_lens("PINHOLE", 90, 90, 60, 40))
+    assert mask is None
+    assert photo.flatten(0, 1).unique(dim=0).tolist() == [[1, 2, 3]]
 
 
 @pytest.mark.parametrize("downscale", [1, 2])
@@ -97,7 +137,7 @@ def test_a_pinhole_pixel_shows_what_the_lens_saw_along_its_ray(
     ramp = np.stack([2 * columns + 1, 2 * rows + 1, 0 * rows], axis=-1).astype(np.uint8)
     Image.fromarray(ramp).save(tmp_path / "ramp.png")
     lens = make_lens(model, *parameters, downscale=downscale)
-    photo, _ = read_photo(tmp_path / "ramp.png", lens)
+    photo = read_photo(tmp_path / "ramp.png", lens).pixels
 
     columns, rows = np.meshgrid(*(np.arange(side) + 0.5 for side in lens.size))
     rays = np.stack([columns, rows, np.ones_like(rows)], -1) @ np.linalg.inv(lens.matrix.numpy()).T

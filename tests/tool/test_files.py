@@ -58,8 +58,8 @@ def test_the_splatting_example_ignores_a_corrected_photos_exposure(tmp_path):
     Image.new("RGB", (32, 16), "grey").save(tmp_path / "a.jpg", exif=exif)
     camera = pycolmap.Camera(model="SIMPLE_PINHOLE", width=32, height=16, params=[30, 16, 8])
     lens = Lens(camera, 1, "cpu")
-    assert read_photo(tmp_path / "a.jpg", lens)[1][0] == 0.25
-    assert read_photo(correct_one(tmp_path / "a.jpg", exposure=1), lens)[1][0] is None
+    assert read_photo(tmp_path / "a.jpg", lens).exposure[0] == 0.25
+    assert read_photo(correct_one(tmp_path / "a.jpg", exposure=1), lens).exposure[0] is None
 
 
 @pytest.mark.parametrize("exposure", [-1, 0, 1])
