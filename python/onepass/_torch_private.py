@@ -82,6 +82,13 @@ def compiler_settings(*, most_variants: int, recomputes: bool) -> Iterator[None]
         yield
 
 
+def expect_other_sizes(tensor: Tensor, dimension: int) -> None:
+    """Asks the compiler for code that takes any size there, where it can make such code."""
+    from torch._dynamo import maybe_mark_dynamic
+
+    maybe_mark_dynamic(tensor, dimension)
+
+
 def is_compiled(module: nn.Module) -> bool:
     """By `torch.compile(module)` or `module.compile()`."""
     return "_orig_mod" in module._modules or module._compiled_call_impl is not None

@@ -285,22 +285,30 @@ def test_a_bad_option_is_named(options, exception, pattern, tmp_path):
         patch_trainer(make_model())
 
 
-def rows_of_many_lengths():
+def rows_of_many_lengths(padding):
+    """The last batch is short of a row."""
     lengths = [20, 21, 17, 22, 19, 18]
     return [
-        {"input_ids": row, "labels": row}
+        {
+            "input_ids": row,
+            "labels": row,
+            "attention_mask": (torch.arange(length) < length - padding).long(),
+        }
         for length in lengths
         for row in torch.randint(3, VOCABULARY, (3, length), generator=torch.Generator())
-    ]
+    ][:-1]
 
 
 @pytest.mark.parametrize("checkpoints", [False, True])
-def test_torch_compile_compiles_each_kind_of_layer_twice_and_fuses_the_head(checkpoints, tmp_path):
+@pytest.mark.parametrize(("padding", "compilations"), [(0, 2), (2, 1)])
+def test_changing_batches_do_not_keep_compiling_and_the_head_is_fused(
+    padding, compilations, checkpoints, tmp_path
+):
     def make(**arguments):
         return make_trainer(
             tmp_path,
             model=make_model(),
-            options={"train_dataset": rows_of_many_lengths()},
+            options={"train_dataset": rows_of_many_lengths(padding)},
             train_sampling_strategy="sequential",
             gradient_checkpointing=checkpoints,
             **arguments,
@@ -313,7 +321,7 @@ def test_torch_compile_compiles_each_kind_of_layer_twice_and_fuses_the_head(chec
     before = counts["unique_graphs"]
     assert "compiled at its first step, in place of the whole model" in strictly(patched).report
     patched.train()
-    assert counts["unique_graphs"] - before == 4  # a block and the norm: one length, and then any
+    assert counts["unique_graphs"] - before == 2 * compilations  # a block and the norm
     assert_same_logs(logs_of(patched), logs_of(stock))
 
 

@@ -172,7 +172,10 @@ PROBES = {
     "_C": skips_the_subclass,
     "_DDPSinkBackward": lambda: member("torch.nn.parallel.distributed", "_DDPSink"),
     "_compiled_call_impl": lambda: nn.Identity()._compiled_call_impl is None,
-    "_dynamo": lambda: member("torch._dynamo.config", "cache_size_limit") > 0,
+    "_dynamo": lambda: (
+        member("torch._dynamo.config", "cache_size_limit") > 0
+        and callable(member("torch._dynamo", "maybe_mark_dynamic"))
+    ),
     "_functorch": lambda: member("torch._functorch.config", "aggressive_recomputation") is False,
     "_modules": lambda: list(nn.Sequential(nn.Identity())._modules) == ["0"],
     "_orig_mod": lambda: "_orig_mod" in torch.compile(nn.Identity(), backend="eager")._modules,

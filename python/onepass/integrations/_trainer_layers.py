@@ -11,9 +11,9 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from onepass._torch_private import compiler_settings, is_compiled
+from onepass._torch_private import compiler_settings, expect_other_sizes, is_compiled, tree_leaves
 from onepass.integrations._model_patch import pretrained_model_in
 from onepass.integrations._replacing import replace, surround
 from onepass.integrations._trainer_models import models_of, obstacle_in, uses_fsdp1
@@ -115,6 +115,31 @@ def _not_compiling(accelerator: Any, *_: Any, **__: Any) -> Iterator[None]:
         yield
 
 
+class _BatchSizes:
+    """Left alone, the compiler starts again at the second length, and again at a short last batch.
+
+    Code for one size is faster, so it is still made where the first batch has no padding.
+    """
+
+    def __init__(self) -> None:
+        self._only: torch.Size | None = None
+        self._vary = False
+
+    def announce(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        tensors = [own for own in tree_leaves((args, kwargs)) if isinstance(own, Tensor)]
+        if not tensors or tensors[0].dim() != 3:
+            return
+        sizes = tensors[0].shape[:2]
+        self._only = self._only or sizes
+        # transformers passes no mask for rows that are all full.
+        self._vary |= sizes != self._only or kwargs.get("attention_mask") is not None
+        for tensor in tensors if self._vary else ():
+            # The last dimension of hidden states and of rotations is a width.
+            for dimension, size in enumerate(tensor.shape[: 2 if tensor.dim() == 3 else None]):
+                if size in sizes and size > 1:
+                    expect_other_sizes(tensor, dimension)
+
+
 class _CompiledLayers:
     def __init__(self, trainer: Any, report: Report, *, saves_memory: bool) -> None:
         from transformers import Cache
@@ -125,6 +150,7 @@ class _CompiledLayers:
         # Older versions of transformers checkpoint in `__call__`, outside of what is compiled.
         self._checkpoints_in_forward = "__call__" not in vars(GradientCheckpointingLayer)
         self._layers: WeakKeyDictionary[nn.Module, list[nn.Module]] = WeakKeyDictionary()
+        self._sizes = {is_training: _BatchSizes() for is_training in (False, True)}
         self._compiled: dict[object, Callable[..., Any]] = {}
 
     @contextmanager
@@ -148,6 +174,7 @@ class _CompiledLayers:
             if torch.is_grad_enabled():
                 self._report.fall_back(_PART, "the model trains with use_cache=True")
             return kind.forward(layer, *args, **kwargs)
+        self._sizes[layer.training].announce(args, kwargs)
         is_checkpointed = layer.training and getattr(layer, "gradient_checkpointing", False)
         if self._checkpoints_in_forward and is_checkpointed and torch.is_grad_enabled():
             # The compiler gives up on a checkpoint that has side effects, so it works inside it.
