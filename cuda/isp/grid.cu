@@ -1,4 +1,5 @@
-// Slicing a bilateral grid on the GPU.
+// Slicing a bilateral grid on the GPU. These kernels take any coordinates; grid_regular.cuh has
+// faster ones for a whole image.
 //
 // The pixels' own results are a plain gather. For the grid's gradient every pixel has 96 terms, too
 // many to add one by one. So a warp takes a tile of pixels, and goes through the few cells that
@@ -7,8 +8,8 @@
 #include <climits>
 
 #include "exact_sum.cuh"
-#include "launch.cuh"
-#include "onepass/isp/grid_math.h"
+#include "isp/grid_pixels.cuh"
+#include "isp/grid_regular.cuh"
 #include "reduce.cuh"
 
 namespace onepass::isp {
@@ -16,8 +17,10 @@ namespace {
 
 using cuda::kWarpSize;
 using grid::Color;
+using grid::Images;
+using grid::Numbering;
 using grid::Slicer;
-using Images = StridedView<const void, 4>;
+namespace regular = grid::regular;
 
 constexpr int kThreads = 256;
 constexpr int kTileWarps = 4;
@@ -49,49 +52,18 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-// Numbers the units of a batch of images, which are pixels or tiles.
-struct Numbering {
-  int64_t count;
-  Divider across, down;
-
-  Numbering(const Images& images, int unit_width, int unit_height)
-      : across(ceil_div(images.sizes[2], unit_width)),
-        down(ceil_div(images.sizes[1], unit_height)) {
-    const bool is_empty = images.sizes[1] == 0 || images.sizes[2] == 0;
-    count = is_empty ? 0 : images.sizes[0] * across.divisor() * down.divisor();
-  }
-
-  // The image, y and x.
-  __device__ std::array<int64_t, 3> operator[](int64_t unit) const {
-    const auto [line, x] = across.divide(unit);
-    const auto [image, y] = down.divide(line);
-    return {image, y, x};
-  }
-};
-
 template <bool kIsBackward>
 __global__ void __launch_bounds__(kThreads)
     slice_kernel(const __grid_constant__ Slicer slicer, const __grid_constant__ Images upstream,
                  const __grid_constant__ Numbering pixels, Elements<void> result) {
-  __shared__ std::array<float, size_t{3} * kThreads> colors;
+  __shared__ std::array<grid::WarpColors, kThreads / kWarpSize> rooms;
   const int64_t first = cuda::block_index() * kThreads;
   const int thread = cuda::thread_index();
   const auto [image, y, x] = pixels[min(first + thread, pixels.count - 1)];
   const Color gradient = kIsBackward ? grid::color_at(upstream, image, y, x) : Color{};
   const Color color = slicer.slice(image, y, x, kIsBackward ? &gradient : nullptr);
-  // Through shared memory, so that each store fills whole sectors.
-#pragma unroll
-  for (int channel = 0; channel < 3; ++channel) {
-    colors[3 * thread + channel] = color[channel];
-  }
-  __syncwarp();
-#pragma unroll
-  for (int third = 0; third < 3; ++third) {
-    const int offset = (3 * cuda::warp_index() + third) * kWarpSize + cuda::lane_index();
-    if (3 * first + offset < 3 * pixels.count) {
-      result.set(3 * first + offset, colors[offset]);
-    }
-  }
+  grid::store_colors(color, rooms[cuda::warp_index()], first + cuda::warp_index() * kWarpSize,
+                     pixels.count, result);
 }
 
 // One warp's, in shared memory.
@@ -195,6 +167,11 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
+bool are_floats(const Images& images, const Images& upstream, Elements<void> result = {}) {
+  return images.dtype == DType::kFloat32 && upstream.dtype == DType::kFloat32 &&
+         result.dtype == DType::kFloat32;
+}
+
 template <bool kIsBackward>
 void slice_pixels(const CudaContext& context, const SliceInputs& inputs, const Images& upstream,
                   Elements<void> result) {
@@ -203,7 +180,16 @@ void slice_pixels(const CudaContext& context, const SliceInputs& inputs, const I
   cuda::launch(context, fill_slots, GridValue::blocks(slicer.slots, inputs.shape), {kThreads},
                slicer, reinterpret_cast<float*>(nodes));
   slicer.nodes = nodes;
-  const Numbering pixels(inputs.rgb, 1, 1);
+  if (regular::suits(inputs)) {
+    const Numbering segments = regular::segments_of(inputs.rgb);
+    cuda::launch(context,
+                 are_floats(inputs.rgb, upstream, result) ? regular::slice_rows<kIsBackward, true>
+                                                          : regular::slice_rows<kIsBackward, false>,
+                 segments.count, {regular::kThreads, regular::row_bytes(inputs.shape)}, slicer,
+                 upstream, segments, result);
+    return;
+  }
+  const Numbering pixels(inputs.rgb, inputs.rgb.sizes[2], inputs.rgb.sizes[1]);
   cuda::launch(context, slice_kernel<kIsBackward>, ceil_div(pixels.count, kThreads), {kThreads},
                slicer, upstream, pixels, result);
 }
@@ -228,9 +214,18 @@ void slice_backward(const CudaContext& context, const SliceInputs& inputs, const
   const cuda::ExactSums sums{context.scratch.array<unsigned long long>(limbs), count};
   cuda::check(cudaMemsetAsync(sums.limbs, 0, limbs * sizeof(*sums.limbs), context.stream),
               "clearing the grids' gradient");
-  const Numbering tiles(inputs.rgb, kWarpSize, kTileRows);
-  cuda::launch(context, scatter_kernel, ceil_div(tiles.count, kTileWarps), {kTileWarps * kWarpSize},
-               slicer, upstream, tiles, sums);
+  if (regular::suits(inputs)) {
+    const regular::Tiling tiling(inputs);
+    cuda::launch(context,
+                 are_floats(inputs.rgb, upstream) ? regular::scatter_tiles<true>
+                                                  : regular::scatter_tiles<false>,
+                 tiling.tiles.count, {regular::kThreads}, slicer, upstream, tiling, sums);
+  } else {
+    const Numbering tiles(inputs.rgb, ceil_div(inputs.rgb.sizes[2], kWarpSize),
+                          ceil_div(inputs.rgb.sizes[1], kTileRows));
+    cuda::launch(context, scatter_kernel, ceil_div(tiles.count, kTileWarps),
+                 {kTileWarps * kWarpSize}, slicer, upstream, tiles, sums);
+  }
   cuda::launch(context, finish_gradients, GridValue::blocks(inputs.choice.rows, inputs.shape),
                {kThreads}, slicer, sums, gradients.grids);
 }

@@ -39,6 +39,32 @@ def test_sizes_and_places(device, shape, size, has_coords):
         assert_near(ours, theirs)
 
 
+# A GPU has other kernels for images whose cells are at least eight pixels a side.
+@pytest.mark.parametrize(
+    ("shape", "size"),
+    [
+        ((8, 16, 16), (128, 128)),
+        ((8, 16, 16), (151, 481)),
+        ((2, 2, 2), (97, 33)),
+        ((11, 3, 5), (170, 1031)),
+        ((32, 2, 16), (16, 140)),
+    ],
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_cells_of_many_pixels(device, shape, size, dtype):
+    planar = (0.5 + 0.5 * torch.randn(3, 3, *size)).to(dtype)
+    planar[0] = planar[0] * 0.125 + 0.25  # so that its tiles leave levels out
+    rgb = planar.permute(0, 2, 3, 1)
+    level = rgb.float() @ torch.tensor([0.299, 0.587, 0.114]) * (shape[0] - 1)
+    rgb[(level - level.round()).abs() < 1e-4] = 0.37  # the slope jumps at a node
+    inputs = leaves(device, rgb, reference.random_grids(4, shape))
+    indices = torch.tensor([3, 1, 3])
+    actual = with_gradients(slice_grid, *inputs, indices.to(device))
+    exact = with_gradients(reference.slice_grid, *map(as_float64, inputs), indices)
+    for ours, theirs in zip(actual, exact, strict=True):
+        assert_near(ours, theirs, 2e-5 if dtype == torch.float32 else 1e-2)
+
+
 @pytest.mark.parametrize("index", ["one", "each"])
 def test_many_rays_of_few_grids(device, index):
     inputs = leaves(device, torch.rand(70_000, 1, 1, 3), reference.random_grids(3, (2, 2, 3)))
@@ -80,8 +106,9 @@ def test_gradients_of_any_size_are_summed_well(device, scale):
 
 
 @pytest.mark.parametrize("bad", [math.nan, math.inf])
-def test_a_bad_pixel_spoils_nothing_else(device, bad):
-    good, grids = leaves(device, torch.rand(20, 20, 3), reference.random_grids(1))
+@pytest.mark.parametrize("shape", [(8, 16, 16), (8, 2, 2)])
+def test_a_bad_pixel_spoils_nothing_else(device, bad, shape):
+    good, grids = leaves(device, torch.rand(20, 20, 3), reference.random_grids(1, shape))
     spoilt, upstream = good.detach().clone(), torch.randn_like(good)
     spoilt[3, 4, 1], upstream[3, 4] = bad, 0
     out = slice_grid(spoilt.requires_grad_(), grids, 0)

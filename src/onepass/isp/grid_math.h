@@ -133,19 +133,25 @@ class Slicer {
     all_slots[slot * values + place_in_slot(stored)] = value;
   }
 
+  // For an image with no coordinates.
+  [[nodiscard]] ONEPASS_INLINE Position locate_pixel(int64_t y, int64_t x, const Color& rgb) const {
+    const float luma = luma_weight(0) * rgb[0] + luma_weight(1) * rgb[1] + luma_weight(2) * rgb[2];
+    const float level = clamp_to_unit(luma) * static_cast<float>(inputs.shape.levels - 1);
+    return {{static_cast<float>(x) * x_step_, static_cast<float>(y) * y_step_, level}};
+  }
+
   [[nodiscard]] ONEPASS_INLINE Position locate(int64_t image, int64_t y, int64_t x,
                                                const Color& rgb) const {
     const GridShape& shape = inputs.shape;
-    const float luma = luma_weight(0) * rgb[0] + luma_weight(1) * rgb[1] + luma_weight(2) * rgb[2];
-    const float level = clamp_to_unit(luma) * static_cast<float>(shape.levels - 1);
+    const Position plain = locate_pixel(y, x, rgb);
     if (inputs.coords.data == nullptr) {
-      return {{static_cast<float>(x) * x_step_, static_cast<float>(y) * y_step_, level}};
+      return plain;
     }
     const auto along = [&](int axis, float step, int nodes_along) {
       const float place = (inputs.coords(image, y, x, axis) - origin_) * step;
       return at_most(at_least(place, 0.0F), static_cast<float>(nodes_along - 1));
     };
-    return {{along(0, x_step_, shape.columns), along(1, y_step_, shape.rows), level}};
+    return {{along(0, x_step_, shape.columns), along(1, y_step_, shape.rows), plain.along[2]}};
   }
 
   // The pixel's result, or with `upstream` its gradient.
@@ -165,7 +171,14 @@ class Slicer {
         levels[index & 1].values[entry] += weights[index >> 1] * node.values[entry];
       }
     }
+    return between_levels(levels, position, corner, rgb, upstream);
+  }
 
+  // The rest of that, from the matrices at the pixel's place on its cell's two levels.
+  [[nodiscard]] ONEPASS_INLINE Color between_levels(const std::array<Affine, 2>& levels,
+                                                    const Position& position,
+                                                    const std::array<int, 3>& corner,
+                                                    const Color& rgb, const Color* upstream) const {
     const float rise = position.along[2] - static_cast<float>(corner[2]);
     Color result{};
     float of_level = 0;
