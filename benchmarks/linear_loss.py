@@ -231,8 +231,14 @@ def measure(
         for name, each in chosen.items()
     }
     steps = _floors(inputs) | {name: step_of(each, inputs) for name, each in chosen.items()}
-    table = take_turns(steps, device)
+    # Batches with ignored tokens go last, or they would stop onepass from expecting full ones.
+    mixed = [name for name, each in chosen.items() if each.ignores_half]
+    usual = take_turns({name: steps[name] for name in steps if name not in mixed}, device)
+    last = (
+        take_turns({name: steps[name] for name in (FLOOR, OURS, *mixed)}, device) if mixed else []
+    )
     for name, step in steps.items():
+        table = last if name in mixed else usual
         floor = FLOOR + FORWARD if name.endswith(FORWARD) else FLOOR
         yield HeadMeasurement(
             name_of(shape),
@@ -243,7 +249,7 @@ def measure(
             peak_bytes(step),
             errors.get(name, 0.0),
         )
-    bare, ours = (10 * statistics.median(row[name] for row in table) for name in (FLOOR, OURS))
+    bare, ours = (10 * statistics.median(row[name] for row in usual) for name in (FLOOR, OURS))
     for name in [
         name for name in (OURS, LEAN) if name in chosen and wanted_peers.search(name + TENFOLD)
     ]:

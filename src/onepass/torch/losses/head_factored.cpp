@@ -199,10 +199,10 @@ void finish_halves(HeadPass& pass, const HeadLabels& labels, const losses::Gradi
                    const HeadGradients& gradients) {
   const KeptHalves kept = pass.kept.take_halves(pass.head.planned, Padding::kAsItIs);
   const Halves halves(pass, kept);
-  multiply_out(pass, FactoredTile(pass, labels, halves.later, kept.origins, saved),
-               kept.exponentials, gradients, {.weight = kept.of_weight});
+  const FactoredTile later(pass, labels, halves.later, kept.origins, saved);
+  multiply_out(pass, later, kept.exponentials, gradients, {.weight = kept.of_weight});
   if (gradients.input.defined() && halves.earlier.rows.size > 0) {
-    FactoredTile(pass, labels, halves.earlier, kept.origins, saved)
+    later.with_rows(halves.earlier.rows, kept.origins)
         .finish_input(kept.products, {}, gradients.input);
   }
 }

@@ -3,6 +3,8 @@
 #include <ATen/ops/cat.h>
 #include <ATen/ops/sum.h>
 
+#include <utility>
+
 #include "onepass/torch/ownership.h"
 
 namespace onepass::ops {
@@ -20,7 +22,8 @@ at::Tensor sum_of_rows(const at::Tensor& matrix, losses::RowSum step) {
 }  // namespace
 
 FactoredTile::FactoredTile(const HeadPass& pass, const HeadLabels& labels, Tile tile,
-                           const at::Tensor& origins, const losses::GradientInputs& saved)
+                           const at::Tensor& origins, const losses::GradientInputs& saved,
+                           at::Tensor weight_sums)
     : pass_(pass),
       labels_(labels),
       tile_(tile),
@@ -33,7 +36,12 @@ FactoredTile::FactoredTile(const HeadPass& pass, const HeadLabels& labels, Tile 
             labels.first_class,
             tile.classes.size,
             call_.read_floats<losses::RowOrigin>(origins_),
-            saved} {}
+            saved},
+      weight_sums_(std::move(weight_sums)) {}
+
+FactoredTile FactoredTile::with_rows(Range rows, const at::Tensor& origins) const {
+  return {pass_, labels_, {rows, tile_.classes}, origins, rows_.saved, weight_sums_};
+}
 
 void FactoredTile::exponentiate(LogitProduct& product, const at::Tensor& exponentials,
                                 bool is_first, losses::RowSummary* summaries) const {
@@ -241,17 +249,18 @@ void FactoredTile::finish_input(const at::Tensor& products, const at::Tensor& ad
                                      : gradient.narrow(0, tile_.rows.start, tile_.rows.size);
   const int64_t* positions = is_scattered ? pass_.rows.positions() + tile_.rows.start : nullptr;
   const at::Tensor weight = pass_.head.layer.weight.narrow(0, 0, tile_.classes.size);
-  const at::Tensor weight_sums =
-      labels_.labels.may_smooth()
-          ? sum_of_rows(weight, {.rows = tile_.classes.size, .weights = smoothing_weights()})
-          : at::Tensor();
+  if (labels_.labels.may_smooth() && !weight_sums_.defined()) {
+    weight_sums_ =
+        sum_of_rows(weight, {.rows = tile_.classes.size, .weights = smoothing_weights()});
+  }
   Call call(products.device());
-  const losses::InputGradient step{call.read_rows(products),
-                                   call.read_strided<2>(weight),
-                                   weight_sums.defined() ? call.read_floats(weight_sums) : nullptr,
-                                   addend.defined() ? call.read_floats(addend) : nullptr,
-                                   Call::write_rows(destination),
-                                   positions};
+  const losses::InputGradient step{
+      call.read_rows(products),
+      call.read_strided<2>(weight),
+      weight_sums_.defined() ? call.read_floats(weight_sums_) : nullptr,
+      addend.defined() ? call.read_floats(addend) : nullptr,
+      Call::write_rows(destination),
+      positions};
   call.run_on_gpu(
       [&](const auto& context) { losses::finish_input_gradient(context, rows_, step); });
 }

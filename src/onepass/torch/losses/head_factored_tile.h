@@ -16,7 +16,7 @@ class FactoredTile {
  public:
   // `origins` is for all of the pass's rows.
   FactoredTile(const HeadPass& pass, const HeadLabels& labels, Tile tile, const at::Tensor& origins,
-               const losses::GradientInputs& saved);
+               const losses::GradientInputs& saved, at::Tensor weight_sums = {});
 
   // Stores the exponentials and their origins, and summarizes the tile.
   void exponentiate(LogitProduct& product, const at::Tensor& exponentials, bool is_first,
@@ -47,6 +47,9 @@ class FactoredTile {
   void finish_input(const at::Tensor& products, const at::Tensor& addend,
                     const at::Tensor& gradient) const;
 
+  // Other rows of the same classes, which share the work that depends on those alone.
+  [[nodiscard]] FactoredTile with_rows(Range rows, const at::Tensor& origins) const;
+
   [[nodiscard]] Range rows() const { return tile_.rows; }
 
  private:
@@ -71,6 +74,7 @@ class FactoredTile {
   at::Tensor origins_;
   Call call_;
   losses::FactoredRows rows_;
+  mutable at::Tensor weight_sums_;  // for smoothing, once they have been needed
 };
 
 }  // namespace onepass::ops

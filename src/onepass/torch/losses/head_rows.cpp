@@ -1,14 +1,11 @@
 #include "onepass/torch/losses/head_rows.h"
 
 #include <ATen/TensorSubclassLikeUtils.h>
-#include <ATen/ops/empty.h>
-#include <ATen/ops/linalg_vector_norm.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
-
-#include <numeric>
 
 #include "onepass/losses/tokens.h"
 #include "onepass/torch/checks.h"
+#include "onepass/torch/losses/head_count.h"
 #include "onepass/torch/ownership.h"
 #include "onepass/torch/registration.h"
 
@@ -24,40 +21,12 @@ struct Arguments {
                  (Keyword<at::Device>, device, at::kCPU));
 };
 
-int64_t add_up(const Tensor& counts) {
-  const Tensor on_host =
-      at::empty(counts.sizes(), at::dtype(at::kLong).pinned_memory(counts.is_cuda())).copy_(counts);
-  const auto* first = on_host.const_data_ptr<int64_t>();
-  return std::accumulate(first, first + on_host.numel(), int64_t{0});
-}
-
 int64_t find_rows(Call& call, const Arguments& args) {
   const auto& [input, target, token_weight, ignore_index, shift, device] = args;
-  const int64_t positions = target.numel();
-  if (positions == 0 || call.is_capturing()) {
-    return positions == 0 ? 0 : kUnknownCount;
+  if (target.numel() == 0 || call.is_capturing()) {
+    return target.numel() == 0 ? 0 : kUnknownCount;
   }
-  const int64_t length = shift > 0 ? target.size(-1) : positions;
-  const losses::Labels labels{
-      .tokens = positions - positions / length * shift,
-      .targets = call.read_indices(target),
-      .options = {.ignore_index = ignore_index},
-      .token_weights = token_weight.has_value() ? call.read_floats(*token_weight) : nullptr,
-      .shift = shift > 0 ? losses::Shift(length, shift) : losses::Shift()};
-  const Result found = call.result({losses::kCountParts}, at::kLong);
-  call.run([&](const auto& context) {
-    losses::run_step(context, losses::CountTokens{labels, found.data<int64_t>()});
-  });
-  constexpr int64_t kCheapShare = 8;
-  if (shift == 0 || shift * kCheapShare > length) {
-    return add_up(found.tensor());
-  }
-  // The few positions that this shift drops cost less in the products than a copy without them. But
-  // the head's gradient multiplies them by 0, so they must be finite in any precision.
-  constexpr double kLargestHalf = 65504;
-  const Tensor largest = at::linalg_vector_norm(input.narrow(-2, length - shift, shift), kInfinity);
-  const int64_t kept = add_up(found.tensor());
-  return kept == labels.tokens && largest.item<double>() <= kLargestHalf ? positions : kept;
+  return PendingCount(call, input, target, token_weight, ignore_index, shift).wait();
 }
 
 Tensor kernel(const Arguments& args) {
@@ -77,9 +46,7 @@ Tensor kernel(const Arguments& args) {
   if (!call.has_data()) {
     return call.result({}, at::kLong).tensor();
   }
-  const Result count = Call(device).result({}, at::kLong);
-  *count.data<int64_t>() = find_rows(call, args);
-  return count.tensor();
+  return as_count(find_rows(call, args));
 }
 
 constexpr Operator<kernel> kCount("count_rows", Replay::kMissesHostValues);
@@ -92,6 +59,12 @@ TORCH_LIBRARY_FRAGMENT(onepass, library) { kCount.define_without_gradient(librar
 Tensor count_rows(const Tensor& input, const Tensor& target, const OptionalTensor& token_weight,
                   int64_t ignore_index, int64_t shift) {
   return count_rows_op::kCount({input.detach(), target, token_weight, ignore_index, shift});
+}
+
+Tensor as_count(int64_t rows) {
+  const Result count = Call(at::kCPU).result({}, at::kLong);
+  *count.data<int64_t>() = rows;
+  return count.tensor();
 }
 
 bool is_traced(const Tensor& count) {

@@ -20,6 +20,9 @@ at::Tensor count_rows(const at::Tensor& input, const at::Tensor& target,
                       const std::optional<at::Tensor>& token_weight, int64_t ignore_index,
                       int64_t shift);
 
+// That result, for a number that is known or guessed.
+at::Tensor as_count(int64_t rows);
+
 // Whether the count is missing, or would be frozen into a graph. A mode that only watches, as
 // selective checkpointing does, must not change the plan: a recomputation may run without it.
 bool is_traced(const at::Tensor& count);

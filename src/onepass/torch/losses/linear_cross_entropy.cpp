@@ -1,15 +1,18 @@
 // losses.linear_cross_entropy and losses.linear_token_logprobs: checks, dispatch and autograd.
 //
 // The public operator is made of others, so that torch.compile records its choices as arguments.
+#include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/ops/full.h>
 
 #include <optional>
+#include <type_traits>
 #include <utility>
 
 #include "onepass/torch/autograd_node.h"
 #include "onepass/torch/build.h"
 #include "onepass/torch/checks.h"
 #include "onepass/torch/losses/head_arguments.h"
+#include "onepass/torch/losses/head_count.h"
 #include "onepass/torch/losses/head_cross_entropy.h"
 #include "onepass/torch/losses/head_factored.h"
 #include "onepass/torch/losses/head_passes.h"
@@ -224,9 +227,8 @@ struct LinearCrossEntropy : Node<LinearCrossEntropy> {
   }
 };
 
-Results autograd_kernel(const Arguments& args) {
+Results with_node(const Arguments& args, Results results) {
   const auto& [head, choices, settings] = args;
-  Results results = kForward.below_autograd(args);
   add_node<LinearCrossEntropy>(
       {head.input, head.linear_weight, head.linear_bias.value_or(Tensor()),
        settings.learns_numbers ? head.numbers.value_or(Tensor()) : Tensor()},
@@ -234,6 +236,44 @@ Results autograd_kernel(const Arguments& args) {
       {{head, choices, settings.with_layout(results.shown.layout)}, results.found},
       UnusedOutput::kUndefined);
   return results;
+}
+
+Results autograd_kernel(const Arguments& args) {
+  return with_node(args, kForward.below_autograd(args));
+}
+
+// A pass that is thrown away must not be seen: by other ranks, by a graph, or by a mode or subclass
+// that follows the operators.
+bool may_guess_count(const HeadArguments& head, const LossSettings& settings) {
+  bool is_plain = head.input.is_cuda() && !settings.is_sharded();
+  for_each_leaf(head, [&]<typename Leaf>(const Leaf& leaf) {
+    if constexpr (std::is_same_v<Leaf, Tensor>) {
+      is_plain = is_plain && !at::isTensorSubclassLike(leaf);
+    } else if constexpr (std::is_same_v<Leaf, OptionalTensor>) {
+      is_plain = is_plain && !(leaf.has_value() && at::isTensorSubclassLike(*leaf));
+    }
+  });
+  return is_plain && head.target.numel() > 0 && !Call(head.input.device()).is_capturing();
+}
+
+// `arguments_for` takes a result of count_rows. The results are the same whatever is guessed.
+Results forward_with_guess(const HeadArguments& head, const LossSettings& settings,
+                           const auto& arguments_for) {
+  Call call(head.input.device());
+  const PendingCount pending(call, head.input, head.target, head.token_weight,
+                             settings.ignore_index, head.shift);
+  const int64_t positions = head.target.numel();
+  FullBatchForecast& forecast = FullBatchForecast::of(head.linear_weight);
+  if (forecast.expects_full()) {
+    const Arguments guessed = arguments_for(as_count(positions));
+    Results results = kForward.below_autograd(guessed);
+    if (pending.wait() == positions) {
+      return with_node(guessed, std::move(results));
+    }
+  }
+  const int64_t rows = pending.wait();
+  forecast.observe(rows == positions);
+  return kForward(arguments_for(as_count(rows)));
 }
 
 struct PublicArguments {
@@ -269,23 +309,29 @@ PublicResults public_kernel(const PublicArguments& given) {
                       *max_workspace_bytes, ", expected at least ", least, " for this hidden size");
   }
 
-  const Tensor count =
-      count_rows(input, head.target, head.token_weight, settings.ignore_index, head.shift);
-  const SymInt rows = is_traced(count) ? head.target.sym_numel() : head.rows(count, args).count;
   const Wanted wanted =
       c10::GradMode::is_enabled()
           ? Wanted{input.requires_grad(), head.linear_weight.requires_grad(),
                    head.linear_bias.has_value() && head.linear_bias->requires_grad()}
           : Wanted{};
   const bool is_fused = precision == at::kBFloat16 && has_fused_head(input.device());
-  const Choices choices{.count = count,
-                        .precision = precision,
-                        .wanted = wanted.bits(),
-                        .rows = rows,
-                        .copies_weight = !is_operand(head.linear_weight, precision, is_fused),
-                        .max_workspace_bytes = max_workspace_bytes,
-                        .is_fused = is_fused};
-  return kForward({std::move(head), choices, settings}).shown;
+  const auto arguments_for = [&](const Tensor& count) {
+    const SymInt rows = is_traced(count) ? head.target.sym_numel() : head.rows(count, args).count;
+    const Choices choices{.count = count,
+                          .precision = precision,
+                          .wanted = wanted.bits(),
+                          .rows = rows,
+                          .copies_weight = !is_operand(head.linear_weight, precision, is_fused),
+                          .max_workspace_bytes = max_workspace_bytes,
+                          .is_fused = is_fused};
+    return Arguments{head, choices, settings};
+  };
+  if (may_guess_count(head, settings)) {
+    return forward_with_guess(head, settings, arguments_for).shown;
+  }
+  const Tensor count =
+      count_rows(input, head.target, head.token_weight, settings.ignore_index, head.shift);
+  return kForward(arguments_for(count)).shown;
 }
 
 constexpr Operator<public_kernel> kPublic("linear_cross_entropy");
