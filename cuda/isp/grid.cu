@@ -52,7 +52,7 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-template <bool kIsBackward>
+template <bool kIsBackward, bool kIsFloat>
 __global__ void __launch_bounds__(kThreads)
     slice_kernel(const __grid_constant__ Slicer slicer, const __grid_constant__ Images upstream,
                  const __grid_constant__ Numbering pixels, Elements<void> result) {
@@ -60,10 +60,10 @@ __global__ void __launch_bounds__(kThreads)
   const int64_t first = cuda::block_index() * kThreads;
   const int thread = cuda::thread_index();
   const auto [image, y, x] = pixels[min(first + thread, pixels.count - 1)];
-  const Color gradient = kIsBackward ? grid::color_at(upstream, image, y, x) : Color{};
-  const Color color = slicer.slice(image, y, x, kIsBackward ? &gradient : nullptr);
+  const Color gradient = kIsBackward ? grid::color_at<kIsFloat>(upstream, image, y, x) : Color{};
+  const Color color = slicer.slice<kIsFloat>(image, y, x, kIsBackward ? &gradient : nullptr);
   grid::store_colors(color, rooms[cuda::warp_index()], first + cuda::warp_index() * kWarpSize,
-                     pixels.count, result);
+                     pixels.count, grid::known<kIsFloat>(result));
 }
 
 // One warp's, in shared memory.
@@ -96,6 +96,7 @@ __device__ int lowest_in_warp(int value) {
   return cuda::reduce_lanes(value, kWarpSize, [](int a, int b) { return min(a, b); });
 }
 
+template <bool kIsFloat>
 __global__ void __launch_bounds__(kTileWarps* kWarpSize, kTileBlocksAtOnce)
     scatter_kernel(const __grid_constant__ Slicer slicer, const __grid_constant__ Images upstream,
                    const __grid_constant__ Numbering tiles, cuda::ExactSums sums) {
@@ -118,8 +119,8 @@ __global__ void __launch_bounds__(kTileWarps* kWarpSize, kTileBlocksAtOnce)
   for (int row = 0; row < kTileRows; ++row) {
     const int64_t y = min(top + row, images.sizes[1] - 1);
     const int64_t x = min(left + lane, images.sizes[2] - 1);
-    const Color rgb = grid::color_at(images, image, y, x);
-    const int cell = slicer.node_at(slicer.locate(image, y, x, rgb).corner(shape));
+    const Color rgb = grid::color_at<kIsFloat>(images, image, y, x);
+    const int cell = slicer.node_at(slicer.locate<kIsFloat>(image, y, x, rgb).corner(shape));
     tile.cells[row][lane] = y == top + row && x == left + lane ? cell : kNoCell;
     next = min(next, tile.cells[row][lane]);
   }
@@ -134,10 +135,10 @@ __global__ void __launch_bounds__(kTileWarps* kWarpSize, kTileBlocksAtOnce)
     for (int member = lane; member < count; member += kWarpSize) {
       const int64_t y = top + tile.members[member] / kWarpSize;
       const int64_t x = left + tile.members[member] % kWarpSize;
-      const Color rgb = grid::color_at(images, image, y, x);
-      const Color gradient = grid::color_at(upstream, image, y, x);
+      const Color rgb = grid::color_at<kIsFloat>(images, image, y, x);
+      const Color gradient = grid::color_at<kIsFloat>(upstream, image, y, x);
       Slicer::scatter(
-          slicer.locate(image, y, x, rgb), corner, rgb, gradient,
+          slicer.locate<kIsFloat>(image, y, x, rgb), corner, rgb, gradient,
           [&](int index, int entry, float term) { terms[index * kAffineValues + entry] += term; });
     }
     cuda::store_warp_sums(terms, tile.totals.data());
@@ -167,9 +168,9 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-bool are_floats(const Images& images, const Images& upstream, Elements<void> result = {}) {
-  return images.dtype == DType::kFloat32 && upstream.dtype == DType::kFloat32 &&
-         result.dtype == DType::kFloat32;
+bool are_floats(const SliceInputs& inputs, const Images& upstream, Elements<void> result = {}) {
+  return inputs.rgb.dtype == DType::kFloat32 && inputs.coords.dtype == DType::kFloat32 &&
+         upstream.dtype == DType::kFloat32 && result.dtype == DType::kFloat32;
 }
 
 template <bool kIsBackward>
@@ -183,15 +184,17 @@ void slice_pixels(const CudaContext& context, const SliceInputs& inputs, const I
   if (regular::suits(inputs)) {
     const Numbering segments = regular::segments_of(inputs.rgb);
     cuda::launch(context,
-                 are_floats(inputs.rgb, upstream, result) ? regular::slice_rows<kIsBackward, true>
-                                                          : regular::slice_rows<kIsBackward, false>,
+                 are_floats(inputs, upstream, result) ? regular::slice_rows<kIsBackward, true>
+                                                      : regular::slice_rows<kIsBackward, false>,
                  segments.count, {regular::kThreads, regular::row_bytes(inputs.shape)}, slicer,
                  upstream, segments, result);
     return;
   }
   const Numbering pixels(inputs.rgb, inputs.rgb.sizes[2], inputs.rgb.sizes[1]);
-  cuda::launch(context, slice_kernel<kIsBackward>, ceil_div(pixels.count, kThreads), {kThreads},
-               slicer, upstream, pixels, result);
+  cuda::launch(context,
+               are_floats(inputs, upstream, result) ? slice_kernel<kIsBackward, true>
+                                                    : slice_kernel<kIsBackward, false>,
+               ceil_div(pixels.count, kThreads), {kThreads}, slicer, upstream, pixels, result);
 }
 
 }  // namespace
@@ -216,15 +219,16 @@ void slice_backward(const CudaContext& context, const SliceInputs& inputs, const
               "clearing the grids' gradient");
   if (regular::suits(inputs)) {
     const regular::Tiling tiling(inputs);
-    cuda::launch(context,
-                 are_floats(inputs.rgb, upstream) ? regular::scatter_tiles<true>
-                                                  : regular::scatter_tiles<false>,
-                 tiling.tiles.count, {regular::kThreads}, slicer, upstream, tiling, sums);
+    cuda::launch(
+        context,
+        are_floats(inputs, upstream) ? regular::scatter_tiles<true> : regular::scatter_tiles<false>,
+        tiling.tiles.count, {regular::kThreads}, slicer, upstream, tiling, sums);
   } else {
     const Numbering tiles(inputs.rgb, ceil_div(inputs.rgb.sizes[2], kWarpSize),
                           ceil_div(inputs.rgb.sizes[1], kTileRows));
-    cuda::launch(context, scatter_kernel, ceil_div(tiles.count, kTileWarps),
-                 {kTileWarps * kWarpSize}, slicer, upstream, tiles, sums);
+    cuda::launch(
+        context, are_floats(inputs, upstream) ? scatter_kernel<true> : scatter_kernel<false>,
+        ceil_div(tiles.count, kTileWarps), {kTileWarps * kWarpSize}, slicer, upstream, tiles, sums);
   }
   cuda::launch(context, finish_gradients, GridValue::blocks(inputs.choice.rows, inputs.shape),
                {kThreads}, slicer, sums, gradients.grids);

@@ -26,13 +26,6 @@ struct Numbering {
   }
 };
 
-// With the type known, no branch parts the loads, and they are in flight together.
-template <bool kIsFloat>
-__device__ Color read_color(Images view, int64_t image, int64_t y, int64_t x) {
-  view.dtype = kIsFloat ? DType::kFloat32 : view.dtype;
-  return color_at(view, image, y, x);
-}
-
 // Each lane's colour is for a pixel from `first` on, of which those before `end` are stored. They
 // pass through the warp's `room`, so that each store fills whole sectors.
 using WarpColors = std::array<float, size_t{3} * cuda::kWarpSize>;

@@ -73,12 +73,11 @@ __global__ void __launch_bounds__(kThreads, 4)
   std::array<Color, kPixelsPerThread> colors, gradients;
 #pragma unroll
   for (int turn = 0; turn < kPixelsPerThread; ++turn) {
-    colors[turn] = read_color<kIsFloat>(images, image, y, x_of(turn));
-    gradients[turn] = kIsBackward ? read_color<kIsFloat>(upstream, image, y, x_of(turn)) : Color{};
+    colors[turn] = color_at<kIsFloat>(images, image, y, x_of(turn));
+    gradients[turn] = kIsBackward ? color_at<kIsFloat>(upstream, image, y, x_of(turn)) : Color{};
   }
   blend_rows(slicer, image, y, blended);
 
-  result.dtype = kIsFloat ? DType::kFloat32 : result.dtype;
   const int64_t row_start = (image * images.sizes[1] + y) * width;
 #pragma unroll
   for (int turn = 0; turn < kPixelsPerThread; ++turn) {
@@ -103,7 +102,8 @@ __global__ void __launch_bounds__(kThreads, 4)
     }
     const Color color = slicer.between_levels(levels, position, corner, colors[turn],
                                               kIsBackward ? &gradients[turn] : nullptr);
-    store_colors(color, rooms[cuda::warp_index()], row_start + left, row_start + width, result);
+    store_colors(color, rooms[cuda::warp_index()], row_start + left, row_start + width,
+                 known<kIsFloat>(result));
   }
 }
 
@@ -206,8 +206,8 @@ __global__ void __launch_bounds__(kThreads, 4)
   for (int turn = 0; turn < kRowsPerWarp; ++turn) {
     TileRow& row = rows[turn * kWarps + warp];
     const int64_t y = down.start + min(turn * kWarps + warp, down.size - 1);
-    const Color rgb = read_color<kIsFloat>(slicer.inputs.rgb, image, y, x);
-    const Color gradient = read_color<kIsFloat>(upstream, image, y, x);
+    const Color rgb = color_at<kIsFloat>(slicer.inputs.rgb, image, y, x);
+    const Color gradient = color_at<kIsFloat>(upstream, image, y, x);
     const Position position = slicer.locate_pixel(y, x, rgb);
     const bool counts = lane < across.size && is_finite(rgb) && is_finite(gradient);
     row.level[lane] = counts ? position.along[2] : -1;

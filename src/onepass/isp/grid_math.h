@@ -34,8 +34,17 @@ ONEPASS_INLINE constexpr float luma_weight(int channel) {
   return kWeights[channel];
 }
 
-ONEPASS_INLINE Color color_at(const StridedView<const void, 4>& view, int64_t image, int64_t y,
+// With the type known, no branch parts a GPU's loads, and they are in flight together.
+template <bool kIsFloat, typename View>
+ONEPASS_INLINE View known(View view) {
+  view.dtype = kIsFloat ? DType::kFloat32 : view.dtype;
+  return view;
+}
+
+template <bool kIsFloat = false>
+ONEPASS_INLINE Color color_at(const StridedView<const void, 4>& given, int64_t image, int64_t y,
                               int64_t x) {
+  const auto view = known<kIsFloat>(given);
   const int64_t first = offset_of(view.strides, image, y, x, int64_t{0});
   return {view.value_at(first), view.value_at(first + view.strides[3]),
           view.value_at(first + 2 * view.strides[3])};
@@ -135,30 +144,29 @@ class Slicer {
 
   // For an image with no coordinates.
   [[nodiscard]] ONEPASS_INLINE Position locate_pixel(int64_t y, int64_t x, const Color& rgb) const {
-    const float luma = luma_weight(0) * rgb[0] + luma_weight(1) * rgb[1] + luma_weight(2) * rgb[2];
-    const float level = clamp_to_unit(luma) * static_cast<float>(inputs.shape.levels - 1);
-    return {{static_cast<float>(x) * x_step_, static_cast<float>(y) * y_step_, level}};
+    return {{static_cast<float>(x) * x_step_, static_cast<float>(y) * y_step_, level_of(rgb)}};
   }
 
+  template <bool kIsFloat = false>
   [[nodiscard]] ONEPASS_INLINE Position locate(int64_t image, int64_t y, int64_t x,
                                                const Color& rgb) const {
-    const GridShape& shape = inputs.shape;
-    const Position plain = locate_pixel(y, x, rgb);
     if (inputs.coords.data == nullptr) {
-      return plain;
+      return locate_pixel(y, x, rgb);
     }
+    const GridShape& shape = inputs.shape;
     const auto along = [&](int axis, float step, int nodes_along) {
-      const float place = (inputs.coords(image, y, x, axis) - origin_) * step;
+      const float place = (known<kIsFloat>(inputs.coords)(image, y, x, axis) - origin_) * step;
       return at_most(at_least(place, 0.0F), static_cast<float>(nodes_along - 1));
     };
-    return {{along(0, x_step_, shape.columns), along(1, y_step_, shape.rows), plain.along[2]}};
+    return {{along(0, x_step_, shape.columns), along(1, y_step_, shape.rows), level_of(rgb)}};
   }
 
   // The pixel's result, or with `upstream` its gradient.
+  template <bool kIsFloat = false>
   [[nodiscard]] ONEPASS_INLINE Color slice(int64_t image, int64_t y, int64_t x,
                                            const Color* upstream) const {
-    const Color rgb = color_at(inputs.rgb, image, y, x);
-    const Position position = locate(image, y, x, rgb);
+    const Color rgb = color_at<kIsFloat>(inputs.rgb, image, y, x);
+    const Position position = locate<kIsFloat>(image, y, x, rgb);
     const std::array<int, 3> corner = position.corner(inputs.shape);
     const std::array<float, 4> weights = position.place_weights(corner);
     const Affine* slot = nodes + slot_of(image) * inputs.shape.nodes();
@@ -234,6 +242,11 @@ class Slicer {
   }
 
  private:
+  [[nodiscard]] ONEPASS_INLINE float level_of(const Color& rgb) const {
+    const float luma = luma_weight(0) * rgb[0] + luma_weight(1) * rgb[1] + luma_weight(2) * rgb[2];
+    return clamp_to_unit(luma) * static_cast<float>(inputs.shape.levels - 1);
+  }
+
   // The nodes for each pixel, or for each unit of the coordinates.
   static float step_of(const SliceInputs& given, int nodes_along, int axis) {
     int64_t length = given.rgb.sizes[2 - axis] - 1;
