@@ -1,4 +1,4 @@
-"""Held-out scores with `Gaussians`, beside dense Adam's, over several seeds."""
+"""The example's held-out scores over several seeds, beside a plain start's and dense Adam's."""
 
 import argparse
 import multiprocessing
@@ -22,12 +22,17 @@ class _DenseAdam(FusedAdamTrainer):
     strategy_type = Trainer.strategy_type  # which resets opacity with any gsplat
 
 
-TRAINERS = {OURS: Trainer, "dense Adam": _DenseAdam}
+CONTENDERS = {
+    OURS: (Trainer, "fitted"),
+    "plain start": (Trainer, "plain"),
+    "plain start, dense Adam": (_DenseAdam, "plain"),
+}
 
 
 def train(folder: Path, steps: int, run: tuple[str, int]) -> Scores:
-    settings = Settings(steps=steps, seed=run[1])
-    trainer = TRAINERS[run[0]](read_scene(folder, settings), settings)
+    make, start = CONTENDERS[run[0]]
+    settings = Settings(steps=steps, seed=run[1], start=start)
+    trainer = make(read_scene(folder, settings), settings)
     for _ in range(steps):
         trainer.train_step()
     return score(trainer, trainer.scene.held_out) | {"gaussians": len(trainer.gaussians["means"])}
@@ -35,8 +40,8 @@ def train(folder: Path, steps: int, run: tuple[str, int]) -> Scores:
 
 def as_table(outcomes: dict[tuple[str, int], Scores]) -> str:
     formats = {"psnr": ".2f", "aligned_psnr": ".2f", "ssim": ".3f", "gaussians": ",.0f"}
-    lines = [["Optimiser", "PSNR", "Aligned PSNR", "SSIM", "Gaussians"]]
-    for name in TRAINERS:
+    lines = [["Run", "PSNR", "Aligned PSNR", "SSIM", "Gaussians"]]
+    for name in CONTENDERS:
         lines.append([name])
         for key, form in formats.items():
             values = [scores[key] for run, scores in outcomes.items() if run[0] == name]
@@ -56,7 +61,7 @@ def main() -> None:
         parser.error("--steps, --seeds and --jobs must be 1 or more")
     if not torch.cuda.is_available():
         sys.exit("This benchmark needs a GPU.")
-    runs = [(name, seed) for name in TRAINERS for seed in range(args.seeds)]
+    runs = [(name, seed) for name in CONTENDERS for seed in range(args.seeds)]
     spawn = multiprocessing.get_context("spawn")  # CUDA does not survive a fork
     with ProcessPoolExecutor(args.jobs, spawn, torch.set_num_threads, (1,)) as pool:
         try:

@@ -1,4 +1,4 @@
-"""PSNR with each correction over several seeds, and whether known changes to photos are learnt."""
+"""PSNR with each correction from a plain start, and whether known changes to photos are learnt."""
 
 import argparse
 import json
@@ -166,7 +166,7 @@ def main() -> None:
         sys.exit(f"{args.scene} has no camera with a photo to spare for holding out")
     device = "cuda" if torch.cuda.is_available() else "cpu"
     runs = [
-        (is_changed, Settings(correction, args.steps, seed, device=device))
+        (is_changed, Settings(correction, args.steps, seed, device=device, start="plain"))
         for is_changed in (False, True)
         for correction in ["none", "onepass"] + ["nvidia"] * has_nvidias_stack(device)
         for seed in range(args.seeds)

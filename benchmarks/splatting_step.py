@@ -13,7 +13,12 @@ from torch.profiler import ProfilerActivity, profile
 from benchmarks import dense_splatting as dense
 from benchmarks import peers
 from benchmarks.harness import OURS, markdown, wall_seconds
-from examples.splatting.correction import Correction, NvidiaCorrection, OnepassCorrection
+from examples.splatting.correction import (
+    Correction,
+    FittedCorrection,
+    NvidiaCorrection,
+    OnepassCorrection,
+)
 from examples.splatting.scene import Scene, View, read_scene
 from examples.splatting.settings import InputError, Settings
 from examples.splatting.trainer import Trainer
@@ -55,7 +60,7 @@ def has_nvidias_stack(device: str) -> bool:
 
 def contenders() -> dict[str, Contender]:
     found: dict[str, Contender] = {
-        OURS: (Trainer, OnepassCorrection),
+        OURS: (Trainer, FittedCorrection),
         f"{OURS}, no camera model": (Trainer, Correction),
         f"{OURS} 0.1.0": (dense.DenseTrainer, OnepassCorrection),
         "gsplat as in its trainer, no camera model": (dense.FusedAdamTrainer, NoneWithFusedSsim),

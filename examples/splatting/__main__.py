@@ -20,6 +20,7 @@ def _parser() -> argparse.ArgumentParser:
     add("scene", type=Path, nargs="?", help="holds images/ and sparse/0/ (default: a tiny scene)")
     add("--output", type=Path, help="default: output/splatting/<scene>-<correction>")
     add("--correction", choices=["none", "onepass", "nvidia"], default=Settings.correction)
+    add("--start", choices=["fitted", "plain"], default=Settings.start, help="of onepass's camera")
     add("--steps", type=int, help=f"default: {Settings.steps}, or {_TINY_STEPS} for the tiny scene")
     add("--seed", type=int, default=Settings.seed)
     add("--downscale", type=int, default=Settings.downscale, help="divides the photos' sides")
@@ -44,7 +45,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     device = args.device or ("cpu" if no_gpu else "cuda")
     steps = args.steps or (Settings.steps if args.scene else _TINY_STEPS)
     settings = Settings(
-        args.correction, steps, args.seed, args.downscale, args.hold_out_every, device
+        args.correction, steps, args.seed, args.downscale, args.hold_out_every, device, args.start
     )
     scene = (args.scene or TINY_SCENE).expanduser()
     output = args.output or Path("output/splatting", f"{scene.resolve().name}-{args.correction}")

@@ -13,7 +13,7 @@ from examples.splatting.scene import View
 from examples.splatting.trainer import Trainer
 from onepass.splatting import Gaussians
 
-_FIRST_RATE, _LAST_RATE = 0.04, 0.002
+_FIRST_RATES, _DECAY = {"sh0": 0.04, "opacities": 0.1, "scales": 0.01}, 0.05
 _MOST_PASSES = 8
 
 
@@ -32,7 +32,7 @@ class Baking:
         )
         self._tables = [table.detach().to(trainer.settings.device) for table in tables]
 
-        values = {name: value.detach() for name, value in trainer.gaussians.items()}
+        values = {name: value.detach().clone() for name, value in trainer.gaussians.items()}
         values["sh0"], values["shN"] = onepass.isp.bake(
             values["sh0"], values["shN"], camera, camera_idx=most_used, frame_idx=frames
         )
@@ -49,7 +49,7 @@ class Baking:
         return onepass.isp.apply(render, *self._tables, camera_idx=0, frame_idx=0)
 
     def refine(self) -> None:
-        """Fits `sh0` to the training views' renders. No photo is used.
+        """Fits `sh0`, the opacities and the scales to the training views' renders. No photo is used.
 
         The response bends a blended pixel, but `bake` can bend only each Gaussian's colour. The
         two differ where unlike colours blend, or where the black background shows through.
@@ -57,10 +57,10 @@ class Baking:
         """
         views, order = self.trainer.scene.training, torch.Generator().manual_seed(0)
         steps = min(_MOST_PASSES * len(views), self.trainer.settings.steps // 5)
-        (group,) = self.gaussians.optimizers["sh0"].param_groups
         queue: list[int] = []
         for step in trange(steps, desc="Baking", unit="step", mininterval=1):
-            group["lr"] = _FIRST_RATE * (_LAST_RATE / _FIRST_RATE) ** (step / steps)
+            for name, rate in _FIRST_RATES.items():
+                self.gaussians.optimizers[name].param_groups[0]["lr"] = rate * _DECAY ** (step / steps)
             queue = queue or torch.randperm(len(views), generator=order).tolist()
             view = views[queue.pop()]
             render, wanted = self.render(view), self.wanted(view)

@@ -97,7 +97,7 @@ def _load(path: Path, location: str) -> dict[str, Any]:
         raise InputError(f"{path} is damaged or no checkpoint. {_MOVE_IT}") from error
     if not isinstance(saved, dict) or saved.get("format") != _FORMAT:
         raise InputError(f"{path} is not a checkpoint of this trainer. {_MOVE_IT}")
-    return _BEFORE_THESE_WERE_SAVED | saved
+    return _BEFORE_THESE_WERE_SAVED | saved | {"settings": {"start": "plain"} | saved["settings"]}
 
 
 def check_is_own(path: Path) -> None:

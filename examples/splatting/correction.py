@@ -1,6 +1,7 @@
 """All that lies between the render and the backward pass. This is the part to copy."""
 
 import math
+from collections.abc import Iterable
 from importlib import import_module
 from typing import Any
 
@@ -20,6 +21,7 @@ class Correction:
         self.camera: onepass.isp.PPISP | None = None
         self.optimizers: list[Optimizer] = []
         self.schedulers: list[LRScheduler] = []
+        self.point_colors = scene.colors
 
     @property
     def is_distilling(self) -> bool:
@@ -28,6 +30,9 @@ class Correction:
 
     def loss(self, render: Tensor, view: View) -> Tensor:
         return onepass.isp.photometric_loss(render, view.photo, mask=view.mask)
+
+    def meter(self, renders: Iterable[Tensor]) -> None:
+        """Gets ready for novel views, from the render of each training view."""
 
     def develop(self, render: Tensor, view: View) -> Tensor:
         """The photo that the view's camera would have made of this render."""
@@ -55,9 +60,12 @@ def _about(view: View) -> dict[str, Any]:
 
 
 class OnepassCorrection(Correction):
+    """The plain camera model: it starts at zero, and its controllers train last."""
+
     camera: onepass.isp.PPISP
 
     def __init__(self, scene: Scene, settings: Settings) -> None:
+        super().__init__(scene, settings)
         self.camera = self._make_camera(len(scene.camera_names), len(scene.training), settings)
         # The prior is the last of 1,601 inputs, and a short run ends before the controller finds
         # it. This makes it start as loud as the other 1,600 together.
@@ -86,6 +94,48 @@ class OnepassCorrection(Correction):
         finally:
             self.camera.train()
         return photo
+
+
+def _sightings(scene: Scene, view: View) -> onepass.isp.Sightings:
+    pose = view.world_to_camera
+    return onepass.isp.Sightings(
+        view.photo,
+        view.points,
+        view.lens.project(scene.points[view.points] @ pose[:3, :3].T + pose[:3, 3]),
+        camera_idx=view.camera,
+        exposure_prior=view.prior,
+        pixel_coords=view.lens.pixel_coords,
+        mask=view.mask,
+    )
+
+
+class FittedCorrection(OnepassCorrection):
+    """The camera starts from a fit to the training photos, and a light meter serves novel views."""
+
+    def __init__(self, scene: Scene, settings: Settings) -> None:
+        super().__init__(scene, settings)
+        self._views = scene.training
+        sightings = [_sightings(scene, view) for view in self._views]
+        self.point_colors = onepass.isp.fit_start(self.camera, sightings, scene.colors)
+
+    def _make_camera(self, cameras: int, frames: int, settings: Settings) -> onepass.isp.PPISP:
+        config = onepass.isp.PPISPConfig.for_fitted_start(**_schedule(settings.steps))
+        return onepass.isp.PPISP(cameras, frames, config, device=settings.device)
+
+    def meter(self, renders: Iterable[Tensor]) -> None:
+        self._meter = onepass.isp.LightMeter(
+            self.camera,
+            renders,
+            frame_cameras=[view.camera for view in self._views],
+            exposure_priors=[view.prior for view in self._views],
+        )
+
+    def develop(self, render: Tensor, view: View) -> Tensor:
+        if view.frame is not None:
+            return super().develop(render, view)
+        about = _about(view)
+        del about["frame_idx"]
+        return self._meter(render, **about)
 
 
 class NvidiaCorrection(OnepassCorrection):
@@ -127,4 +177,6 @@ class NvidiaCorrection(OnepassCorrection):
         return onepass.isp.photometric_loss(image, view.photo, mask=view.mask)
 
 
-CORRECTIONS = {"none": Correction, "onepass": OnepassCorrection, "nvidia": NvidiaCorrection}
+def correction_for(settings: Settings) -> type[Correction]:
+    own = FittedCorrection if settings.start == "fitted" else OnepassCorrection
+    return {"none": Correction, "onepass": own, "nvidia": NvidiaCorrection}[settings.correction]

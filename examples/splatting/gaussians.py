@@ -16,7 +16,7 @@ SH_DEGREE = 3
 _SH_CONSTANT = 0.5 / math.sqrt(math.pi)
 
 
-def from_points(scene: Scene) -> dict[str, Tensor]:
+def from_points(scene: Scene, colors: Tensor) -> dict[str, Tensor]:
     """A faint ball on each point, about as wide as the gap to its neighbours."""
     points, count = scene.points.cpu(), len(scene.points)
     distances = torch.tensor(KDTree(points).query(points, k=[2, 3, 4])[0])
@@ -26,7 +26,7 @@ def from_points(scene: Scene) -> dict[str, Tensor]:
         "scales": gaps.log()[:, None].repeat(1, 3),
         "quats": torch.randn(count, 4),
         "opacities": torch.full((count,), 0.1).logit(),
-        "sh0": (scene.colors[:, None] - 0.5) / _SH_CONSTANT,
+        "sh0": (colors[:, None] - 0.5) / _SH_CONSTANT,
         "shN": torch.zeros(count, (SH_DEGREE + 1) ** 2 - 1, 3),
     }
     return {name: value.to(scene.points) for name, value in values.items()}

@@ -129,6 +129,14 @@ class Lens:
         """[H, W, 2]: where each pixel lies on the sensor, which is where vignetting belongs."""
         return None if self._knots is None else _between(self._knots, *self.size)
 
+    def project(self, local: Tensor) -> Tensor:
+        """The [N, 2] pixels of [N, 3] points in the camera's frame. NaN for those behind it."""
+        across, depths = local[:, :2], local[:, 2:].where(local[:, 2:] > 0, math.nan)
+        places = across / depths
+        if self.model == "fisheye":
+            places = F.normalize(across) * torch.atan2(across.norm(dim=1, keepdim=True), depths)
+        return places * self.matrix.diagonal()[:2] + self.matrix[:2, 2]
+
     def _shown_within(self, angle: float) -> Tensor:
         coords = self.pixel_coords
         assert coords is not None

@@ -64,7 +64,7 @@ def score(trainer: Trainer, views: list[View]) -> Scores:
     """Means over the views. `aligned_psnr` forgives a wrong exposure or colour."""
     rows = []
     for view in views:
-        image = trainer.correction.develop(trainer.render(view)[0], view).clamp(0, 1)
+        image = trainer.develop(trainer.render(view)[0], view).clamp(0, 1)
         ssim = onepass.isp.ssim(image, view.photo, mask=view.mask).item()
         image, photo = _kept(image, view), _kept(view.photo, view) / 255
         rows.append((_psnr(image, photo), _psnr(_aligned(image, photo), photo), ssim))
@@ -77,7 +77,7 @@ def _comparison(trainer: Trainer, baking: Baking | None, view: View) -> Image.Im
     render, photo = trainer.render(view)[0], view.photo / 255
     images = {"Render": render.clamp(0, 1)}
     if trainer.correction.camera is not None:
-        images["Corrected"] = trainer.correction.develop(render, view)
+        images["Corrected"] = trainer.develop(render, view)
     panels = {
         f"{label}: {_psnr(_kept(image, view), _kept(photo, view)):.1f} dB": image
         for label, image in images.items()

@@ -7,6 +7,7 @@ from pathlib import Path
 from tqdm import trange
 
 from examples.splatting import checkpoint, results
+from examples.splatting.correction import FittedCorrection
 from examples.splatting.scene import read_scene
 from examples.splatting.settings import InputError, Settings
 from examples.splatting.trainer import Trainer
@@ -48,6 +49,11 @@ def run(
         f"{len(scene.camera_names)} camera(s); {len(scene.points):,} points in "
         f"{scene.model_name}; on {settings.device}"
     )
+    is_fitted = isinstance(trainer.correction, FittedCorrection)
+    if is_fitted and not any(len(view.points) for view in scene.training):
+        print(
+            "The model does not say which photo shows which point, so EXIF alone starts the camera."
+        )
     if any(scene.origin):
         print(
             "The model lies far from its origin, so it is moved there. origin.json has the shift."

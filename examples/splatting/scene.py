@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -37,6 +37,8 @@ class View:
     """[1]: the exposure that its EXIF records, in stops from the scene's mean."""
     mask: Tensor | None = None
     """[H, W] bool: the pixels that count, unless all do."""
+    points: Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.int64))
+    """The rows of the scene's points that COLMAP found in the photo. They stay on the CPU."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ class Scene:
     origin: tuple[float, ...] = (0.0, 0.0, 0.0)
     """The place in COLMAP's coordinates that the points and the poses are measured from."""
     as_in_0_1: bool = False
-    """For a run that onepass 0.1 began: the cameras are COLMAP's, and every lens is a pinhole."""
+    """For a run that onepass 0.1 began: COLMAP's cameras, pinhole lenses and a plain start."""
 
 
 def _held_out(cameras: list[int], every: int) -> set[int]:
@@ -103,7 +105,8 @@ def read_scene(
     ids = [image.camera_id for image in images]
     places = {camera_id: place for place, camera_id in enumerate(sorted(set(ids)))}
     poses = np.stack([np.vstack([i.cam_from_world().matrix(), [0, 0, 0, 1]]) for i in images])
-    points = [model.points3D[i] for i in sorted(model.points3D)]
+    point_ids = np.array(sorted(model.points3D))
+    points = [model.points3D[i] for i in point_ids]
     positions = np.stack([point.xyz for point in points])
 
     listing = repr((names, [places[i] for i in ids])).encode()
@@ -148,7 +151,11 @@ def read_scene(
         pose = torch.tensor(poses[i], dtype=torch.float32, device=settings.device)
         lens = lenses[ids[i]]
         mask = _mask_of(photo, lens, paths[i])
-        views.append(View(names[i], photo.pixels, pose, lens, camera, frame, priors[[i]], mask))
+        shown = [seen.point3D_id for seen in images[i].get_observation_points2D()]
+        rows = torch.from_numpy(np.intersect1d(point_ids, shown, return_indices=True)[1])
+        views.append(
+            View(names[i], photo.pixels, pose, lens, camera, frame, priors[[i]], mask, rows)
+        )
 
     return Scene(
         training,

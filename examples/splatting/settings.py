@@ -17,3 +17,5 @@ class Settings:
     downscale: int = 1
     hold_out_every: int = 8
     device: str = "cuda"
+    start: str = "fitted"
+    """Of onepass's camera model: "fitted" to the photos first, or "plain" like NVIDIA's."""

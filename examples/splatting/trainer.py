@@ -1,13 +1,14 @@
 """The training step, and the state that a checkpoint must hold to repeat it."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from examples.splatting import gaussians
-from examples.splatting.correction import CORRECTIONS, Correction
+from examples.splatting.correction import Correction, correction_for
 from examples.splatting.scene import Scene, View
 from examples.splatting.settings import Settings
 from onepass.integrations.gsplat import DefaultStrategy
@@ -23,6 +24,7 @@ class Trainer:
         self, scene: Scene, settings: Settings, correction: type[Correction] | None = None
     ) -> None:
         torch.manual_seed(settings.seed)
+        settings = replace(settings, start="plain") if scene.as_in_0_1 else settings
         self.scene, self.settings, steps = scene, settings, settings.steps
         self.step = 0
         # At 30,000 steps these are gsplat's defaults.
@@ -33,13 +35,14 @@ class Trainer:
             # The threshold is in screen widths, so with few pixels nearly all would pass it.
             grow_grad2d=2e-4 * max(1, 800 / max(scene.training[0].lens.size)),
         )
-        self.use_gaussians(gaussians.from_points(scene))
-        self.correction = (correction or CORRECTIONS[settings.correction])(scene, settings)
+        self.correction = (correction or correction_for(settings))(scene, settings)
+        self.use_gaussians(gaussians.from_points(scene, self.correction.point_colors))
         self._order = torch.Generator().manual_seed(settings.seed)
         self._queue: list[int] = []
 
     def use_gaussians(self, values: Mapping[str, Tensor]) -> None:
         device = self.settings.device
+        self._metered_step: int | None = None
         self.make_gaussians({name: value.detach().to(device) for name, value in values.items()})
         decay = 0.01 ** (1 / self.settings.steps)
         self.scheduler = torch.optim.lr_scheduler.ExponentialLR(self.optimizers["means"], decay)
@@ -89,6 +92,14 @@ class Trainer:
             self.strategy.step_post_backward(*densifying)
         self.step += 1
         return loss.detach()
+
+    @torch.no_grad()
+    def develop(self, render: Tensor, view: View) -> Tensor:
+        """The photo that the view's camera would have made of this render."""
+        if view.frame is None and self._metered_step != self.step:
+            self.correction.meter(self.render(own)[0] for own in self.scene.training)
+            self._metered_step = self.step
+        return self.correction.develop(render, view)
 
     def _parts(self) -> list[Any]:
         camera = [] if self.correction.camera is None else [self.correction.camera]

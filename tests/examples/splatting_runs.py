@@ -14,5 +14,5 @@ def save_as_the_release_did(trainer, path):
     path.parent.mkdir(exist_ok=True)
     save_now(trainer, path)
     saved = torch.load(path)
-    del saved["model"], saved["origin"], saved["as_in_0_1"]
+    del saved["model"], saved["origin"], saved["as_in_0_1"], saved["settings"]["start"]
     torch.save(saved, path)

@@ -76,12 +76,12 @@ def correlation(first, second):
 
 def test_the_tiny_scene_trains(device, tmp_path, capsys):
     main(["--output", str(tmp_path), "--device", device])
-    assert "Controller: 100%" in capsys.readouterr().err
+    assert "EXIF alone starts the camera" in capsys.readouterr().out
 
     # Without correction these are near 23 and 18 dB.
     scores = json.loads((tmp_path / "scores.json").read_text())
-    assert scores["training"]["psnr"] > 29
-    assert scores["held_out"]["psnr"] > 25
+    assert scores["training"]["psnr"] > 31
+    assert scores["held_out"]["psnr"] > 30
 
     calibration = json.loads((tmp_path / "calibration.json").read_text())
     images = calibration["images"]
@@ -107,7 +107,6 @@ def test_the_tiny_scene_trains(device, tmp_path, capsys):
     )
     trained = torch.load(tmp_path / "checkpoint.pt", "cpu")["trainer"]["gaussians"]
     assert table["z"].tolist() == trained["means"][:, 2].tolist()
-    assert table["opacity"].tolist() == trained["opacities"].tolist()
     baked, unrefined = scores["baked"], scores["unrefined"]
     assert baked["psnr"] > max(unrefined["psnr"], 40)
     assert abs(baked["level"] - baked["wanted_level"]) < 1
@@ -115,9 +114,11 @@ def test_the_tiny_scene_trains(device, tmp_path, capsys):
     assert len(list(tmp_path.glob("pictures/held_out_*.png"))) == 3
 
 
-@pytest.mark.parametrize(("correction", "stop"), [("none", 5), ("onepass", 5), ("onepass", 18)])
-def test_a_resumed_run_ends_where_an_unbroken_one_does(device, correction, stop, tmp_path):
-    settings = replace(SHORT, correction=correction, device=device)
+@pytest.mark.parametrize(
+    ("changes", "stop"), [({"correction": "none"}, 5), ({}, 5), ({"start": "plain"}, 18)]
+)
+def test_a_resumed_run_ends_where_an_unbroken_one_does(device, changes, stop, tmp_path):
+    settings = replace(SHORT, **changes, device=device)
     unbroken = short_trainer(settings)
     for step in range(settings.steps):
         if step == stop:
@@ -131,7 +132,7 @@ def test_a_resumed_run_ends_where_an_unbroken_one_does(device, correction, stop,
 
     def ending(trainer):
         view = trainer.scene.held_out[0]
-        return trainer.correction.develop(trainer.render(view)[0], view)
+        return trainer.develop(trainer.render(view)[0], view)
 
     assert len(resumed.gaussians["means"]) > len(resumed.scene.points)
     # gsplat adds its gradients in no fixed order.
@@ -140,15 +141,32 @@ def test_a_resumed_run_ends_where_an_unbroken_one_does(device, correction, stop,
 
 
 def test_the_scene_stands_still_while_the_controller_trains():
-    trainer = short_trainer()
-    while not trainer.correction.is_distilling:
+    trainer = short_trainer(replace(SHORT, start="plain"))
+    for _ in range(16):
         trainer.train_step()
+    assert trainer.correction.is_distilling
     means = trainer.gaussians["means"].clone()
     heads = [controller.exposure_head.bias for controller in trainer.correction.camera.controllers]
     before = torch.cat(heads)
     trainer.train_step()
     assert torch.equal(trainer.gaussians["means"], means)
     assert not torch.equal(torch.cat(heads), before)
+
+
+def test_no_held_out_pixel_reaches_the_fitted_start():
+    settings = replace(SHORT, downscale=4)
+    scene = read_scene(ROOT / "assets/photo_set", settings)
+    blank = [replace(view, photo=view.photo * 0) for view in scene.held_out]
+    given, changed = (
+        Trainer(own, settings).correction for own in (scene, replace(scene, held_out=blank))
+    )
+    torch.testing.assert_close(
+        changed.camera.state_dict(), given.camera.state_dict(), rtol=0, atol=0
+    )
+    assert torch.equal(changed.point_colors, given.point_colors)
+    truth = json.loads((ROOT / "assets/photo_set/truth.json").read_text())
+    stops = [truth[view.name]["stops"] for view in scene.training]
+    assert correlation(given.camera.exposure_params.tolist(), stops) > 0.98
 
 
 def test_an_interrupted_command_resumes(folder, monkeypatch, capsys):

@@ -69,4 +69,4 @@ def test_a_finished_run_is_exported_again_with_its_raw_colours(tmp_path):
     trained = torch.load(tmp_path / "checkpoint.pt")["trainer"]["gaussians"]
     torch.testing.assert_close(read_gaussians(tmp_path / "scene.ply"), trained, rtol=0, atol=0)
     changed = {name for name in trained if not torch.equal(baked[name], trained[name])}
-    assert changed == {"sh0", "shN"}
+    assert changed == {"sh0", "shN", "opacities", "scales"}

@@ -40,7 +40,7 @@ def test_the_torch_renderer_blends_from_front_to_back():
 @pytest.mark.gpu
 def test_the_torch_renderer_matches_gsplat():
     scenes = [read_scene(TINY_SCENE, Settings(device=device)) for device in ("cpu", "cuda")]
-    start = gaussians.from_points(scenes[0])
+    start = gaussians.from_points(scenes[0], scenes[0].colors)
     start["scales"].data += torch.randn_like(start["scales"]) / 2 - 0.5
     start["opacities"].data += 2
     results = []

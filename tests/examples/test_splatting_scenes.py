@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -62,7 +63,7 @@ def test_the_releases_checkpoint_of_a_far_model_is_moved_with_it(folder, tmp_pat
     move(folder, np.array([1000.0, 0, 0]))
     scene = read_scene(folder, SHORT)
     assert any(scene.origin)
-    trainer = Trainer(scene, SHORT)
+    trainer = Trainer(replace(scene, as_in_0_1=True), SHORT)
     trainer.gaussians["means"].detach().add_(torch.tensor(scene.origin))
     save_as_the_release_did(trainer, tmp_path / "run.pt")
     checkpoint.resume(trainer, tmp_path / "run.pt")
@@ -84,7 +85,7 @@ def test_the_model_with_the_most_photos_is_used(folder, tmp_path, capsys):
 
 def test_the_releases_checkpoint_of_the_smaller_model_resumes(folder, tmp_path, capsys):
     put_a_smaller_model_first(folder)
-    trainer = Trainer(read_scene(folder, SHORT, "sparse/0"), SHORT)
+    trainer = Trainer(read_scene(folder, SHORT, "sparse/0", as_in_0_1=True), SHORT)
     save_as_the_release_did(trainer, tmp_path / "run/checkpoint.pt")
     for done in 0, 10:
         scores_of(folder, tmp_path / "run")

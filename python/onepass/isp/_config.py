@@ -43,6 +43,21 @@ class PPISPConfig:
     scheduler_final_factor: float = 0.01
     """What the rate is multiplied by in each `scheduler_decay_max_steps` after the warm-up."""
 
+    @classmethod
+    def for_fitted_start(cls, **changes: Any) -> "PPISPConfig":  # noqa: ANN401
+        """For `fit_start` and a `LightMeter`: no controllers, and a freer lens and response.
+
+        The usual weights keep a camera that starts at zero from going astray. They also keep it
+        from a real lens's falloff, which levels off towards the corners.
+        """
+        loosened = {
+            "vig_non_pos": 1e-4,
+            "vig_center": 2e-3,
+            "vig_channel": 1e-3,
+            "crf_channel": 1e-3,
+        }
+        return cls(**{"use_controller": False, **loosened, **changes})
+
     def __setattr__(self, name: str, value: object) -> None:
         op = "isp.PPISPConfig"
         if name in _NUMBERS:
