@@ -1,5 +1,5 @@
 // Slicing a bilateral grid on the GPU. These kernels take any coordinates; grid_regular.cuh has
-// faster ones for a whole image.
+// faster ones for a mesh of them.
 //
 // The pixels' own results are a plain gather. For the grid's gradient every pixel has 96 terms, too
 // many to add one by one. So a warp takes a tile of pixels, and goes through the few cells that
@@ -18,6 +18,7 @@ namespace {
 using cuda::kWarpSize;
 using grid::Color;
 using grid::Images;
+using grid::kTileRows;
 using grid::Numbering;
 using grid::Slicer;
 namespace regular = grid::regular;
@@ -25,7 +26,6 @@ namespace regular = grid::regular;
 constexpr int kThreads = 256;
 constexpr int kTileWarps = 4;
 constexpr int kTileBlocksAtOnce = 4;
-constexpr int kTileRows = 32;
 constexpr int kNoCell = INT_MAX;
 
 // For the kernels that give a thread to each value of some grids.
@@ -99,11 +99,12 @@ __device__ int lowest_in_warp(int value) {
 template <bool kIsFloat>
 __global__ void __launch_bounds__(kTileWarps* kWarpSize, kTileBlocksAtOnce)
     scatter_kernel(const __grid_constant__ Slicer slicer, const __grid_constant__ Images upstream,
-                   const __grid_constant__ Numbering tiles, cuda::ExactSums sums) {
+                   const __grid_constant__ Numbering tiles, cuda::ExactSums sums,
+                   const bool* is_done) {
   __shared__ std::array<Tile, kTileWarps> all_tiles;
   const int warp = cuda::uniform(cuda::warp_index());
   const int64_t number = cuda::block_index() * kTileWarps + warp;
-  if (number >= tiles.count) {
+  if (number >= tiles.count || (is_done != nullptr && is_done[number])) {
     return;
   }
   Tile& tile = all_tiles[warp];
@@ -217,18 +218,20 @@ void slice_backward(const CudaContext& context, const SliceInputs& inputs, const
   const cuda::ExactSums sums{context.scratch.array<unsigned long long>(limbs), count};
   cuda::check(cudaMemsetAsync(sums.limbs, 0, limbs * sizeof(*sums.limbs), context.stream),
               "clearing the grids' gradient");
+  const Numbering tiles(inputs.rgb, ceil_div(inputs.rgb.sizes[2], kWarpSize),
+                        ceil_div(inputs.rgb.sizes[1], kTileRows));
+  const bool is_float = are_floats(inputs, upstream);
+  bool* is_done = nullptr;
   if (regular::suits(inputs)) {
-    const regular::Tiling tiling(inputs);
-    cuda::launch(
-        context,
-        are_floats(inputs, upstream) ? regular::scatter_tiles<true> : regular::scatter_tiles<false>,
-        tiling.tiles.count, {regular::kThreads}, slicer, upstream, tiling, sums);
-  } else {
-    const Numbering tiles(inputs.rgb, ceil_div(inputs.rgb.sizes[2], kWarpSize),
-                          ceil_div(inputs.rgb.sizes[1], kTileRows));
-    cuda::launch(
-        context, are_floats(inputs, upstream) ? scatter_kernel<true> : scatter_kernel<false>,
-        ceil_div(tiles.count, kTileWarps), {kTileWarps * kWarpSize}, slicer, upstream, tiles, sums);
+    is_done = context.scratch.array<bool>(tiles.count);
+    cuda::launch(context, is_float ? regular::scatter_tiles<true> : regular::scatter_tiles<false>,
+                 tiles.count, {regular::kLevelWarps * kWarpSize}, slicer, upstream, tiles, sums,
+                 is_done);
+  }
+  if (!regular::suits(inputs) || inputs.coords.data != nullptr) {
+    cuda::launch(context, is_float ? scatter_kernel<true> : scatter_kernel<false>,
+                 ceil_div(tiles.count, kTileWarps), {kTileWarps * kWarpSize}, slicer, upstream,
+                 tiles, sums, is_done);
   }
   cuda::launch(context, finish_gradients, GridValue::blocks(inputs.choice.rows, inputs.shape),
                {kThreads}, slicer, sums, gradients.grids);

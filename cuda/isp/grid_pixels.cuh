@@ -8,6 +8,9 @@ namespace onepass::isp::grid {
 
 using Images = StridedView<const void, 4>;
 
+// The grid's gradient is summed over tiles of this many rows, and a warp wide.
+inline constexpr int kTileRows = 32;
+
 // Numbers the units of a batch of images, which are pixels, parts of rows or tiles.
 struct Numbering {
   int64_t count;

@@ -1,9 +1,9 @@
-// Slicing with no coordinates, where a row of pixels shares its weights in y, and a column in x.
+// Slicing where a row of pixels shares its weights in y, and a column its weights in x. That holds
+// with no coordinates, and with the mesh of them that trainers pass. Each block checks it.
 //
 // For the pixels' own results, a block first blends the two rows of nodes around its row of pixels.
-// That halves what each pixel gathers. For the grid's gradient, a block takes a tile between four
-// places, and each warp one level. A lane keeps to one column, so it needs its weights in x only
-// once.
+// That halves what each pixel gathers. For the grid's gradient, a block takes a tile, and each warp
+// some of the levels. A lane keeps to one column, so it needs its weights in x only once.
 #pragma once
 
 #include "exact_sum.cuh"
@@ -19,14 +19,14 @@ inline constexpr int kThreads = kWarps * kWarpSize;
 inline constexpr int kPixelsPerThread = 4;
 inline constexpr int kSegment = kThreads * kPixelsPerThread;
 inline constexpr int kMostRowNodes = 512;
-inline constexpr int kRowsPerWarp = 5;
-inline constexpr int kMostTileRows = kWarps * kRowsPerWarp;
+// A tile's pixels are mostly near a few adjacent levels, so more warps would stand idle.
+inline constexpr int kLevelWarps = 4;
 
 // Where cells hold only a few pixels, the shared work would outweigh theirs.
 inline bool suits(const SliceInputs& inputs) {
   constexpr int64_t kLeastCellSide = 8;
   const GridShape& shape = inputs.shape;
-  return inputs.coords.data == nullptr && shape.columns * shape.levels <= kMostRowNodes &&
+  return shape.columns * shape.levels <= kMostRowNodes &&
          inputs.rgb.sizes[1] >= kLeastCellSide * shape.rows &&
          inputs.rgb.sizes[2] >= kLeastCellSide * shape.columns;
 }
@@ -39,9 +39,31 @@ inline int row_bytes(const GridShape& shape) {
   return shape.columns * shape.levels * static_cast<int>(sizeof(Affine));
 }
 
-__device__ inline void blend_rows(const Slicer& slicer, int64_t image, int64_t y, float4* blended) {
+// The places, but not the levels, of the pixels that `pixel_of(turn)` gives as y and x. With one
+// branch around them all, the coordinates' loads are in flight together.
+template <bool kIsFloat, size_t kTurns, typename PixelOf>
+__device__ std::array<Position, kTurns> place_each(const Slicer& slicer, int64_t image,
+                                                   const PixelOf& pixel_of) {
+  std::array<Position, kTurns> positions;
+  if (slicer.inputs.coords.data == nullptr) {
+#pragma unroll
+    for (size_t turn = 0; turn < kTurns; ++turn) {
+      const auto [y, x] = pixel_of(static_cast<int>(turn));
+      positions[turn] = slicer.locate_by_number(y, x, 0);
+    }
+  } else {
+#pragma unroll
+    for (size_t turn = 0; turn < kTurns; ++turn) {
+      const auto [y, x] = pixel_of(static_cast<int>(turn));
+      positions[turn] = slicer.locate_by_coords<kIsFloat>(image, y, x, 0);
+    }
+  }
+  return positions;
+}
+
+__device__ inline void blend_rows(const Slicer& slicer, int64_t image, const Position& position,
+                                  float4* blended) {
   const GridShape& shape = slicer.inputs.shape;
-  const Position position = slicer.locate_pixel(y, 0, {});
   const int row = position.corner(shape)[1];
   const float lower_share = position.along[1] - static_cast<float>(row);
   const float upper_share = 1 - lower_share;
@@ -54,11 +76,10 @@ __device__ inline void blend_rows(const Slicer& slicer, int64_t image, int64_t y
     blended[index] = {upper_share * a.x + lower_share * b.x, upper_share * a.y + lower_share * b.y,
                       upper_share * a.z + lower_share * b.z, upper_share * a.w + lower_share * b.w};
   }
-  __syncthreads();
 }
 
 template <bool kIsBackward, bool kIsFloat>
-__global__ void __launch_bounds__(kThreads, 4)
+__global__ void __launch_bounds__(kThreads, kIsBackward ? 3 : 4)
     slice_rows(const __grid_constant__ Slicer slicer, const __grid_constant__ Images upstream,
                const __grid_constant__ Numbering segments, Elements<void> result) {
   extern __shared__ float4 blended[];
@@ -76,16 +97,40 @@ __global__ void __launch_bounds__(kThreads, 4)
     colors[turn] = color_at<kIsFloat>(images, image, y, x_of(turn));
     gradients[turn] = kIsBackward ? color_at<kIsFloat>(upstream, image, y, x_of(turn)) : Color{};
   }
-  blend_rows(slicer, image, y, blended);
-
-  const int64_t row_start = (image * images.sizes[1] + y) * width;
+  const auto places = place_each<kIsFloat, kPixelsPerThread + 1>(slicer, image, [&](int turn) {
+    return std::array{y, turn < kPixelsPerThread ? x_of(turn) : segment * kSegment};
+  });
+  const Position& first = places[kPixelsPerThread];
+  bool is_level = true;
 #pragma unroll
   for (int turn = 0; turn < kPixelsPerThread; ++turn) {
-    const int64_t left = segment * kSegment + turn * kThreads + cuda::warp_index() * kWarpSize;
-    if (left >= width) {
+    is_level &= places[turn].along[1] == first.along[1];
+  }
+  blend_rows(slicer, image, first, blended);
+
+  const int64_t row_start = (image * images.sizes[1] + y) * width;
+  const auto left_of = [&](int turn) {
+    return segment * kSegment + turn * kThreads + cuda::warp_index() * kWarpSize;
+  };
+  const auto store = [&](int turn, const Color& color) {
+    store_colors(color, rooms[cuda::warp_index()], row_start + left_of(turn), row_start + width,
+                 known<kIsFloat>(result));
+  };
+  if (__syncthreads_and(is_level ? 1 : 0) == 0) {
+#pragma unroll 1
+    for (int turn = 0; turn < kPixelsPerThread; ++turn) {
+      const Color gradient =
+          kIsBackward ? color_at<kIsFloat>(upstream, image, y, x_of(turn)) : Color{};
+      store(turn, slicer.slice<kIsFloat>(image, y, x_of(turn), kIsBackward ? &gradient : nullptr));
+    }
+    return;
+  }
+#pragma unroll
+  for (int turn = 0; turn < kPixelsPerThread; ++turn) {
+    if (left_of(turn) >= width) {
       return;
     }
-    const Position position = slicer.locate_pixel(y, x_of(turn), colors[turn]);
+    const Position position{{places[turn].along[0], 0, slicer.level_of(colors[turn])}};
     const std::array<int, 3> corner = position.corner(shape);
     const float share = position.along[0] - static_cast<float>(corner[0]);
     const Affine* nodes =
@@ -100,70 +145,23 @@ __global__ void __launch_bounds__(kThreads, 4)
         levels[level].values[entry] = (1 - share) * near.values[entry] + share * far.values[entry];
       }
     }
-    const Color color = slicer.between_levels(levels, position, corner, colors[turn],
-                                              kIsBackward ? &gradients[turn] : nullptr);
-    store_colors(color, rooms[cuda::warp_index()], row_start + left, row_start + width,
-                 known<kIsFloat>(result));
+    store(turn, slicer.between_levels(levels, position, corner, colors[turn],
+                                      kIsBackward ? &gradients[turn] : nullptr));
   }
 }
-
-// Cuts one side of an image into tiles, none of which crosses a node. Some may be empty.
-class Cuts {
- public:
-  struct Piece {
-    int node;  // the one before it
-    int64_t start;
-    int size;
-  };
-
-  Cuts(int64_t pixels, int nodes, int most_in_tile)
-      : pixels_(pixels),
-        cells_(nodes - 1),
-        in_cell_(ceil_div(widest_cell(), most_in_tile)),
-        tile_side_(narrow(ceil_div(widest_cell(), in_cell_.divisor()))) {}
-
-  [[nodiscard]] int64_t tiles() const { return cells_.divisor() * in_cell_.divisor(); }
-
-  __device__ Piece operator[](int64_t tile) const {
-    const auto [cell, within] = in_cell_.divide(tile);
-    const int64_t start = start_of(cell) + within * tile_side_;
-    const int64_t end = cell + 1 == cells_.divisor() ? pixels_ : start_of(cell + 1);
-    return {static_cast<int>(cell), start, static_cast<int>(min(end - start, int64_t{tile_side_}))};
-  }
-
- private:
-  // The last also holds the pixel that lies on the last node.
-  [[nodiscard]] int64_t widest_cell() const { return (pixels_ - 1) / cells_.divisor() + 1; }
-
-  [[nodiscard]] __device__ int64_t start_of(int64_t cell) const {
-    const auto [quotient, remainder] = cells_.divide(cell * (pixels_ - 1));
-    return quotient + (remainder > 0 ? 1 : 0);
-  }
-
-  int64_t pixels_;
-  Divider cells_, in_cell_;
-  int tile_side_;
-};
-
-struct Tiling {
-  Cuts across, down;
-  Numbering tiles;
-
-  explicit Tiling(const SliceInputs& inputs)
-      : across(inputs.rgb.sizes[2], inputs.shape.columns, kWarpSize),
-        down(inputs.rgb.sizes[1], inputs.shape.rows, kMostTileRows),
-        tiles(inputs.rgb, across.tiles(), down.tiles()) {}
-};
 
 // A pixel that adds nothing has a level that is near no node.
 struct TileRow {
   std::array<float, kWarpSize> level;
   std::array<std::array<float, kWarpSize>, 3> rgb, upstream;
   float lower_share;
+  int upper_node;
 };
 
 // Of the upper node's 12 values and then the lower one's, before the weights in x.
 using ColumnSums = std::array<float, size_t{2} * kAffineValues>;
+// Of the four places around a cell, on one level.
+using LevelSums = std::array<float, kCellValues / 2>;
 
 // Returns whether any lane has a pixel near the level.
 __device__ inline bool sum_column(const TileRow* rows, int count, int level, ColumnSums& sums) {
@@ -186,68 +184,119 @@ __device__ inline bool sum_column(const TileRow* rows, int count, int level, Col
   return has_any;
 }
 
-template <bool kIsFloat>
-__global__ void __launch_bounds__(kThreads, 4)
-    scatter_tiles(const __grid_constant__ Slicer slicer, const __grid_constant__ Images upstream,
-                  const __grid_constant__ Tiling tiling, cuda::ExactSums sums) {
-  constexpr int kLevelValues = kCellValues / 2;
-  __shared__ std::array<TileRow, kMostTileRows> rows;
-  __shared__ std::array<std::array<float, kLevelValues>, kWarps> totals;
-  const auto [image, tile_y, tile_x] = tiling.tiles[cuda::block_index()];
-  const Cuts::Piece across = tiling.across[tile_x];
-  const Cuts::Piece down = tiling.down[tile_y];
-  if (across.size <= 0 || down.size <= 0) {
-    return;
+// Calls `body(node, first, count)` for each run of lanes that have the same node.
+template <typename Body>
+__device__ void for_each_run(int own_node, const Body& body) {
+#pragma unroll 1
+  for (int first = 0, count = 0; first < kWarpSize; first += count) {
+    const int node = __shfl_sync(cuda::kWholeWarp, own_node, first);
+    const unsigned others = __ballot_sync(cuda::kWholeWarp, own_node != node ? 1 : 0) >> first;
+    count = others == 0 ? kWarpSize - first : __ffs(static_cast<int>(others)) - 1;
+    body(node, first, count);
   }
+}
+
+// Adds up the columns of the lanes that are in the cell at `corner`.
+__device__ inline void add_columns(const Slicer& slicer, int64_t image,
+                                   const std::array<int, 3>& corner, const ColumnSums& column,
+                                   bool is_in_cell, float far_share, LevelSums& totals,
+                                   cuda::ExactSums sums) {
+  constexpr int kValues = kCellValues / 2;
+  LevelSums terms;
+#pragma unroll
+  for (int value = 0; value < kValues; ++value) {
+    const int place = value / kAffineValues;
+    const float own = is_in_cell ? column[place / 2 * kAffineValues + value % kAffineValues] : 0;
+    terms[value] = (place % 2 == 0 ? 1 - far_share : far_share) * own;
+  }
+  cuda::store_warp_sums(terms, totals.data());
+  __syncwarp();
+  const int64_t slot = slicer.slot_of(image) * slicer.inputs.shape.values();
+#pragma unroll 1
+  for (int value = cuda::lane_index(); value < kValues; value += kWarpSize) {
+    const int64_t node = slicer.node_at(corner, 2 * (value / kAffineValues));
+    sums.add(slot + node * kAffineValues + value % kAffineValues, totals[value]);
+  }
+  __syncwarp();
+}
+
+// Marks in `is_done` each tile whose coordinates let it add its part.
+template <bool kIsFloat>
+__global__ void __launch_bounds__(kLevelWarps* kWarpSize, 6)
+    scatter_tiles(const __grid_constant__ Slicer slicer, const __grid_constant__ Images upstream,
+                  const __grid_constant__ Numbering tiles, cuda::ExactSums sums, bool* is_done) {
+  __shared__ std::array<TileRow, kTileRows> rows;
+  __shared__ std::array<LevelSums, kLevelWarps> totals;
+  const Images& images = slicer.inputs.rgb;
+  const GridShape& shape = slicer.inputs.shape;
+  const auto [image, tile_y, tile_x] = tiles[cuda::block_index()];
   const int warp = cuda::uniform(cuda::warp_index());
   const int lane = cuda::lane_index();
-  const int64_t x = across.start + min(lane, across.size - 1);
-#pragma unroll
-  for (int turn = 0; turn < kRowsPerWarp; ++turn) {
-    TileRow& row = rows[turn * kWarps + warp];
-    const int64_t y = down.start + min(turn * kWarps + warp, down.size - 1);
-    const Color rgb = color_at<kIsFloat>(slicer.inputs.rgb, image, y, x);
-    const Color gradient = color_at<kIsFloat>(upstream, image, y, x);
-    const Position position = slicer.locate_pixel(y, x, rgb);
-    const bool counts = lane < across.size && is_finite(rgb) && is_finite(gradient);
-    row.level[lane] = counts ? position.along[2] : -1;
-#pragma unroll
-    for (int channel = 0; channel < 3; ++channel) {
-      row.rgb[channel][lane] = counts ? rgb[channel] : 0;
-      row.upstream[channel][lane] = counts ? gradient[channel] : 0;
-    }
-    if (lane == 0) {
-      row.lower_share = position.along[1] - static_cast<float>(down.node);
-    }
-  }
-  __syncthreads();
+  const int64_t x = min(tile_x * kWarpSize + lane, images.sizes[2] - 1);
+  const Position top = slicer.locate<kIsFloat>(image, tile_y * kTileRows, x, {});
+  const auto is_like_first = [](float value) {
+    return value == __shfl_sync(cuda::kWholeWarp, value, 0);
+  };
 
-  const GridShape& shape = slicer.inputs.shape;
-  const float far_share = slicer.locate_pixel(0, x, {}).along[0] - static_cast<float>(across.node);
-  for (int level = warp; level < shape.levels; level += kWarps) {
-    ColumnSums column{};
-    if (!sum_column(rows.data(), down.size, level, column)) {
-      continue;
-    }
-    std::array<float, kLevelValues> terms;
-#pragma unroll
-    for (int value = 0; value < kLevelValues; ++value) {
-      const int place = value / kAffineValues;
-      terms[value] = (place % 2 == 0 ? 1 - far_share : far_share) *
-                     column[place / 2 * kAffineValues + value % kAffineValues];
-    }
-    cuda::store_warp_sums(terms, totals[warp].data());
-    __syncwarp();
+  bool is_mesh = __all_sync(cuda::kWholeWarp, is_like_first(top.along[1]) ? 1 : 0) != 0;
+  const int rows_to_read = is_mesh ? kTileRows : 0;
+  constexpr int kRowsAtOnce = 4;
 #pragma unroll 1
-    for (int value = lane; value < kLevelValues; value += kWarpSize) {
-      const int64_t node =
-          slicer.node_at({across.node, down.node, level}, 2 * (value / kAffineValues));
-      sums.add(
-          slicer.slot_of(image) * shape.values() + node * kAffineValues + value % kAffineValues,
-          totals[warp][value]);
+  for (int first = warp * kRowsAtOnce; first < rows_to_read; first += kLevelWarps * kRowsAtOnce) {
+    const auto y_of = [&](int turn) {
+      return min(tile_y * kTileRows + first + turn, images.sizes[1] - 1);
+    };
+    std::array<Color, kRowsAtOnce> colors, gradients;
+#pragma unroll
+    for (int turn = 0; turn < kRowsAtOnce; ++turn) {
+      colors[turn] = color_at<kIsFloat>(images, image, y_of(turn), x);
+      gradients[turn] = color_at<kIsFloat>(upstream, image, y_of(turn), x);
     }
-    __syncwarp();
+    const auto positions = place_each<kIsFloat, kRowsAtOnce>(
+        slicer, image, [&](int turn) { return std::array{y_of(turn), x}; });
+#pragma unroll
+    for (int turn = 0; turn < kRowsAtOnce; ++turn) {
+      const Position& position = positions[turn];
+      is_mesh &= is_like_first(position.along[1]) && position.along[0] == top.along[0];
+      const bool counts = x == tile_x * kWarpSize + lane &&
+                          y_of(turn) == tile_y * kTileRows + first + turn &&
+                          is_finite(colors[turn]) && is_finite(gradients[turn]);
+      TileRow& row = rows[first + turn];
+      row.level[lane] = counts ? slicer.level_of(colors[turn]) : -1;
+#pragma unroll
+      for (int channel = 0; channel < 3; ++channel) {
+        row.rgb[channel][lane] = counts ? colors[turn][channel] : 0;
+        row.upstream[channel][lane] = counts ? gradients[turn][channel] : 0;
+      }
+      if (lane == 0) {
+        row.upper_node = position.corner(shape)[1];
+        row.lower_share = position.along[1] - static_cast<float>(row.upper_node);
+      }
+    }
   }
+  is_mesh = __syncthreads_and(is_mesh ? 1 : 0) != 0;
+  if (cuda::thread_index() == 0) {
+    is_done[cuda::block_index()] = is_mesh;
+  }
+  if (!is_mesh) {
+    return;
+  }
+
+  static_assert(kTileRows == kWarpSize, "a lane stands for each row");
+  const int near_node = top.corner(shape)[0];
+  const float far_share = top.along[0] - static_cast<float>(near_node);
+  for_each_run(rows[lane].upper_node, [&](int upper_node, int first_row, int row_count) {
+#pragma unroll 1
+    for (int level = warp; level < shape.levels; level += kLevelWarps) {
+      ColumnSums column{};
+      if (sum_column(&rows[first_row], row_count, level, column)) {
+        for_each_run(near_node, [&](int node, int first, int count) {
+          add_columns(slicer, image, {node, upper_node, level}, column,
+                      lane >= first && lane < first + count, far_share, totals[warp], sums);
+        });
+      }
+    }
+  });
 }
 
 }  // namespace onepass::isp::grid::regular

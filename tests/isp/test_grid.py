@@ -65,6 +65,25 @@ def test_cells_of_many_pixels(device, shape, size, dtype):
         assert_near(ours, theirs, 2e-5 if dtype == torch.float32 else 1e-2)
 
 
+@pytest.mark.parametrize("kind", ["mesh", "shuffled", "dented", "sheared"])
+def test_coordinates_on_a_mesh_or_near_one(device, kind):
+    """Those kernels also serve the rows and tiles in which coordinates form a mesh."""
+    xs, ys = ((torch.arange(side) + 0.5) / side for side in (1100, 70))
+    if kind == "shuffled":
+        xs, ys = 1.2 * xs[torch.randperm(1100)] - 0.1, ys[torch.randperm(70)]
+    coords = torch.stack(torch.meshgrid(xs, ys, indexing="xy"), -1)
+    if kind == "dented":
+        coords[40, 77, 0], coords[7, 1090, 1], coords[69, 1099] = 0.9, 0.8, 0.1
+    if kind == "sheared":
+        coords += 0.1 * coords.flip(-1)
+    inputs = leaves(device, torch.rand(2, 70, 1100, 3), reference.random_grids(2, (6, 4, 9)))
+    indices = torch.tensor([1, 0])
+    actual = with_gradients(slice_grid, *inputs, indices.to(device), coords=coords.to(device))
+    exact = with_gradients(reference.slice_grid, *map(as_float64, inputs), indices, coords.double())
+    for ours, theirs in zip(actual, exact, strict=True):
+        assert_near(ours, theirs)
+
+
 @pytest.mark.parametrize("index", ["one", "each"])
 def test_many_rays_of_few_grids(device, index):
     inputs = leaves(device, torch.rand(70_000, 1, 1, 3), reference.random_grids(3, (2, 2, 3)))

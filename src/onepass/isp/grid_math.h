@@ -142,23 +142,31 @@ class Slicer {
     all_slots[slot * values + place_in_slot(stored)] = value;
   }
 
-  // For an image with no coordinates.
-  [[nodiscard]] ONEPASS_INLINE Position locate_pixel(int64_t y, int64_t x, const Color& rgb) const {
-    return {{static_cast<float>(x) * x_step_, static_cast<float>(y) * y_step_, level_of(rgb)}};
+  [[nodiscard]] ONEPASS_INLINE float level_of(const Color& rgb) const {
+    const float luma = luma_weight(0) * rgb[0] + luma_weight(1) * rgb[1] + luma_weight(2) * rgb[2];
+    return clamp_to_unit(luma) * static_cast<float>(inputs.shape.levels - 1);
   }
 
-  template <bool kIsFloat = false>
-  [[nodiscard]] ONEPASS_INLINE Position locate(int64_t image, int64_t y, int64_t x,
-                                               const Color& rgb) const {
-    if (inputs.coords.data == nullptr) {
-      return locate_pixel(y, x, rgb);
-    }
+  [[nodiscard]] ONEPASS_INLINE Position locate_by_number(int64_t y, int64_t x, float level) const {
+    return {{static_cast<float>(x) * x_step_, static_cast<float>(y) * y_step_, level}};
+  }
+
+  template <bool kIsFloat>
+  [[nodiscard]] ONEPASS_INLINE Position locate_by_coords(int64_t image, int64_t y, int64_t x,
+                                                         float level) const {
     const GridShape& shape = inputs.shape;
     const auto along = [&](int axis, float step, int nodes_along) {
       const float place = (known<kIsFloat>(inputs.coords)(image, y, x, axis) - origin_) * step;
       return at_most(at_least(place, 0.0F), static_cast<float>(nodes_along - 1));
     };
-    return {{along(0, x_step_, shape.columns), along(1, y_step_, shape.rows), level_of(rgb)}};
+    return {{along(0, x_step_, shape.columns), along(1, y_step_, shape.rows), level}};
+  }
+
+  template <bool kIsFloat = false>
+  [[nodiscard]] ONEPASS_INLINE Position locate(int64_t image, int64_t y, int64_t x,
+                                               const Color& rgb) const {
+    return inputs.coords.data == nullptr ? locate_by_number(y, x, level_of(rgb))
+                                         : locate_by_coords<kIsFloat>(image, y, x, level_of(rgb));
   }
 
   // The pixel's result, or with `upstream` its gradient.
@@ -242,11 +250,6 @@ class Slicer {
   }
 
  private:
-  [[nodiscard]] ONEPASS_INLINE float level_of(const Color& rgb) const {
-    const float luma = luma_weight(0) * rgb[0] + luma_weight(1) * rgb[1] + luma_weight(2) * rgb[2];
-    return clamp_to_unit(luma) * static_cast<float>(inputs.shape.levels - 1);
-  }
-
   // The nodes for each pixel, or for each unit of the coordinates.
   static float step_of(const SliceInputs& given, int nodes_along, int axis) {
     int64_t length = given.rgb.sizes[2 - axis] - 1;
