@@ -28,6 +28,10 @@ demo: build optional-tool
 tool: tool-environment
 	@scripts/build_tool.sh
 
+.PHONY: deb
+deb: tool
+	@scripts/build_deb.sh
+
 splatting: build splatting-environment
 	@.venv/bin/python -m examples.splatting $(ARGS) $${SCENE:+-- "$$SCENE"}
 

@@ -24,3 +24,4 @@ set_target_properties(onepass-isp PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT
 install(TARGETS onepass-isp RUNTIME)
 add_subdirectory(video)
 include(page/page.cmake)
+include(debian/package.cmake)
