@@ -1,3 +1,9 @@
+# aarch64 always has a fused multiply-add, which GCC would use in every file. Outside *_simd.cpp,
+# a product is rounded before it is added, as it is on x86-64.
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off>")
+endif()
+
 # Adds sources to a target. A *_simd.cpp is compiled once for each instruction set in core/cpu_isa.h.
 # There is no -ffast-math: it would drop NaNs, and turn on flush-to-zero for the whole process.
 function(onepass_add_kernel_sources target)
@@ -7,7 +13,7 @@ function(onepass_add_kernel_sources target)
   list(FILTER simd_sources INCLUDE REGEX "_simd\\.cpp$")
   target_sources(${target} PRIVATE ${plain_sources})
 
-  set(instruction_sets kBaseline)
+  set(instruction_sets kBaseline)  # on aarch64 this is NEON, which needs no flag
   if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     list(APPEND instruction_sets kAvx2 kAvx512)
   endif()

@@ -7,6 +7,7 @@ file(GLOB torch_sources CONFIGURE_DEPENDS torch/*_test.cpp)
 list(REMOVE_ITEM sources ${torch_sources})
 add_executable(kernel_tests EXCLUDE_FROM_ALL ${sources})
 target_include_directories(kernel_tests PRIVATE helpers)
+set_source_files_properties(core/lanes_test.cpp PROPERTIES COMPILE_DEFINITIONS ONEPASS_ISA=kBaseline)
 target_link_libraries(kernel_tests
   PRIVATE onepass_calibration onepass_kernels GTest::gtest_main Threads::Threads)
 

@@ -17,7 +17,11 @@ CpuIsa best_cpu_isa() {
 
 const char* name_of(CpuIsa isa) {
   if (isa == CpuIsa::kBaseline) {
+#ifdef __aarch64__
+    return "neon";
+#else
     return "baseline";
+#endif
   }
   return isa == CpuIsa::kAvx2 ? "avx2" : "avx512";
 }

@@ -11,6 +11,8 @@
 
 #ifdef __AVX2__
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #include "onepass/core/cpu_isa.h"
@@ -41,7 +43,8 @@ ONEPASS_INLINE Floats numbers() {
   return numbers;
 }
 
-// Both keep a NaN `value`.
+// Both keep a NaN `value` and drop a NaN `bound`. None of NEON's minima and maxima does both, so it
+// compares and selects.
 ONEPASS_INLINE Floats at_least(Floats value, Floats bound) {
 #ifdef __AVX512F__
   return _mm512_max_ps(bound, value);
@@ -67,6 +70,8 @@ ONEPASS_INLINE Floats square_root(Floats value) {
   return _mm512_sqrt_ps(value);
 #elif defined(__AVX2__)
   return _mm256_sqrt_ps(value);
+#elif defined(__aarch64__)
+  return vsqrtq_f32(value);
 #else
   for (int lane = 0; lane < kWidth; ++lane) {
     value[lane] = sqrtf(value[lane]);
@@ -96,6 +101,8 @@ ONEPASS_INLINE Floats load(const BFloat16* source) {
   const auto bits = std::bit_cast<Bits>(_mm512_cvtepu16_epi32(load_unaligned<__m256i>(source)));
 #elif defined(__AVX2__)
   const auto bits = std::bit_cast<Bits>(_mm256_cvtepu16_epi32(load_unaligned<__m128i>(source)));
+#elif defined(__aarch64__)
+  const Bits bits = vmovl_u16(load_unaligned<uint16x4_t>(source));
 #else
   const auto bits = __builtin_convertvector(load_unaligned<HalfBits>(source), Bits);
 #endif
@@ -107,6 +114,8 @@ ONEPASS_INLINE Floats load(const Float16* source) {
   return _mm512_cvtph_ps(load_unaligned<__m256i>(source));
 #elif defined(__AVX2__)
   return _mm256_cvtph_ps(load_unaligned<__m128i>(source));
+#elif defined(__aarch64__)
+  return vcvt_f32_f16(load_unaligned<float16x4_t>(source));
 #else
   Floats values{};
   for (int lane = 0; lane < kWidth; ++lane) {
@@ -132,6 +141,8 @@ ONEPASS_INLINE void store(Float16* target, Floats values) {
   const __m256i halves = _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT);
 #elif defined(__AVX2__)
   const __m128i halves = _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT);
+#elif defined(__aarch64__)
+  const float16x4_t halves = vcvt_f16_f32(values);
 #else
   std::array<Float16, kWidth> halves{};
   for (int lane = 0; lane < kWidth; ++lane) {

@@ -38,6 +38,8 @@ ONEPASS_INLINE bool is_any(simd::Ints mask) {
   return _mm512_movepi32_mask(std::bit_cast<__m512i>(mask)) != 0;
 #elif defined(__AVX2__)
   return _mm256_movemask_ps(std::bit_cast<__m256>(mask)) != 0;
+#elif defined(__aarch64__)
+  return vmaxvq_u32(std::bit_cast<uint32x4_t>(mask)) != 0;
 #else
   using Halves = std::array<uint64_t, 2>;
   const auto [low, high] = std::bit_cast<Halves>(mask);

@@ -15,6 +15,12 @@ ONEPASS_INLINE simd::Bits load_top_bytes(const uint8_t* source) {
          << 24;
 #elif defined(__AVX2__)
   return std::bit_cast<simd::Bits>(_mm256_cvtepu8_epi32(_mm_loadu_si64(source))) << 24;
+#elif defined(__aarch64__)
+  // An index past the table's end gives 0.
+  constexpr uint32x4_t kPlaces{0x00FFFFFF, 0x01FFFFFF, 0x02FFFFFF, 0x03FFFFFF};
+  const uint32x4_t bytes = vdupq_n_u32(simd::load_unaligned<uint32_t>(source));
+  return vreinterpretq_u32_u8(
+      vqtbl1q_u8(vreinterpretq_u8_u32(bytes), vreinterpretq_u8_u32(kPlaces)));
 #else
   return __builtin_convertvector(simd::load_unaligned<Bytes>(source), simd::Bits) << 24;
 #endif
@@ -26,6 +32,9 @@ ONEPASS_INLINE void store_top_bytes(uint8_t* target, simd::Bits words) {
       _mm256_shuffle_epi8(std::bit_cast<__m256i>(words), _mm256_set1_epi32(0x0F0B0703));
   _mm_storeu_si64(
       target, _mm_unpacklo_epi32(_mm256_castsi256_si128(tops), _mm256_extracti128_si256(tops, 1)));
+#elif defined(__aarch64__)
+  const uint8x8_t tops = vqtbl1_u8(vreinterpretq_u8_u32(words), vcreate_u8(0x0F0B0703));
+  std::memcpy(target, &tops, simd::kWidth);
 #else
   const auto bytes = __builtin_convertvector(words >> 24, Bytes);
   std::memcpy(target, &bytes, sizeof bytes);
@@ -99,6 +108,8 @@ struct Block {
         _mm_max_epu32(_mm256_castsi256_si128(all), _mm256_extracti128_si256(all, 1));
     const __m128i two = _mm_max_epu32(four, _mm_unpackhi_epi64(four, four));
     return _mm_cvtsi128_si32(_mm_max_epu32(two, _mm_srli_epi64(two, 32)));
+#elif defined(__aarch64__)
+    return vmaxvq_u32(bits);
 #else
     return larger(larger<uint32_t>(bits[0], bits[1]), larger<uint32_t>(bits[2], bits[3]));
 #endif
