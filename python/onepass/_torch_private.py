@@ -83,11 +83,19 @@ def compiler_settings(*, most_variants: int, recomputes: bool) -> Iterator[None]
     """How often one function may be compiled, and whether backward redoes all but the products."""
     from torch._dynamo import config as of_tracing
     from torch._functorch import config as of_gradients
+    from torch._inductor import config as of_kernels
 
     # Older torches have only this name for recompile_limit.
     limit = max(most_variants, of_tracing.cache_size_limit)
     recomputation = {"aggressive_recomputation": True} if recomputes else {}
-    with of_tracing.patch(cache_size_limit=limit), of_gradients.patch(recomputation):
+    # Or a norm's backward is compiled again when a batch first has fewer than 4,096 tokens.
+    lenient = "mix_order_reduction_non_strict_mode"
+    any_size = {f"triton.{lenient}": True} if hasattr(of_kernels.triton, lenient) else {}
+    with (
+        of_tracing.patch(cache_size_limit=limit),
+        of_gradients.patch(recomputation),
+        of_kernels.patch(any_size),
+    ):
         yield
 
 

@@ -272,9 +272,8 @@ def test_a_bad_option_is_named(options, exception, pattern, tmp_path):
         patch_trainer(make_model())
 
 
-def rows_of_many_lengths(padding):
+def rows_of_many_lengths(padding, lengths=(20, 21, 17, 22, 19, 18)):
     """The last batch is short of a row."""
-    lengths = [20, 21, 17, 22, 19, 18]
     return [
         {
             "input_ids": row,
@@ -320,6 +319,35 @@ def test_a_gpu_compiles_the_layers_by_default(cap, tmp_path):
     assert "layers: each compiled" in report
     stock.train()
     patched.train()
+    assert_same_logs(logs_of(patched), logs_of(stock))
+
+
+@pytest.mark.gpu
+def test_a_wide_model_is_compiled_once_for_long_and_short_batches(tmp_path):
+    """On a GPU, the compiler would choose a norm's backward by the number of tokens."""
+
+    def make():
+        torch.manual_seed(0)
+        sizes = {"hidden_size": 1536, "intermediate_size": 64, "num_hidden_layers": 1}
+        config = transformers.LlamaConfig(vocab_size=VOCABULARY, num_attention_heads=12, **sizes)
+        return make_trainer(
+            tmp_path,
+            "cuda",
+            transformers.LlamaForCausalLM(config),
+            {"train_dataset": rows_of_many_lengths(2, [1500, 1200, 100, 1400])},
+            train_sampling_strategy="sequential",
+            max_steps=2,
+            learning_rate=1e-5,
+        )
+
+    (stock := make()).train()
+    patched = make()
+    torch._dynamo.reset()
+    counts = torch._dynamo.utils.counters["stats"]
+    before = counts["unique_graphs"]
+    strictly(patched)
+    patched.train()
+    assert counts["unique_graphs"] - before == 2  # a block and the norm
     assert_same_logs(logs_of(patched), logs_of(stock))
 
 
