@@ -25,7 +25,7 @@ class _DenseAdam(FusedAdamTrainer):
 CONTENDERS = {
     OURS: (Trainer, "fitted"),
     "plain start": (Trainer, "plain"),
-    "plain start, dense Adam": (_DenseAdam, "plain"),
+    "dense Adam": (_DenseAdam, "fitted"),
 }
 
 

@@ -345,7 +345,7 @@ def test_a_wide_model_is_compiled_once_for_long_and_short_batches(tmp_path):
     torch._dynamo.reset()
     counts = torch._dynamo.utils.counters["stats"]
     before = counts["unique_graphs"]
-    strictly(patched)
+    assert "layers: each compiled" in patch_trainer(patched, strict=True).report
     patched.train()
     assert counts["unique_graphs"] - before == 2  # a block and the norm
     assert_same_logs(logs_of(patched), logs_of(stock))
