@@ -60,7 +60,8 @@ class Baking:
         queue: list[int] = []
         for step in trange(steps, desc="Baking", unit="step", mininterval=1):
             for name, rate in _FIRST_RATES.items():
-                self.gaussians.optimizers[name].param_groups[0]["lr"] = rate * _DECAY ** (step / steps)
+                (group,) = self.gaussians.optimizers[name].param_groups
+                group["lr"] = rate * _DECAY ** (step / steps)
             queue = queue or torch.randperm(len(views), generator=order).tolist()
             view = views[queue.pop()]
             render, wanted = self.render(view), self.wanted(view)
