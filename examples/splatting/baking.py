@@ -49,7 +49,7 @@ class Baking:
         return onepass.isp.apply(render, *self._tables, camera_idx=0, frame_idx=0)
 
     def refine(self) -> None:
-        """Fits `sh0`, the opacities and the scales to the training views' renders. No photo is used.
+        """Fits `sh0`, the opacities and the scales to the training views' renders, with no photo.
 
         The response bends a blended pixel, but `bake` can bend only each Gaussian's colour. The
         two differ where unlike colours blend, or where the black background shows through.
