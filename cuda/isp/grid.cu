@@ -62,8 +62,9 @@ __global__ void __launch_bounds__(kThreads)
   const auto [image, y, x] = pixels[min(first + thread, pixels.count - 1)];
   const Color gradient = kIsBackward ? grid::color_at<kIsFloat>(upstream, image, y, x) : Color{};
   const Color color = slicer.slice<kIsFloat>(image, y, x, kIsBackward ? &gradient : nullptr);
-  grid::store_colors(color, rooms[cuda::warp_index()], first + cuda::warp_index() * kWarpSize,
-                     pixels.count, grid::known<kIsFloat>(result));
+  grid::store_colors(color, rooms[cuda::warp_index()],
+                     first + static_cast<int64_t>(cuda::warp_index() * kWarpSize), pixels.count,
+                     grid::known<kIsFloat>(result));
 }
 
 // One warp's, in shared memory.

@@ -88,14 +88,19 @@ __global__ void __launch_bounds__(kThreads, kIsBackward ? 3 : 4)
   const GridShape& shape = slicer.inputs.shape;
   const auto [image, y, segment] = segments[cuda::block_index()];
   const int64_t width = images.sizes[2];
-  const auto x_of = [&](int turn) {
-    return min(segment * kSegment + turn * kThreads + cuda::thread_index(), width - 1);
+  const auto gradient_at = [&](int64_t x) {
+    return kIsBackward ? color_at<kIsFloat>(upstream, image, y, x) : Color{};
   };
-  std::array<Color, kPixelsPerThread> colors, gradients;
+  const auto x_of = [&](int turn) {
+    return min(segment * kSegment + static_cast<int64_t>(turn * kThreads) + cuda::thread_index(),
+               width - 1);
+  };
+  std::array<Color, kPixelsPerThread> colors;
+  std::array<Color, kPixelsPerThread> gradients;
 #pragma unroll
   for (int turn = 0; turn < kPixelsPerThread; ++turn) {
     colors[turn] = color_at<kIsFloat>(images, image, y, x_of(turn));
-    gradients[turn] = kIsBackward ? color_at<kIsFloat>(upstream, image, y, x_of(turn)) : Color{};
+    gradients[turn] = gradient_at(x_of(turn));
   }
   const auto places = place_each<kIsFloat, kPixelsPerThread + 1>(slicer, image, [&](int turn) {
     return std::array{y, turn < kPixelsPerThread ? x_of(turn) : segment * kSegment};
@@ -110,7 +115,8 @@ __global__ void __launch_bounds__(kThreads, kIsBackward ? 3 : 4)
 
   const int64_t row_start = (image * images.sizes[1] + y) * width;
   const auto left_of = [&](int turn) {
-    return segment * kSegment + turn * kThreads + cuda::warp_index() * kWarpSize;
+    return segment * kSegment + static_cast<int64_t>(turn * kThreads) +
+           static_cast<int64_t>(cuda::warp_index() * kWarpSize);
   };
   const auto store = [&](int turn, const Color& color) {
     store_colors(color, rooms[cuda::warp_index()], row_start + left_of(turn), row_start + width,
@@ -119,8 +125,7 @@ __global__ void __launch_bounds__(kThreads, kIsBackward ? 3 : 4)
   if (__syncthreads_and(is_level ? 1 : 0) == 0) {
 #pragma unroll 1
     for (int turn = 0; turn < kPixelsPerThread; ++turn) {
-      const Color gradient =
-          kIsBackward ? color_at<kIsFloat>(upstream, image, y, x_of(turn)) : Color{};
+      const Color gradient = gradient_at(x_of(turn));
       store(turn, slicer.slice<kIsFloat>(image, y, x_of(turn), kIsBackward ? &gradient : nullptr));
     }
     return;
@@ -157,6 +162,21 @@ struct TileRow {
   float lower_share;
   int upper_node;
 };
+
+__device__ inline void store_pixel(const Slicer& slicer, const Position& position, const Color& rgb,
+                                   const Color& gradient, bool counts, TileRow& row) {
+  const int lane = cuda::lane_index();
+  row.level[lane] = counts ? slicer.level_of(rgb) : -1;
+#pragma unroll
+  for (int channel = 0; channel < 3; ++channel) {
+    row.rgb[channel][lane] = counts ? rgb[channel] : 0;
+    row.upstream[channel][lane] = counts ? gradient[channel] : 0;
+  }
+  if (lane == 0) {
+    row.upper_node = position.corner(slicer.inputs.shape)[1];
+    row.lower_share = position.along[1] - static_cast<float>(row.upper_node);
+  }
+}
 
 // Of the upper node's 12 values and then the lower one's, before the weights in x.
 using ColumnSums = std::array<float, size_t{2} * kAffineValues>;
@@ -246,7 +266,8 @@ __global__ void __launch_bounds__(kLevelWarps* kWarpSize, 6)
     const auto y_of = [&](int turn) {
       return min(tile_y * kTileRows + first + turn, images.sizes[1] - 1);
     };
-    std::array<Color, kRowsAtOnce> colors, gradients;
+    std::array<Color, kRowsAtOnce> colors;
+    std::array<Color, kRowsAtOnce> gradients;
 #pragma unroll
     for (int turn = 0; turn < kRowsAtOnce; ++turn) {
       colors[turn] = color_at<kIsFloat>(images, image, y_of(turn), x);
@@ -261,17 +282,7 @@ __global__ void __launch_bounds__(kLevelWarps* kWarpSize, 6)
       const bool counts = x == tile_x * kWarpSize + lane &&
                           y_of(turn) == tile_y * kTileRows + first + turn &&
                           is_finite(colors[turn]) && is_finite(gradients[turn]);
-      TileRow& row = rows[first + turn];
-      row.level[lane] = counts ? slicer.level_of(colors[turn]) : -1;
-#pragma unroll
-      for (int channel = 0; channel < 3; ++channel) {
-        row.rgb[channel][lane] = counts ? colors[turn][channel] : 0;
-        row.upstream[channel][lane] = counts ? gradients[turn][channel] : 0;
-      }
-      if (lane == 0) {
-        row.upper_node = position.corner(shape)[1];
-        row.lower_share = position.along[1] - static_cast<float>(row.upper_node);
-      }
+      store_pixel(slicer, position, colors[turn], gradients[turn], counts, rows[first + turn]);
     }
   }
   is_mesh = __syncthreads_and(is_mesh ? 1 : 0) != 0;
