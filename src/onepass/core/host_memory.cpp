@@ -6,6 +6,14 @@
 #include <algorithm>
 #include <fstream>
 
+// A wheel is compiled against a glibc that lacks this, and mostly runs on one that has it.
+#if !__GLIBC_PREREQ(2, 33)
+struct mallinfo2 {
+  size_t arena, ordblks, smblks, hblks, hblkhd, usmblks, fsmblks, uordblks, fordblks, keepcost;
+};
+extern "C" [[gnu::weak]] struct mallinfo2 mallinfo2();
+#endif
+
 namespace onepass {
 namespace {
 
@@ -19,6 +27,15 @@ int64_t resident_bytes() {
 }  // namespace
 
 int64_t host_bytes_in_use() {
+#if !__GLIBC_PREREQ(2, 33)
+  if (mallinfo2 == nullptr) {
+    // These counts wrap at 4 GiB. Following them keeps every change of less than 2 GiB exact.
+    const struct mallinfo wrapped = mallinfo();
+    const uint32_t now = static_cast<uint32_t>(wrapped.uordblks) + wrapped.hblkhd;
+    static thread_local int64_t total = now;
+    return total += static_cast<int32_t>(now - static_cast<uint32_t>(total));
+  }
+#endif
   const struct mallinfo2 usage = mallinfo2();
   return static_cast<int64_t>(usage.uordblks + usage.hblkhd);
 }
