@@ -8,7 +8,7 @@ import torch
 
 import onepass
 from onepass import _build_info as build
-from onepass._compatibility import REBUILD_ADVICE
+from onepass._layers import REBUILD_ADVICE
 from onepass._native import _C
 from onepass._self_check import CHECKS
 from onepass.isp import _bake_command
@@ -16,8 +16,13 @@ from onepass.isp import _bake_command
 __all__: list[str] = []
 
 
+def _installed_folder() -> Path:
+    """It holds the libraries and headers. In an editable install the Python files are elsewhere."""
+    return next(folder for folder in Path(_C.__file__).parents if folder.name == "onepass")
+
+
 def _print_build() -> None:
-    print(f"onepass {onepass.__version__}, in {Path(_C.__file__).parent}")
+    print(f"onepass {onepass.__version__}, in {_installed_folder()}")
     print(f"Built for torch {build.TORCH_VERSION}, running on {torch.__version__}")
     if build.CPU_ONLY_REASON:
         print(f"No CUDA kernels, because {build.CPU_ONLY_REASON}. {REBUILD_ADVICE}")
@@ -74,7 +79,7 @@ def _main() -> None:
         _bake_command.run(args)
         return
     if args.cmake_prefix_path:
-        print(Path(_C.__file__).parent, Path(torch.__file__).parent, sep=";")
+        print(_installed_folder(), Path(torch.__file__).parent, sep=";")
         return
     _print_build()
     gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]

@@ -9,26 +9,21 @@ import warnings
 import torch
 
 from onepass import _build_info as build
-
-REBUILD_ADVICE = (
-    "To rebuild, run this in onepass's source, or with its URL in place of the dot:\n"
-    "  pip install --force-reinstall --no-deps --no-cache-dir ."
-)
+from onepass._layers import REBUILD_ADVICE, binary_series
 
 
-def _binary_series(version: str) -> str:
-    """Patch releases share a binary interface; nightly and source builds share it with nothing."""
-    release = version.partition("+")[0]
-    return release.rpartition(".")[0] if release.replace(".", "").isdigit() else version
+def _cuda(version: str | None) -> str:
+    """CUDA's libraries keep their binary interface throughout a major version."""
+    return f"CUDA {version.partition('.')[0]}" if version else "no CUDA"
 
 
 def _mismatch() -> tuple[str, str] | None:
     """What the build expects and what is installed, where those differ."""
-    if _binary_series(build.TORCH_VERSION) != _binary_series(str(torch.__version__)):
+    if binary_series(build.TORCH_VERSION) != binary_series(str(torch.__version__)):
         return f"torch {build.TORCH_VERSION}", f"torch {torch.__version__}"
-    if not build.CPU_ONLY_REASON and torch.version.cuda != build.TORCH_CUDA_VERSION:
-        found = f"CUDA {torch.version.cuda}" if torch.version.cuda else "no CUDA"
-        return f"a torch with CUDA {build.TORCH_CUDA_VERSION}", f"a torch with {found}"
+    wanted, found = _cuda(build.TORCH_CUDA_VERSION), _cuda(torch.version.cuda)
+    if not build.CPU_ONLY_REASON and found != wanted:
+        return f"a torch with {wanted}", f"a torch with {found}"
     if torch.compiled_with_cxx11_abi() != build.TORCH_CXX11_ABI:
         flag = "a torch with _GLIBCXX_USE_CXX11_ABI={:d}"
         return flag.format(build.TORCH_CXX11_ABI), flag.format(not build.TORCH_CXX11_ABI)

@@ -1,7 +1,16 @@
 """The one door to the compiled code."""
 
+from pathlib import Path
+
 import torch
 from torch.utils.checkpoint import SAC_IGNORED_OPS
+
+import onepass
+from onepass._layers import matching_layer
+
+if _layer := matching_layer(Path(__file__).parent):
+    # First, so that onepass._build_info and onepass._C are the layer's.
+    onepass.__path__.insert(0, str(_layer))
 
 from onepass._compatibility import require_matching_torch
 

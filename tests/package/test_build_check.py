@@ -25,7 +25,7 @@ print("loaded:", "libonepass" in open("/proc/self/maps").read())
     ("changes", "complaint"),
     [
         ({"TORCH_VERSION": "1.9.1+cu111"}, "built for torch 1.9.1+cu111, but this environment has"),
-        ({"TORCH_CUDA_VERSION": "11.8", "CPU_ONLY_REASON": ""}, "built for a torch with CUDA 11.8"),
+        ({"TORCH_CUDA_VERSION": "11.8", "CPU_ONLY_REASON": ""}, "built for a torch with CUDA 11,"),
         ({"TORCH_CXX11_ABI": not FACTS["TORCH_CXX11_ABI"]}, "_GLIBCXX_USE_CXX11_ABI"),
     ],
 )
@@ -54,6 +54,14 @@ def test_a_matching_build_is_loaded():
 def test_which_versions_fit(built, installed, fits, monkeypatch):
     monkeypatch.setattr(_build_info, "TORCH_VERSION", built)
     monkeypatch.setattr(torch, "__version__", installed)
+    assert (_compatibility._mismatch() is None) == fits
+
+
+@pytest.mark.parametrize(("installed", "fits"), [("13.2", True), ("12.8", False), (None, False)])
+def test_cuda_must_have_the_same_major_version(installed, fits, monkeypatch):
+    monkeypatch.setattr(_build_info, "CPU_ONLY_REASON", "")
+    monkeypatch.setattr(_build_info, "TORCH_CUDA_VERSION", "13.0")
+    monkeypatch.setattr(torch.version, "cuda", installed)
     assert (_compatibility._mismatch() is None) == fits
 
 

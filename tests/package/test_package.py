@@ -14,6 +14,7 @@ import torch
 
 import onepass
 from onepass import _self_check
+from onepass._layers import matching_layer
 
 ROOT = Path(__file__).parents[2]
 SERIES = ".".join(torch.__version__.split(".")[:2])
@@ -59,7 +60,8 @@ def test_the_command_fails_for_a_wrong_result(monkeypatch, capsys):
 
 def test_it_requires_the_torch_that_it_was_built_for():
     (requirement,) = (line for line in metadata.requires("onepass") if line.startswith("torch"))
-    assert requirement.startswith(f"torch=={SERIES}.")
+    is_for_many = matching_layer(Path(onepass.__file__).parent) is not None
+    assert requirement.startswith("torch>=2.5" if is_for_many else f"torch=={SERIES}.")
 
 
 def test_which_torch_a_wheel_requires():
@@ -150,5 +152,6 @@ def test_cmake_refuses_another_torch(prefix_path, tmp_path):
     result = configure(tmp_path, f"{other};{prefix_path}", "find_package(onepass REQUIRED)")
     assert result.returncode != 0
     assert re.search(
-        rf"built for torch {SERIES}, but .* has torch 1.13", " ".join(result.stderr.split())
+        rf"built for torch [\d., ]*{SERIES}[\d., ]* but .* has torch 1.13",
+        " ".join(result.stderr.split()),
     )
