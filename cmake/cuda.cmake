@@ -1,10 +1,31 @@
 # Decides whether the CUDA kernels are built (ONEPASS_WITH_CUDA), and for which GPUs.
 include("${CMAKE_CURRENT_LIST_DIR}/cuda_architectures.cmake")
+include("${CMAKE_CURRENT_LIST_DIR}/pip_toolkit.cmake")
 
-find_program(ONEPASS_NVCC nvcc HINTS ENV CUDA_HOME PATHS /usr/local/cuda PATH_SUFFIXES bin)
+function(onepass_nvcc_version version major nvcc)
+  execute_process(COMMAND "${nvcc}" --version OUTPUT_VARIABLE banner COMMAND_ERROR_IS_FATAL ANY)
+  string(REGEX MATCH "release (([0-9]+)\\.[0-9]+)" _ "${banner}")
+  set(${version} "${CMAKE_MATCH_1}" PARENT_SCOPE)
+  set(${major} "${CMAKE_MATCH_2}" PARENT_SCOPE)
+endfunction()
 
 string(REGEX MATCH "^[0-9]+" torch_cuda_major "${TORCH_CUDA_VERSION}")
 string(STRIP "CUDA ${torch_cuda_major}" wanted_toolkit)
+
+# The system's nvcc comes first, unless only pip's fits torch.
+find_program(ONEPASS_NVCC nvcc HINTS ENV CUDA_HOME PATHS /usr/local/cuda PATH_SUFFIXES bin)
+onepass_find_pip_nvcc(pip_nvcc)
+if(ONEPASS_CUDA AND pip_nvcc AND NOT CMAKE_CUDA_COMPILER)
+  set(system_major "")
+  if(ONEPASS_NVCC)
+    onepass_nvcc_version(_ system_major "${ONEPASS_NVCC}")
+  endif()
+  onepass_nvcc_version(_ pip_major "${pip_nvcc}")
+  if(pip_major STREQUAL torch_cuda_major AND NOT system_major STREQUAL torch_cuda_major)
+    message(NOTICE "onepass: using ${pip_nvcc}, because no ${wanted_toolkit} toolkit was found")
+    set(ONEPASS_NVCC "${pip_nvcc}")
+  endif()
+endif()
 
 set(ONEPASS_WITH_CUDA OFF)
 if(NOT ONEPASS_CUDA)
@@ -14,6 +35,10 @@ elseif(ONEPASS_TORCH AND NOT TORCH_CUDA_VERSION)
 elseif(NOT ONEPASS_NVCC AND NOT CMAKE_CUDA_COMPILER)
   string(CONCAT ONEPASS_CPU_ONLY_REASON "nvcc was not found. Install a ${wanted_toolkit} toolkit, "
     "and put its nvcc on PATH or its folder in CUDA_HOME")
+  if(torch_cuda_major GREATER_EQUAL 13)
+    string(APPEND ONEPASS_CPU_ONLY_REASON ", or get it with `pip install "
+      "'cuda-toolkit[nvcc,nvvm,crt,cccl]==${TORCH_CUDA_VERSION}.*'`")
+  endif()
 else()
   set(ONEPASS_WITH_CUDA ON)
 endif()
@@ -39,11 +64,7 @@ if(NOT CMAKE_CUDA_COMPILER)
 endif()
 
 # Before CMake tries the compiler, which an old toolkit fails in ways that hide the cause.
-execute_process(COMMAND "${CMAKE_CUDA_COMPILER}" --version
-  OUTPUT_VARIABLE nvcc_banner COMMAND_ERROR_IS_FATAL ANY)
-string(REGEX MATCH "release (([0-9]+)\\.[0-9]+)" _ "${nvcc_banner}")
-set(NVCC_VERSION "${CMAKE_MATCH_1}")
-set(nvcc_major "${CMAKE_MATCH_2}")
+onepass_nvcc_version(NVCC_VERSION nvcc_major "${CMAKE_CUDA_COMPILER}")
 if(NVCC_VERSION VERSION_LESS 12.1 OR (ONEPASS_TORCH AND torch_cuda_major LESS 12))
   message(FATAL_ERROR "The kernels need CUDA 12.1 or newer, in nvcc and in torch; "
     "${CMAKE_CUDA_COMPILER} is version ${NVCC_VERSION}. Point CUDA_HOME at such a toolkit and install "
@@ -54,7 +75,24 @@ elseif(ONEPASS_TORCH AND NOT nvcc_major EQUAL torch_cuda_major)
     "for CUDA ${nvcc_major}, or set ONEPASS_CUDA=OFF to build for the CPU alone.")
 endif()
 
+onepass_link_pip_libraries(pip_libraries "${CMAKE_CUDA_COMPILER}")
+if(pip_libraries)
+  set(ENV{LIBRARY_PATH} "${pip_libraries}:$ENV{LIBRARY_PATH}")  # for CMake's trials of the compiler
+  list(PREPEND CMAKE_LIBRARY_PATH "${pip_libraries}")
+  link_directories("${pip_libraries}")
+endif()
+
 set(CMAKE_CUDA_RUNTIME_LIBRARY Shared)  # the copy that torch has loaded
 enable_language(CUDA)
 find_package(CUDAToolkit REQUIRED)
+
+# Where the installed libraries look for CUDA's, in a program that has not loaded torch's copies.
+# pip deletes the packages that it fetches for a build, but torch depends on the same libraries.
+if(NOT pip_libraries)
+  set(ONEPASS_CUDA_SEARCH_PATH "${CUDAToolkit_LIBRARY_DIR}")
+elseif(SKBUILD)
+  set(ONEPASS_CUDA_SEARCH_PATH "$ORIGIN/../../nvidia/cu${nvcc_major}/lib")
+else()
+  cmake_path(SET ONEPASS_CUDA_SEARCH_PATH NORMALIZE "${CMAKE_CUDA_COMPILER}/../../lib")
+endif()
 message(NOTICE "onepass: building the CUDA kernels for ${CMAKE_CUDA_ARCHITECTURES}")

@@ -18,6 +18,7 @@ def describe() -> dict[str, object]:
         "package_version": version("torch"),
         "cuda": torch.version.cuda or "",
         "cxx11_abi": int(torch.compiled_with_cxx11_abi()),
+        "is_hidden": bool(sys.flags.ignore_environment),
         "gpus": " ".join(f"{major}.{minor}" for major, minor in sorted(gpus)),
     }
 

@@ -12,6 +12,8 @@ list(REMOVE_ITEM pending isp/recast.h losses/copy_rows.h losses/tokens.h)
 list(FILTER pending EXCLUDE REGEX "^(distillation|splatting)/")
 if(ONEPASS_TORCH)
   list(APPEND libraries torch)
+endif()
+if(ONEPASS_TORCH OR ONEPASS_WHEEL_FOLDER)
   list(APPEND pending torch/ops.h)
 endif()
 
@@ -28,8 +30,7 @@ while(pending)
   endif()
 endwhile()
 
-# The toolkit's libraries serve only a program that has not loaded torch's copies first.
-set(search_path "$ORIGIN" ${CUDAToolkit_LIBRARY_DIR})
+set(search_path "$ORIGIN" ${ONEPASS_CUDA_SEARCH_PATH})
 foreach(library IN LISTS libraries)
   set_target_properties(onepass_${library} PROPERTIES
     EXPORT_NAME ${library} INSTALL_RPATH "${search_path}")

@@ -23,7 +23,7 @@ if [[ $interpreter != "$PWD/.venv "* && $(cat .venv/made-from 2>/dev/null) != "$
     exit 1
   fi
   echo "Creating .venv"
-  [[ ! -d build ]] || find build -mindepth 1 -maxdepth 1 ! -name tool -exec rm -r {} +
+  [[ ! -d build ]] || find build -mindepth 1 -maxdepth 1 ! -name tool ! -name wheel -exec rm -r {} +
   "$python" -m venv --clear .venv
   if [[ $torch == system || ${ONEPASS_BORROW_PACKAGES-} == ON ]]; then
     # --system-site-packages would miss a torch that itself lives in a virtual environment.
@@ -47,6 +47,16 @@ fi
 has_header nlohmann/json.hpp ||
   .venv/bin/python -c 'import importlib.util as u; assert u.find_spec("nlohmann_json")' 2>/dev/null ||
   .venv/bin/python -m pip install --quiet --no-deps nlohmann-json==3.12.0
+
+# nvcc, for a GPU that has none. It has to lie beside torch's libraries, so that torch must be ours.
+if [[ ${ONEPASS_CUDA-} != OFF && ($(command -v nvidia-smi) || ${ONEPASS_CUDA-} == ON) ]] &&
+  ! PATH=${CUDA_HOME-}/bin:$PATH:/usr/local/cuda/bin command -v nvcc >/dev/null &&
+  compgen -G '.venv/lib/*/site-packages/cuda_toolkit-13.*' >/dev/null &&
+  ! compgen -G '.venv/lib/*/site-packages/nvidia_cuda_nvcc-*' >/dev/null; then
+  echo "Installing nvcc"
+  .venv/bin/python -m pip install --quiet --retries 0 'cuda-toolkit[nvcc,nvvm,crt,cccl]' ||
+    echo "nvcc could not be fetched."
+fi
 
 # Without CUTLASS's headers the build goes on, and says what it lacks.
 [[ ${ONEPASS_CUDA-} == OFF || -n ${ONEPASS_CUTLASS_INCLUDE_DIR-} ]] ||
