@@ -1,10 +1,10 @@
-# make demo, tool, splatting, finetune, test, bench and lint each set up what they need first.
+# make demo, tool, splatting, finetune, test, bench, lint and wheel each set up what they need first.
 #
 #   TORCH=system  use the torch that $(PYTHON) already has, instead of installing one
 #   PHOTO=path    the demo's photograph
 #   SCENE=path    the COLMAP scene for make splatting
 #   DATA=path     the text, JSON, CSV or Parquet file for make finetune
-#   ARGS=...      more arguments for pytest, the benchmarks or a trainer
+#   ARGS=...      more arguments for pytest, the benchmarks, a trainer or the wheels
 
 PYTHON ?= python3
 TORCH ?= 2.11.0
@@ -21,6 +21,7 @@ export PHOTO SCENE DATA
 .PHONY: demo tool splatting finetune test bench lint format build clean
 .PHONY: environment tool-environment splatting-environment finetune-environment
 .PHONY: readers-environment optional-tool
+.PHONY: wheel check-wheel sdist
 
 demo: build optional-tool
 	@.venv/bin/python -m examples.demo $${PHOTO:+"--photo=$$PHOTO"}
@@ -47,6 +48,15 @@ lint: environment tool-environment
 
 format: environment
 	scripts/lint.sh --fix
+
+wheel:
+	@"$(PYTHON)" -m scripts.wheels.build $(ARGS)
+
+check-wheel:
+	@$(QUIET_THREADS) "$(PYTHON)" -m scripts.wheels.check $(ARGS)
+
+sdist:
+	@scripts/build_sdist.sh "$(PYTHON)"
 
 build: environment
 	@scripts/build.sh

@@ -16,16 +16,4 @@ string(JSON TORCH_VERSION GET "${torch_facts}" version)
 string(JSON TORCH_CUDA_VERSION GET "${torch_facts}" cuda)
 string(JSON TORCH_CXX11_ABI GET "${torch_facts}" cxx11_abi)
 string(JSON TORCH_VISIBLE_GPUS GET "${torch_facts}" gpus)
-set(TORCH_ABI_DEFINITION _GLIBCXX_USE_CXX11_ABI=${TORCH_CXX11_ABI})
-
-add_library(torch::cpu INTERFACE IMPORTED)
-target_include_directories(torch::cpu INTERFACE
-  "${TORCH_ROOT}/include" "${TORCH_ROOT}/include/torch/csrc/api/include")
-target_link_libraries(torch::cpu INTERFACE
-  "${TORCH_ROOT}/lib/libtorch_cpu.so" "${TORCH_ROOT}/lib/libc10.so")
-
-add_library(torch::cuda INTERFACE IMPORTED)
-target_link_libraries(torch::cuda INTERFACE "${TORCH_ROOT}/lib/libc10_cuda.so")
-
-add_library(torch::python INTERFACE IMPORTED)
-target_link_libraries(torch::python INTERFACE "${TORCH_ROOT}/lib/libtorch_python.so")
+include("${CMAKE_CURRENT_LIST_DIR}/torch_targets.cmake")

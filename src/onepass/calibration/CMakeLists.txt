@@ -1,6 +1,6 @@
 # Calibration files, for the Python package and the photo tool. A build of the kernels alone has no
 # use for them, and so needs no JSON library.
-if(NOT (ONEPASS_TOOL OR SKBUILD OR ONEPASS_TESTS))
+if(NOT (ONEPASS_TOOL OR SKBUILD OR ONEPASS_WHEEL_TORCH OR ONEPASS_TESTS))
   return()
 endif()
 include("${PROJECT_SOURCE_DIR}/cmake/json.cmake")

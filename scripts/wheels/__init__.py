@@ -1,0 +1,1 @@
+"""Builds and checks the binary wheels. docs/building.md describes the commands."""
