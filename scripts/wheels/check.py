@@ -46,8 +46,11 @@ def _passes(wheel: Path, python: str, series: str, tests: list[str]) -> bool:
         interpreter = folder / "bin/python"
         run("uv", "venv", "--quiet", "--python", downloads.install_python(python), folder)
         packages = wheel, f"torch=={series}.*", "-r", CHECKOUT / "requirements-dev.txt"
+        is_installed = succeeds("uv", "pip", "install", "-q", "--python", interpreter, *packages)
+        # These differ for every Python and series, and together would fill a disk.
+        run("uv", "cache", "clean", "--quiet", "torch", "triton")
         return (
-            succeeds("uv", "pip", "install", "--quiet", "--python", interpreter, *packages)
+            is_installed
             and succeeds(interpreter, "-m", "onepass", cwd=folder)
             and succeeds(interpreter, "-m", "pytest", "--quiet", *tests)
         )

@@ -1,6 +1,5 @@
 """Installs the compilers, Pythons and torches that wheels are built with, each only once."""
 
-import os
 import shutil
 import sys
 from collections.abc import Sequence
@@ -24,6 +23,8 @@ _TOOLS = (
     "wheel==0.48.0",
 )
 _CUTLASS = "nvidia-cutlass==4.2.0.0"
+# Fixed, because nvcc's path holds it, and with another path everything would compile again.
+_TOOLS_PYTHON = "3.11"
 
 
 def _fill(folder: Path, *commands: Sequence[str | Path]) -> None:
@@ -53,7 +54,7 @@ def install_tools() -> None:
     install = TOOLS / "pip", "install", "--quiet"
     _fill(
         TOOLS.parent,
-        (os.path.realpath(sys.executable), "-m", "venv", TOOLS.parent),
+        (install_python(_TOOLS_PYTHON), "-m", "venv", TOOLS.parent),
         (*install, *_TOOLS),
         (*install, "--no-deps", _CUTLASS),
     )

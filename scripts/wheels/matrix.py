@@ -38,7 +38,8 @@ def add_subset_options(parser: ArgumentParser) -> None:
 
 def subset(parser: ArgumentParser, pythons: list[str], series: list[str]) -> dict[str, list[str]]:
     """For each of these Pythons, those of the series that exist for it."""
-    plan = {python: [one for one in series if python in SERIES[one]] for python in pythons}
+    wanted = [one for one in SERIES if one in series]
+    plan = {python: [one for one in wanted if python in SERIES[one]] for python in pythons}
     for python in [python for python, found in plan.items() if not found]:
         print(f"Passing over Python {python}, which has no torch {' or '.join(series)}")
         del plan[python]
