@@ -3,8 +3,11 @@ include("${CMAKE_CURRENT_LIST_DIR}/cuda_architectures.cmake")
 include("${CMAKE_CURRENT_LIST_DIR}/pip_toolkit.cmake")
 
 function(onepass_nvcc_version version major nvcc)
-  execute_process(COMMAND "${nvcc}" --version OUTPUT_VARIABLE banner COMMAND_ERROR_IS_FATAL ANY)
-  string(REGEX MATCH "release (([0-9]+)\\.[0-9]+)" _ "${banner}")
+  execute_process(COMMAND "${nvcc}" --version OUTPUT_VARIABLE banner)
+  if(NOT banner MATCHES "release (([0-9]+)\\.[0-9]+)")
+    message(FATAL_ERROR "${nvcc} does not print its version. Point CUDA_HOME at a toolkit that "
+      "works, or set ONEPASS_CUDA=OFF to build for the CPU alone.")
+  endif()
   set(${version} "${CMAKE_MATCH_1}" PARENT_SCOPE)
   set(${major} "${CMAKE_MATCH_2}" PARENT_SCOPE)
 endfunction()

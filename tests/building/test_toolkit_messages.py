@@ -57,6 +57,7 @@ def test_without_nvcc_it_names_the_toolkit_to_install(setting, expected_code, tm
         ("12.4", "13.0", "Point CUDA_HOME at a CUDA 13 toolkit, install a torch for CUDA 12"),
         ("13.0", "12.8", "Point CUDA_HOME at a CUDA 12 toolkit, install a torch for CUDA 13"),
         ("12.0", "12.1", "need CUDA 12.1 or newer"),
+        ("unknown", "13.0", "nvcc does not print its version"),
     ],
 )
 def test_an_nvcc_that_does_not_fit_stops_the_build(nvcc, torch_cuda, advice, tmp_path):
