@@ -39,20 +39,22 @@ def _series_in(wheel: Path) -> set[str]:
         return set(re.findall(r"lib/torch-([\d.]+)/", " ".join(archive.namelist())))
 
 
-def _passes(wheel: Path, python: str, series: str, tests: list[str]) -> bool:
+def _passes(wheel: Path, python: str, series: str, tests: list[str] | None) -> bool:
     """With the series' newest release, in a new environment outside the checkout."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         interpreter = folder / "bin/python"
         run("uv", "venv", "--quiet", "--python", downloads.install_python(python), folder)
-        packages = wheel, f"torch=={series}.*", "-r", CHECKOUT / "requirements-dev.txt"
+        # The leak tests need little, and a new Python may lack binaries of the rest.
+        for_tests = ("-r", str(CHECKOUT / "requirements-dev.txt")) if tests else ("numpy", "pytest")
+        packages = wheel, f"torch=={series}.*", *for_tests
         is_installed = succeeds("uv", "pip", "install", "-q", "--python", interpreter, *packages)
         # These differ for every Python and series, and together would fill a disk.
         run("uv", "cache", "clean", "--quiet", "torch", "triton")
         return (
             is_installed
             and succeeds(interpreter, "-m", "onepass", cwd=folder)
-            and succeeds(interpreter, "-m", "pytest", "--quiet", *tests)
+            and succeeds(interpreter, "-m", "pytest", "--quiet", *(tests or _LEAK_TESTS))
         )
 
 
@@ -62,7 +64,6 @@ def main() -> None:
     parser.add_argument(
         "--pytest",
         type=shlex.split,
-        default=list(_LEAK_TESTS),
         metavar="ARGUMENTS",
         help="what to give pytest in place of the leak tests, in quotes",
     )
