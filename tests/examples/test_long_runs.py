@@ -163,7 +163,9 @@ def splatting(device, steps):
         from examples.splatting.settings import Settings
         from examples.splatting.trainer import Trainer
 
-    settings = Settings(steps=steps, downscale=3 if device == "cpu" else 1, device=device)
+    settings = Settings(
+        steps=steps, downscale=3 if device == "cpu" else 1, device=device, start="plain"
+    )
     scene = read_tiny_scene(device) if "pycolmap" in missing else read_scene(TINY_SCENE, settings)
     trainer = Trainer(scene, settings)
     trainer.strategy.refine_start_iter = steps  # more Gaussians would be growth, and no leak

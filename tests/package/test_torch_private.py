@@ -209,6 +209,10 @@ PROBES = {
         torch.compiler.assume_constant_result(lambda: None)._dynamo_marked_constant
     ),
     "_functorch": lambda: member("torch._functorch.config", "aggressive_recomputation") is False,
+    "_inductor": lambda: (
+        torch.__version__ < "2.11"
+        or member("torch._inductor.config", "triton").mix_order_reduction_non_strict_mode is False
+    ),
     "_modules": lambda: list(nn.Sequential(nn.Identity())._modules) == ["0"],
     "_orig_mod": lambda: "_orig_mod" in torch.compile(nn.Identity(), backend="eager")._modules,
     "_compile": lambda: import_module("torch._compile"),
