@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Iterable
+from contextlib import nullcontext
 from enum import Enum
 from typing import Any
 
@@ -16,6 +17,8 @@ from onepass.optim._step import FusedStep
 
 # The oldest torches have no such setting: their AdamW is a class apart.
 _TORCH_DECOUPLES = DECOUPLED in inspect.signature(torch.optim.Adam).parameters
+# Newer torches warn of the casts that loading makes, unless asked for them. Adam mends those.
+_preserving_dtypes = getattr(torch.optim, "preserve_state_dtype_on_load", nullcontext)
 
 
 class _Unset(Enum):
@@ -178,6 +181,7 @@ class Adam(FusedStep):
         with (
             self.register_load_state_dict_pre_hook(read),
             self.register_load_state_dict_post_hook(mend, prepend=True),
+            _preserving_dtypes(False),
         ):
             super().load_state_dict(state_dict)
 
