@@ -127,6 +127,31 @@ def test_a_vision_language_model(device, tmp_path):
     assert_like_stock(make)
 
 
+def test_its_bookkeeping_does_not_leave_the_gpu_idle(device, tmp_path):
+    events = []
+
+    class Recording(transformers.Trainer):
+        def floating_point_ops(self, inputs):
+            events.append("count")
+            return super().floating_point_ops(inputs)
+
+    trainer = make_trainer(tmp_path, device, kind=Recording)
+    done = strictly(trainer)
+    assert trainer.get_train_dataloader()._non_blocking == (device == "cuda")
+    step = trainer.training_step
+
+    def recorded_step(*args):
+        loss = step(*args)
+        events.append("wait for the loss")
+        return loss
+
+    trainer.training_step = recorded_step
+    trainer.train()
+    assert events == ["count", "wait for the loss"] * 6
+    done.undo()
+    assert not trainer.get_train_dataloader()._non_blocking
+
+
 def test_metrics_get_real_logits(tmp_path):
     options = {"compute_metrics": lambda result: {"spread": float(result.predictions.std())}}
     stock, patched = (make_trainer(tmp_path, options=options) for _ in "ab")

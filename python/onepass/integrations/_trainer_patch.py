@@ -12,6 +12,7 @@ from onepass.integrations._trainer_head import fuse_heads
 from onepass.integrations._trainer_layers import speed_up_layers
 from onepass.integrations._trainer_optimizer import take_over_optimizer
 from onepass.integrations._trainer_report import Report
+from onepass.integrations._trainer_waits import hide_waits
 from onepass.losses._arguments import Arguments
 
 _NAME = "integrations.transformers.patch_trainer"
@@ -75,6 +76,7 @@ def patch_trainer(
         fuse_heads(trainer, undo, report, cap)
         take_over_optimizer(trainer, undo, report)
         speed_up_layers(trainer, undo, report, layers, saves_memory=cap is not None)
+        hide_waits(trainer, undo)
         kept = undo.pop_all()
     patch = TrainerPatch(report, kept)
     replace(kept, trainer, _STATE, patch)
