@@ -1,6 +1,6 @@
 # The tool is built with the system's CMake, which is 3.22 on Ubuntu 22.04.
 cmake_minimum_required(VERSION 3.22...3.25)
-project(onepass VERSION 0.1.0 LANGUAGES CXX)
+project(onepass VERSION 0.2.0 LANGUAGES CXX)
 
 # pip builds the libraries and the Python package, and plain CMake by default the photo tool.
 # Neither needs what the other does.
