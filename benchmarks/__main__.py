@@ -22,6 +22,7 @@ def main() -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], default=default_device)
     parser.add_argument("--work", type=re.compile, default="", help="only work that matches this")
     parser.add_argument("--peers", type=re.compile, default="", help="only peers that match this")
+    parser.add_argument("--scene", type=Path, help="a COLMAP scene, to time a whole splatting step")
     parser.add_argument("--output", type=Path, default=Path("output"), help="folder for the files")
     args = parser.parse_args()
 
@@ -47,12 +48,17 @@ def main() -> None:
         and training_step.IS_AVAILABLE
         and args.work.search(training_step.NAME)
     )
-    if not (runs or host_work or shapes or is_compared or distils or trains):
+    if not (runs or host_work or shapes or is_compared or distils or trains or args.scene):
         parser.error(f"no work matches '{args.work.pattern}'")
     args.output.mkdir(parents=True, exist_ok=True)
 
     # Before the profiler has run, which slows every later launch.
     host_timings = [timing for name in host_work for timing in host_time.WORK[name](device)]
+    splatting = []
+    if args.scene:
+        from benchmarks import splatting_step  # which needs gsplat
+
+        splatting = splatting_step.measure_halfway(args.scene)
     heads = [row for shape in shapes for row in linear_loss.measure(shape, device, args.peers)]
     heads += distillation.measure(device, args.peers) if distils else []
     accuracy = list(linear_loss.measure_accuracy(device, args.peers)) if is_compared else []
@@ -72,6 +78,8 @@ def main() -> None:
         table += f"\n{linear_loss.accuracy_table(accuracy)}\n"
     if steps:
         table += f"\n{training_step.as_table(steps)}\n"
+    if splatting:
+        table += f"\n{splatting_step.as_table(splatting)}\n"
     record = {
         "hardware": hardware,
         "torch": torch.__version__,
@@ -80,6 +88,7 @@ def main() -> None:
         "host_timings": [dataclasses.asdict(row) for row in host_timings],
         "linear_loss": [dataclasses.asdict(row) for row in heads],
         "training_step": [dataclasses.asdict(row) for row in steps],
+        "splatting_step": [dataclasses.asdict(row) for row in splatting],
         "linear_loss_accuracy": [dataclasses.asdict(row) for row in accuracy],
     }
     stem = args.output / f"benchmarks-{device.type}"

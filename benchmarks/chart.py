@@ -16,6 +16,7 @@ from matplotlib.transforms import blended_transform_factory
 OURS = "onepass"
 FLOOR = "bare products"
 FORWARD = ", forward alone"
+TRL = "TRL's SFTTrainer"
 
 _Parsed = TypeVar("_Parsed")
 
@@ -25,21 +26,14 @@ class Work:
     case: str
     title: str
     size: str
-    beside_peer: str = ""
-    """What does the part of the work that the peer does not."""
 
 
-WORKS = (
-    Work("camera 3840x2160 float32 RGB", "Camera model", "3840 x 2160, with backward"),
-    Work("novel view 1920x1080", "Novel view", "1920 x 1080, through the controller"),
-    Work("photometric loss 1920x1080", "L1 + SSIM", "1920 x 1080, with backward"),
-    Work(
-        "post-render step 1920x1080",
-        "Splatting step",
-        "1920 x 1080, all after the render",
-        beside_peer="fused-ssim",
-    ),
-    Work("cross-entropy 8192x128256 bfloat16", "Cross-entropy", "8,192 x 128,256, with backward"),
+# Their cases are keys of the record.
+WHOLE_STEPS = (
+    Work("training_step", "Fine-tuning step", "Llama-3.2-1B in Trainer, with one line"),
+    Work("splatting_step", "Splatting step", "A real scene, halfway through training"),
+)
+PARTS = (
     Work("linear loss 8192x4096x128256", "Head and loss", "8,192 x 4,096 x 128,256, with backward"),
     Work("linear loss 16384x896x151936", "Head and loss", "16,384 x 896 x 151,936, with backward"),
     Work(
@@ -47,14 +41,19 @@ WORKS = (
         "Head and loss",
         "16,384 x 896 x 151,936, forward alone",
     ),
-    Work("norm 146 tensors 1,236M bfloat16", "L2 norm", "Llama-3.2-1B in bfloat16"),
+    Work("distillation, forward KL", "Distillation", "Both heads and their KL, with backward"),
+    Work("cross-entropy 8192x128256 bfloat16", "Cross-entropy", "8,192 x 128,256, with backward"),
     Work(
         "clip + AdamW 146 tensors 1,236M bfloat16", "Clipping and AdamW", "Llama-3.2-1B in bfloat16"
     ),
+    Work("camera 3840x2160 float32 RGB", "Camera model", "3840 x 2160, with backward"),
+    Work("photometric loss 1920x1080", "L1 + SSIM", "1920 x 1080, with backward"),
 )
+WORKS = WHOLE_STEPS + PARTS
 
 _TIMES = "\N{MULTIPLICATION SIGN}"
-_INK, _FAINT_INK, _FASTER, _SLOWER = "#1f2328", "#59636e", "#2f6fb3", "#9aa4af"
+_INK, _FAINT_INK = "#1f2328", "#59636e"
+_WHOLE, _PART, _SLOWER = "#1c4f8a", "#79a9dc", "#9aa4af"
 # In inches: the picture's width, a row's height, the margins, and where each column starts.
 _WIDTH, _ROW, _TOP, _BOTTOM = 9.6, 0.46, 0.5, 0.5
 _WORK_X, _BARS_X, _BARS_END_X, _OURS_X, _PEER_X = 0.2, 2.9, 6.5, 6.6, 7.8
@@ -93,6 +92,11 @@ def bars_of(record: dict[str, Any]) -> list[Bar]:
         case = row["case"] + row["contender"].removeprefix(name)
         times.setdefault(case, {})[name] = row["wall_seconds"]
         by_wall_time.add(case)
+    for work in WHOLE_STEPS:
+        # TRL's step is other work, since it checkpoints the layers.
+        rows = [row for row in record[work.case] if row["contender"] != TRL]
+        times[work.case] = {row["contender"]: row["wall_seconds"] for row in rows}
+        by_wall_time.add(work.case)
 
     bars = []
     for work in WORKS:
@@ -100,11 +104,7 @@ def bars_of(record: dict[str, Any]) -> list[Bar]:
         peers = [name for name in own if name != FLOOR and not name.startswith(OURS)]
         if OURS in own and peers:
             peer = min(peers, key=own.__getitem__)
-            name = (
-                f"{peer} and {work.beside_peer}"
-                if work.beside_peer
-                else peer.partition(", chunks")[0]
-            )
+            name = peer.partition(", chunks")[0].removesuffix(", no camera model")
             bars.append(Bar(work, own[OURS], name, own[peer], work.case in by_wall_time))
     return bars
 
@@ -116,10 +116,7 @@ def _duration(seconds: float) -> str:
 
 
 def _clock(bars: list[Bar]) -> str:
-    walls = dict.fromkeys(bar.work.title.lower() for bar in bars if bar.is_wall_time)
-    if all(bar.is_wall_time for bar in bars):
-        return "Wall time"
-    return f"GPU time, but wall time for the {', '.join(walls)}" if walls else "GPU time"
+    return "Wall time" if all(bar.is_wall_time for bar in bars) else "Wall time, or GPU time with *"
 
 
 def _figure(bars: list[Bar], machine: str) -> Figure:
@@ -142,7 +139,8 @@ def _figure(bars: list[Bar], machine: str) -> Figure:
     write(_OURS_X, -0.8, OURS)
     write(_PEER_X, -0.8, "That peer")
     for row, bar in enumerate(bars):
-        axes.barh(row, bar.speed_up, 0.6, color=_FASTER if bar.speed_up >= 1 else _SLOWER)
+        color = _WHOLE if bar.work in WHOLE_STEPS else _PART
+        axes.barh(row, bar.speed_up, 0.6, color=color if bar.speed_up >= 1 else _SLOWER)
         label = f"{bar.speed_up:.{2 if bar.speed_up < 2 else 1}f}{_TIMES}"
         axes.text(max(bar.speed_up, 1) + 0.015 * longest, row + 0.1, label, size=10, weight="bold")
         write(_WORK_X, row - 0.04, bar.work.title)
@@ -150,9 +148,9 @@ def _figure(bars: list[Bar], machine: str) -> Figure:
         for x, time in zip(
             (_OURS_X, _PEER_X), map(_duration, (bar.time, bar.peer_time)), strict=True
         ):
-            write(x, row - 0.04, time)
+            write(x, row - 0.04, time if bar.is_wall_time else f"{time}*")
         write(_PEER_X, row + 0.3, bar.peer, is_faint=True)
-    caption = f"{machine}. {_clock(bars)}. The dashes mark equal speed."
+    caption = f"{machine}. {_clock(bars)}. Dark bars are whole steps. Dashes mark equal speed."
     write(_WORK_X, len(bars) + 0.2, caption, is_faint=True)
     return figure
 

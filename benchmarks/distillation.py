@@ -27,7 +27,7 @@ from tests.distillation import reference
 NAME = "distillation"
 _TOKENS, _CLASSES, _STUDENT_WIDTH, _TEACHER_WIDTH = 8192, 128_256, 2048, 4096
 _TOP = 64
-_BETAS = {"forward KL": 0.0, "reverse KL": 1.0, "Jensen-Shannon": 0.5}
+BETAS = {"forward KL": 0.0, "reverse KL": 1.0, "Jensen-Shannon": 0.5}
 
 Step = Callable[[], Sequence[Tensor]]
 
@@ -97,7 +97,7 @@ def _all_work(device: torch.device) -> Iterator[Work]:
         )
 
     lean: peers.Peers = {LEAN: partial(_per_token, max_workspace_bytes=LEAN_BYTES)}
-    for name, beta in _BETAS.items():
+    for name, beta in BETAS.items():
         yield divergence(name, beta, tensors, lean | peers.LINEAR_DIVERGENCE)
     # A teacher that adds a little to the student's logits, so every token takes the careful terms.
     near = (
@@ -105,7 +105,7 @@ def _all_work(device: torch.device) -> Iterator[Work]:
         torch.cat([head, teacher_head[:, _STUDENT_WIDTH:]], 1),
     )
     for name in "forward KL", "Jensen-Shannon":
-        yield divergence(f"{name}, near the teacher", _BETAS[name], (hidden, head, *near), lean)
+        yield divergence(f"{name}, near the teacher", BETAS[name], (hidden, head, *near), lean)
     stored = hidden, head, *losses.linear_topk(teacher_hidden, teacher_head, _TOP)
     yield Work(
         f"from the top {_TOP}",

@@ -1,9 +1,11 @@
 """A whole splatting step, beside gsplat's own set-ups, with and without a camera model."""
 
 import argparse
+import math
 import statistics
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -24,6 +26,18 @@ from examples.splatting.settings import InputError, Settings
 from examples.splatting.trainer import Trainer
 
 Contender = tuple[type[Trainer], type[Correction]]
+_STEPS = 7000
+
+
+@dataclass(frozen=True)
+class StepTiming:
+    contender: str
+    gaussians: int
+    wall_seconds: float
+    ours_over_it: float
+    """Of the wall times, within a round."""
+    gpu_seconds: float
+    launches: float
 
 
 class _FusedSsimLoss:
@@ -101,7 +115,7 @@ def _gpu_work(step: Callable[[], object], calls: int, device: torch.device) -> t
 
 def measure(
     trained: Trainer, chosen: Mapping[str, Contender], rounds: int, calls: int
-) -> list[list[str]]:
+) -> list[StepTiming]:
     """The host's speed drifts, so the contenders take turns and ratios are taken within a round."""
     device = torch.device(trained.settings.device)
     steps = {name: frozen_trainer(trained, own).train_step for name, own in chosen.items()}
@@ -109,40 +123,60 @@ def measure(
         {name: wall_seconds(step, calls, device) for name, step in steps.items()}
         for _ in range(1 + rounds)  # the first warms up
     )
-    rows = [["Step", "Wall, ms", f"{OURS} over it"]]
-    for name in steps:
-        seconds = statistics.median(row[name] for row in table)
-        ratio = statistics.median(row[OURS] / row[name] for row in table)
-        rows.append([name, f"{seconds * 1e3:.2f}", f"{ratio:.3f}"])
-    if device.type == "cuda":
-        work = {name: _gpu_work(step, calls, device) for name, step in steps.items()}
-        rows[0] += ["GPU, ms", f"{OURS} over it", "Launches"]
-        for row, (seconds, launches) in zip(rows[1:], work.values(), strict=True):
-            row += [f"{seconds * 1e3:.2f}", f"{work[OURS][0] / seconds:.3f}", f"{launches:.0f}"]
-    return rows
+    return [
+        StepTiming(
+            name,
+            len(trained.gaussians["means"]),
+            statistics.median(row[name] for row in table),
+            statistics.median(row[OURS] / row[name] for row in table),
+            *(_gpu_work(step, calls, device) if device.type == "cuda" else (math.nan, math.nan)),
+        )
+        for name, step in steps.items()
+    ]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser("python -m benchmarks.splatting_step", description=__doc__)
-    parser.add_argument("scene", type=Path, help="a COLMAP scene")
-    parser.add_argument("--steps", type=int, default=7000, help="of the run that is timed halfway")
-    args = parser.parse_args()
-    if args.steps < 1:
-        parser.error(f"--steps is {args.steps}, expected 1 or more")
+def measure_halfway(scene: Path, steps: int = _STEPS) -> list[StepTiming]:
+    """Trains until the scene has stopped growing, and then times every contender."""
     if not torch.cuda.is_available() or not peers.has_original("fused_ssim"):
-        sys.exit("This benchmark needs a GPU, and fused-ssim for gsplat's set-ups.")
-
-    settings = Settings(steps=args.steps)
+        sys.exit("The splatting step's benchmark needs a GPU, and fused-ssim for gsplat's set-ups.")
+    settings = Settings(steps=steps)
     try:
-        trained = Trainer(read_scene(args.scene, settings), settings)
+        trained = Trainer(read_scene(scene, settings), settings)
     except InputError as error:
         sys.exit(str(error))
     while trained.step < trained.strategy.refine_stop_iter + trained.strategy.refine_every:
         trained.train_step()
-    print(f"{len(trained.gaussians['means']):,} Gaussians on {torch.cuda.get_device_name()}")
     # Whole passes over the photos, so that every round does the same work.
     photos = len(trained.scene.training)
-    print(markdown(measure(trained, contenders(), rounds=5, calls=photos * max(1, 50 // photos))))
+    return measure(trained, contenders(), rounds=5, calls=photos * max(1, 50 // photos))
+
+
+def as_table(timings: Sequence[StepTiming]) -> str:
+    ours = next(row for row in timings if row.contender == OURS)
+    header = f"Step|Wall, ms|{OURS} over it|GPU, ms|{OURS} over it|Launches"
+    rows = [
+        [
+            row.contender,
+            f"{row.wall_seconds * 1e3:.2f}",
+            f"{row.ours_over_it:.3f}",
+            f"{row.gpu_seconds * 1e3:.2f}",
+            f"{ours.gpu_seconds / row.gpu_seconds:.3f}",
+            f"{row.launches:.0f}",
+        ]
+        for row in timings
+    ]
+    return f"{ours.gaussians:,} Gaussians\n\n{markdown([header.split('|'), *rows])}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.splatting_step", description=__doc__)
+    add = parser.add_argument
+    add("scene", type=Path, help="a COLMAP scene")
+    add("--steps", type=int, default=_STEPS, help="of the run that is timed halfway")
+    args = parser.parse_args()
+    if args.steps < 1:
+        parser.error(f"--steps is {args.steps}, expected 1 or more")
+    print(as_table(measure_halfway(args.scene, args.steps)))
 
 
 if __name__ == "__main__":

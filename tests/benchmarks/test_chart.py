@@ -6,15 +6,16 @@ import matplotlib
 import pytest
 import torch
 
-from benchmarks import cases, chart, harness, linear_loss, loss_cases, module_cases
+from benchmarks import cases, chart, distillation, harness, linear_loss, loss_cases, training_step
 
-CAMERA, NORM = "camera 3840x2160 float32 RGB", "norm 146 tensors 1,236M bfloat16"
+CAMERA, LOSS = "camera 3840x2160 float32 RGB", "cross-entropy 8192x128256 bfloat16"
 HEAD = "linear loss 8192x4096x128256"
 
 
 def record_of(times, launches=1):
     """Made-up seconds, for each case and contender, in the harness's own rows."""
     record = {"hardware": "A made-up GPU", "torch": "2.0", "measurements": [], "linear_loss": []}
+    record |= {work.case: [] for work in chart.WHOLE_STEPS}
     for case, own in times.items():
         for name, seconds in own.items():
             if case.startswith("linear"):
@@ -45,7 +46,7 @@ def record():
         {
             CAMERA: {"onepass": 2e-4, "torch eager": 1e-2, "PPISP": 1.5e-3},
             HEAD: heads,
-            NORM: {"onepass": 1e-3},
+            LOSS: {"onepass": 1e-3},
             "invert 1920x1080": {"onepass": 1e-5, "torch eager": 1e-3},
         }
     )
@@ -53,15 +54,17 @@ def record():
 
 def test_each_work_is_set_against_its_fastest_peer(record):
     bars = [(bar.work.case, bar.peer, bar.speed_up) for bar in chart.bars_of(record)]
-    assert bars == [(CAMERA, "PPISP", pytest.approx(7.5)), (HEAD, "Liger", pytest.approx(0.95))]
+    assert bars == [(HEAD, "Liger", pytest.approx(0.95)), (CAMERA, "PPISP", pytest.approx(7.5))]
 
 
 def test_the_chart_has_the_times_and_the_hardware_as_text(record, tmp_path, capsys):
     written = texts(drawn(record, tmp_path))
-    assert {"200 µs", "1.50 ms", "PPISP", "0.95\N{MULTIPLICATION SIGN}"} <= set(written)
-    assert written[-1].startswith("A made-up GPU, torch 2.0. GPU time, but wall time for the head")
-    assert "L2 norm" not in written
-    assert NORM in capsys.readouterr().err
+    assert {"200 µs*", "1.50 ms*", "40.0 ms", "PPISP", "0.95\N{MULTIPLICATION SIGN}"} <= set(
+        written
+    )
+    assert written[-1].startswith("A made-up GPU, torch 2.0. Wall time, or GPU time with *")
+    assert "Cross-entropy" not in written
+    assert LOSS in capsys.readouterr().err
 
 
 def test_forward_alone_is_set_against_peers_that_are_forward_alone():
@@ -70,6 +73,18 @@ def test_forward_alone_is_set_against_peers_that_are_forward_alone():
     times |= {"onepass, forward alone": 1, "quack, forward alone": 1.5}
     bars = chart.bars_of(record_of({head: times}))
     assert [(bar.peer, bar.speed_up) for bar in bars] == [("quack", 2), ("quack", 1.5)]
+
+
+def test_whole_steps_come_first_beside_peers_that_do_the_same_work(record):
+    def rows(seconds):
+        return [{"contender": name, "wall_seconds": own} for name, own in seconds.items()]
+
+    record["training_step"] = rows({"stock": 8, "onepass": 4, "Liger": 6, chart.TRL: 5})
+    record["splatting_step"] = rows(
+        {"onepass": 2, "onepass 0.1.0": 3, "gsplat at its best, no camera model": 4}
+    )
+    bars = [(bar.peer, bar.speed_up) for bar in chart.bars_of(record)]
+    assert bars[:2] == [("Liger", 1.5), ("gsplat at its best", 2)]
 
 
 def test_a_cpus_times_are_called_wall_times(tmp_path):
@@ -88,7 +103,7 @@ def test_the_same_record_gives_the_same_bytes(record, tmp_path):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (record_of({NORM: {"onepass": 1e-3}}), "times none of these for both onepass and a peer"),
+        (record_of({LOSS: {"onepass": 1e-3}}), "times none of these for both onepass and a peer"),
         ({"losses": []}, "is not the JSON of python -m benchmarks"),
         ([], "is not the JSON of python -m benchmarks"),
     ],
@@ -103,14 +118,12 @@ def test_the_names_are_those_that_the_harness_writes():
     cpu, llama = torch.device("cpu"), cases.llama_sizes()
     measured = [
         cases.camera(cpu, 3840, 2160),
-        module_cases.novel_view(cpu, 1920, 1080, backward=False),
         loss_cases.photometric(cpu, 1920, 1080),
-        loss_cases.post_render(cpu, 1920, 1080, distils=False),
         cases.cross_entropy(cpu, 8192, 128_256),
-        cases.norm(cpu, llama, torch.bfloat16),
         cases.clipped_adamw(cpu, llama, torch.bfloat16),
     ]
     names = {case.name for case in measured} | set(map(linear_loss.name_of, linear_loss.SHAPES))
-    assert {work.case.removesuffix(chart.FORWARD) for work in chart.WORKS} <= names
-    assert chart.OURS == harness.OURS
+    names |= {f"{distillation.NAME}, {name}" for name in distillation.BETAS}
+    assert {work.case.removesuffix(chart.FORWARD) for work in chart.PARTS} <= names
+    assert (chart.OURS, chart.TRL) == (harness.OURS, training_step.TRL)
     assert (chart.FLOOR, chart.FORWARD) == (linear_loss.FLOOR, linear_loss.FORWARD)

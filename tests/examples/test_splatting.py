@@ -373,6 +373,7 @@ def test_the_step_benchmark_keeps_the_gaussians_as_they_were():
     assert frozen.statistics["count"].sum() > 0
     assert all(torch.equal(frozen.gaussians[name], x) for name, x in trained.gaussians.items())
     contenders = {"onepass": (Trainer, OnepassCorrection), "plain": (Trainer, Correction)}
-    _, ours, plain = splatting_step.measure(trained, contenders, rounds=2, calls=1)
-    assert ours[2] == "1.000"
-    assert float(plain[1]) > 0
+    ours, plain = splatting_step.measure(trained, contenders, rounds=2, calls=1)
+    assert ours.ours_over_it == 1
+    assert plain.wall_seconds > 0
+    assert f"{plain.ours_over_it:.3f}" in splatting_step.as_table([ours, plain])
