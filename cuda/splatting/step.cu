@@ -1,5 +1,6 @@
-// One step of Adam on the Gaussians, on the GPU. One launch updates every tensor: the first blocks
-// take the colours' rows, and the others a chunk of a dense tensor each.
+// One step of Adam on the Gaussians, on the GPU. One launch updates every tensor: a block takes
+// either some rows of the colours or a chunk of a dense tensor. The first kind waits on scattered
+// loads and the second on memory's full speed, so the two are spread evenly over the grid.
 #include "block_team.cuh"
 #include "onepass/splatting/step.h"
 #include "splatting/chosen_rows.cuh"
@@ -9,7 +10,7 @@ namespace {
 
 constexpr int kChunk = 2 * kBlockThreads * kQuad;
 
-// The first block of each dense tensor, and then the end of the grid.
+// Counting the colours' blocks first: the first block of each dense tensor, and then the end.
 using FirstBlocks = std::array<int64_t, kMostDenseTensors + 1>;
 
 // Adam's two moments, beside the values.
@@ -92,11 +93,14 @@ __device__ void train_dense(const TrainingStep& step, int tensor, int64_t first)
 __global__ void __launch_bounds__(kBlockThreads, kBlocksAtOnce)
     train_kernel(const __grid_constant__ TrainingStep step,
                  const __grid_constant__ FirstBlocks first_blocks) {
-  const int64_t block = cuda::block_index();
-  if (block < first_blocks[0]) {
-    train_colors(step, block * kBlockRows);
+  const int64_t of_colors = first_blocks[0];
+  const int64_t blocks = first_blocks[step.dense_count];
+  const int64_t colors_before = cuda::block_index() * of_colors / blocks;
+  if ((cuda::block_index() + 1) * of_colors / blocks > colors_before) {
+    train_colors(step, colors_before * kBlockRows);
     return;
   }
+  const int64_t block = of_colors + cuda::block_index() - colors_before;
   int tensor = 0;
   while (block >= first_blocks[tensor + 1]) {
     ++tensor;
