@@ -40,6 +40,11 @@ __device__ inline void announce_to_cluster() {
 }
 __device__ inline void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
+// Starts to bring memory into the L2 cache. The address and the size must be multiples of 16.
+__device__ inline void prefetch(const void* global, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes) : "memory");
+}
+
 // Counts bytes as they land in this block's shared memory, where it lives too. It is used once.
 class Arrival {
  public:
@@ -59,6 +64,18 @@ class Arrival {
     asm volatile(
         "cp.async.bulk." ONEPASS_FETCH_SPACE
         ".global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(shared_address(shared)),
+        "l"(global), "r"(bytes), "r"(shared_address(this))
+        : "memory");
+  }
+
+  // The same for memory that will not be read again soon, which the cache then drops first.
+  __device__ void fetch_once(void* shared, const void* global, int bytes) {
+    asm volatile(
+        "{ .reg .b64 policy;"
+        "createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
+        "cp.async.bulk." ONEPASS_FETCH_SPACE
+        ".global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], policy; }" ::"r"(
+            shared_address(shared)),
         "l"(global), "r"(bytes), "r"(shared_address(this))
         : "memory");
   }

@@ -86,6 +86,16 @@ class HeldSegment {
     }
   }
 
+  // Starts the same classes of another row on their way from memory. One thread calls it.
+  __device__ void prefetch(int64_t line) const {
+#pragma unroll
+    for (int side = 0; side < kSides; ++side) {
+      if (const auto [start, count] = source_of(side, line); count > 0) {
+        cuda::prefetch(start, count * int{sizeof(float)});
+      }
+    }
+  }
+
   template <typename Body>
   __device__ __forceinline__ void for_each(const Body& body) const {
     for_each_below(segment.length, body);
@@ -165,9 +175,15 @@ class HeldSegment {
   }
 
   template <typename Data>
-  [[nodiscard]] __device__ Data* start_in(const RowsView<Data>& rows) const {
-    return rows.template as<char>() +
-           (rows.offsets[segment.line] + segment.start) * size_of(rows.dtype);
+  [[nodiscard]] __device__ Data* start_in(const RowsView<Data>& rows, int64_t line) const {
+    return rows.template as<char>() + (rows.offsets[line] + segment.start) * size_of(rows.dtype);
+  }
+
+  [[nodiscard]] __device__ SegmentSource source_of(int side, int64_t line) const {
+    const void* start = start_in(logits(side), line);
+    const bool can_fetch = ONEPASS_HAS_CLUSTERS && logits(side).dtype == DType::kFloat32 &&
+                           cuda::is_aligned_for<HeldPack<float>>(start);
+    return {start, can_fetch ? segment.length / V::kCount * V::kCount : 0};
   }
 
   __device__ void start_transfers(Places& places) const {
@@ -175,10 +191,7 @@ class HeldSegment {
     int fetched = 0;
 #pragma unroll
     for (int side = 0; side < kSides; ++side) {
-      const void* start = start_in(logits(side));
-      const bool can_fetch = ONEPASS_HAS_CLUSTERS && logits(side).dtype == DType::kFloat32 &&
-                             cuda::is_aligned_for<HeldPack<float>>(start);
-      sources[side] = {start, can_fetch ? segment.length / V::kCount * V::kCount : 0};
+      sources[side] = source_of(side, segment.line);
       fetched += sources[side].fetched;
     }
     if (ONEPASS_HAS_CLUSTERS) {
@@ -186,12 +199,12 @@ class HeldSegment {
 #pragma unroll
       for (int side = 0; side < kSides; ++side) {
         if (const auto [start, count] = sources[side]; count > 0) {
-          places.arrival.fetch(held(side), start, count * int{sizeof(float)});
+          places.arrival.fetch_once(held(side), start, count * int{sizeof(float)});
         }
       }
     }
     places.sources = sources;
-    places.gradient = tile_.written(segment) > 0 ? start_in(tile_.gradient) : nullptr;
+    places.gradient = tile_.written(segment) > 0 ? start_in(tile_.gradient, segment.line) : nullptr;
   }
 
   const RowTile& tile_;

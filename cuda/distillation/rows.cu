@@ -18,6 +18,9 @@ constexpr int kClusterThreads = 256;
 constexpr int64_t kHeldBytes = 64 << 10;
 constexpr int64_t kMaxHeldBytes = 200 << 10;
 constexpr int kMaxClusterBlocks = 16;
+// Memory stays busy with a later row while a cluster computes. Twice this overflows an H100's
+// cache.
+constexpr int64_t kBytesAhead = 12 << 20;
 constexpr int64_t kGranule =
     64;  // logits, so that segments start on a cache line if their row does
 
@@ -98,7 +101,7 @@ struct Meeting {
 
 // `length` is that of each block's segment, but for the last ones, which may be short or empty.
 template <typename Program>
-__device__ void run_held_row(const Program& program, int blocks, int length) {
+__device__ void run_held_row(const Program& program, int blocks, int length, int rows_ahead) {
   __shared__ Meeting<typename Program::First> first_meeting;
   __shared__ Meeting<typename Program::Second> second_meeting;
   const RowTile& tile = program.tile;
@@ -125,6 +128,11 @@ __device__ void run_held_row(const Program& program, int blocks, int length) {
   __syncwarp();
   cuda::announce_to_cluster();
   const HeldSegment<Program::kSides, kClusterThreads> share(tile, segment, length);
+  if (const int64_t line = segment.line + rows_ahead; cuda::thread_index() == kClusterThreads - 1 &&
+                                                      line < tile.student.rows &&
+                                                      !tile.is_dropped(row + rows_ahead)) {
+    share.prefetch(line);
+  }
   cuda::wait_for_cluster();
 
   const auto first =
@@ -142,9 +150,10 @@ __device__ void run_held_row(const Program& program, int blocks, int length) {
 template <typename Program>
 __global__ void __launch_bounds__(kClusterThreads, 3)
     run_held_rows([[maybe_unused]] const __grid_constant__ Program program,
-                  [[maybe_unused]] int blocks, [[maybe_unused]] int length) {
+                  [[maybe_unused]] int blocks, [[maybe_unused]] int length,
+                  [[maybe_unused]] int rows_ahead) {
 #if ONEPASS_HAS_CLUSTERS
-  run_held_row(program, blocks, length);
+  run_held_row(program, blocks, length, rows_ahead);
 #endif
 }
 
@@ -163,7 +172,8 @@ bool try_in_one_read(const CudaContext& context, const Program& program) {
     return false;
   }
   cuda::launch(context, run_held_rows<Program>, logits.rows * blocks, block, program, blocks,
-               narrow(length));
+               narrow(length),
+               narrow(kBytesAhead / std::max<int64_t>(logits.columns * kClassBytes, 1)));
   return true;
 }
 

@@ -24,7 +24,7 @@ def _count_operations_early(trainer: Any, undo: ExitStack) -> None:
     last: dict[str, Any] = {}
 
     @contextmanager
-    def counting(model: Any, inputs: Any, *_: Any, **__: Any) -> Iterator[None]:  # noqa: ARG001
+    def counting(model: Any, inputs: Any, *_: Any, **__: Any) -> Iterator[None]:
         yield
         last.update(inputs=inputs, count=count(inputs))
 

@@ -5,8 +5,10 @@ __global__ void transfer(const uint4* source, uint4* result, int bytes) {
   namespace cuda = onepass::cuda;
   extern __shared__ uint4 held[];
   __shared__ cuda::Arrival arrival;
-  arrival.open(bytes);
+  arrival.open(2 * bytes);
   arrival.fetch(held, source + cuda::cluster_index(), bytes);
+  arrival.fetch_once(held + 1, source, bytes);
+  cuda::prefetch(source + 1, bytes);
   cuda::announce_to_cluster();
   cuda::wait_for_cluster();
   __shared__ std::array<uint4, 2> pair;
