@@ -54,6 +54,8 @@ file(GLOB camera_sources CONFIGURE_DEPENDS RELATIVE "${PROJECT_SOURCE_DIR}"
   src/onepass/core/cpu_isa.cpp src/onepass/isp/apply_*.cpp src/onepass/isp/recast*.cpp)
 if(ONEPASS_CAMERA_KERNELS)
   include("${ONEPASS_CAMERA_KERNELS}")
+  # As system headers, ours would give no warnings, and `make tool` would compile everything again.
+  set_target_properties(onepass_camera_kernels PROPERTIES SYSTEM OFF)
 else()
   add_library(onepass_camera_kernels STATIC)
   target_include_directories(onepass_camera_kernels PUBLIC src)

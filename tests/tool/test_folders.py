@@ -162,6 +162,10 @@ def test_bad_arguments_are_named(arguments, named):
     assert named in result.stderr
 
 
+def test_its_own_headers_are_not_built_as_the_systems():
+    assert f"-isystem {TOOL.parents[2] / 'src'}" not in (TOOL.parent / "build.ninja").read_text()
+
+
 def test_it_installs_and_reports_its_progress(beach, tmp_path):
     subprocess.run(["cmake", "--install", TOOL.parent, "--prefix", tmp_path], check=True)
     command = [tmp_path / "bin/onepass-isp", "correct", beach.photos, "-o", tmp_path / "out"]
