@@ -58,7 +58,8 @@ Json to_json(const SetHarm& harm) {
 
 std::string text_of(const WorstPhoto& worst) {
   std::ostringstream text;
-  text << std::fixed << std::setprecision(2) << "at most " << 100 * worst.share << "% of a photo ("
+  const double percent = std::max(100.0 * worst.share, 0.01);  // or it would read as none
+  text << std::fixed << std::setprecision(2) << "at most " << percent << "% of a photo ("
        << without_controls(worst.name) << ")";
   return worst.name.empty() ? "nothing" : text.str();
 }
@@ -180,7 +181,8 @@ void Report::print_text() const {
     std::cout << text_of(*harm_);
   }
   if (lut_error_) {
-    std::cout << "Between its entries the table is out by up to " << *lut_error_ << ".\n";
+    std::cout << "Between its entries the table is out by up to "
+              << std::max<double>(*lut_error_, 0.001) << ".\n";
   }
   if (written_.size() > 2) {
     std::cout << "Wrote " << written_.size() << " files.\n";

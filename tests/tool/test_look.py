@@ -219,6 +219,21 @@ def test_the_summary_names_the_photos_that_were_harmed_most(tmp_path):
     assert f"113.5 before, {int(after)}." in text
 
 
+def test_the_summary_rounds_no_loss_to_zero(tmp_path):
+    values = np.full((192, 192), 200, np.uint8)
+    values[96, 96] = 10
+    Image.fromarray(values).save(tmp_path / "bright.png")
+    saved = write_calibration(tmp_path / "c.json", {"bright.png": {"exposure": 6}, "a": {}})
+    options = "--calibration", saved, "--reference", "a"
+    text = run_plainly("correct", tmp_path / "bright.png", "-o", tmp_path / "out", *options).stdout
+    assert "crushed to black: at most 0.01% of a photo (bright.png)" in text
+
+    straight = write_calibration(tmp_path / "straight.json", {"a": {}}, exponent=1)
+    command = "lut", "--calibration", straight, "--frame", "a", "--gamma", "1"
+    assert run(*command, "-o", tmp_path / "a.cube")["lut_error"] < 0.0005
+    assert "out by up to 0.001." in run_plainly(*command, "-o", tmp_path / "b.cube").stdout
+
+
 def test_a_real_bracket_is_neither_burnt_nor_magenta(tmp_path):
     photos = real_data("bracket_room")
     run("correct", photos, "-o", tmp_path)
