@@ -1,4 +1,4 @@
-"""Shows onepass's three kernel families and its photo tool at work."""
+"""Shows onepass's camera model, losses, optimiser and photo tool at work."""
 
 import argparse
 import sys
@@ -69,6 +69,7 @@ def show(photo: torch.Tensor, outputs: Outputs) -> list[str]:
     if TOOL.exists():
         first, last = correct_photos(outputs.draft / CORRECTED, outputs.draft / MOSAICS)
         outputs.publish(keeps_the_rest=True)
+        print(f"The report is {outputs.folder / CORRECTED}.report.html")
         print(f"Overlaps differed by {first:.1f} levels, and now by {last:.1f}. Both: {mosaics}")
         checks["the photos do not agree to 4 levels"] = last < 4
     else:

@@ -30,7 +30,8 @@ def _mosaic(folder: Path) -> tuple[Image.Image, float]:
 def correct_photos(folder: Path, picture: Path) -> tuple[float, float]:
     """Returns how far overlapping photos differ, before and after."""
     command = [TOOL, "correct", PHOTO_SET / "images", "--output", folder.absolute()]
-    subprocess.run(list(map(str, command)), check=True)
+    summary = subprocess.check_output(list(map(str, command)), text=True, errors="replace")
+    print(summary.partition("The report is ")[0], end="")  # the demo moves it, and then names it
     (first, before), (second, after) = _mosaic(PHOTO_SET / "images"), _mosaic(folder)
     Image.fromarray(np.hstack([np.asarray(first), np.asarray(second)])).save(picture)
     return before, after

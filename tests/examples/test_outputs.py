@@ -1,7 +1,9 @@
 """The record with which the examples know their own files, and the demo's use of it."""
 
+import re
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,7 +13,7 @@ from examples.demo import __main__ as demo
 from examples.demo.folder import outputs_in
 from examples.demo.recover_camera import save_side_by_side
 from examples.outputs import Outputs
-from photo_tool import contents
+from photo_tool import contents, needs_tool
 
 
 def outputs(folder):
@@ -84,6 +86,17 @@ def test_the_demo_replaces_no_picture_of_a_users(name, tmp_path, monkeypatch):
     with pytest.raises(SystemExit, match="is in the way"):
         demo.main()
     assert contents(tmp_path) == before
+
+
+@needs_tool
+def test_the_demo_names_its_report_where_it_stays(tmp_path, monkeypatch, capfd):
+    monkeypatch.setattr(demo, "recover_camera", lambda photo, picture: (10, 50))
+    monkeypatch.setattr(demo, "train_on_text", lambda device: [2, 1])
+    monkeypatch.setattr(demo, "compare_speed", lambda device: True)
+    monkeypatch.setattr(sys, "argv", ["demo", "--output", str(tmp_path)])
+    demo.main()
+    (report,) = re.findall("The report is (.*)", capfd.readouterr().out)
+    assert Path(report).is_file()
 
 
 def test_the_demo_knows_its_picture_without_a_record(tmp_path):
