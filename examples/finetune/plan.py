@@ -42,14 +42,19 @@ class Plan:
 
     def summary(self) -> str:
         count, seen = len(self._trained), self.steps * self.step_size
-        text = f"{self.steps:,} steps of {self.step_size} examples "
+        text = f"{_counted(self.steps, 'step')} of {_counted(self.step_size, 'example')} "
+        ending = "s" if self.steps == 1 else ""
         if seen < count:
-            text += f"see only {seen:,} of the {count:,} to train on. "
+            text += f"see{ending} only {seen:,} of the {count:,} to train on. "
         else:
-            text += f"make {seen / count:.2f} passes over the {count:,} to train on. "
+            text += f"make{ending} {seen / count:.2f} passes over the {count:,} to train on. "
         if self.held_out:
             return text + f"Held out: {len(self.held_out):,}."
         return text + "None is held out; --held-out sets how many are."
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 @lru_cache(maxsize=1)
