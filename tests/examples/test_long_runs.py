@@ -8,6 +8,7 @@ import importlib.util
 import multiprocessing
 import statistics
 import sys
+import weakref
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from itertools import pairwise
@@ -45,16 +46,18 @@ class Watch:
             self.phases.append(range(end - INTERVALS * interval, end + 1, interval))
         self.rows = {step: row for row, step in enumerate(s for own in self.phases for s in own)}
         self.readings = np.zeros((len(self.rows), 4), np.int64)
+        self.frozen = []
 
     def after_step(self, *_):
         self.step += 1
         if self.step == self.phases[0][0] - 1:
             # What exists by now is left out of the searches below, which would take seconds.
             gc.collect()
+            self.frozen = [weakref.ref(own) for own in live_tensors()]
             gc.freeze()
         if self.step in self.rows:
             gc.collect()
-            tensors = sum(issubclass(type(own), torch.Tensor) for own in gc.get_objects())
+            tensors = len(live_tensors()) + sum(own() is not None for own in self.frozen)
             requested = reserved = 0
             if torch.cuda.is_initialized():
                 torch.cuda.synchronize()  # work in a queue holds host memory
@@ -75,6 +78,10 @@ class Watch:
             assert usual_growth(reserved) <= 0, f"reserved GPU bytes at {steps}: {reserved}"
             allowed = HOST_NOISE_BYTES + HOST_BYTES_PER_STEP * steps.step
             assert usual_growth(host) <= allowed, f"host bytes at {steps}: {host}"
+
+
+def live_tensors():
+    return [own for own in gc.get_objects() if issubclass(type(own), torch.Tensor)]
 
 
 def usual_growth(readings):
@@ -169,6 +176,7 @@ def splatting(device, steps):
     scene = read_tiny_scene(device) if "pycolmap" in missing else read_scene(TINY_SCENE, settings)
     trainer = Trainer(scene, settings)
     trainer.strategy.refine_start_iter = steps  # more Gaussians would be growth, and no leak
+    trainer.strategy.reset_every = steps // 3  # which replaces tensors while it is watched
     # The controllers get their optimiser's state once they start to train.
     handover = int(trainer.correction.camera.config.controller_activation_ratio * steps)
     with watching(handover, steps) as after_step:
