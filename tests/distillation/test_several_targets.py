@@ -61,6 +61,19 @@ ROWS = [
 ]
 
 
+@pytest.mark.parametrize("plan", PLANS)
+def test_one_token_changes_no_bit_of_the_others_gradients(plan, device):
+    hidden, head, _ = make_head(600, 16, classes=2003, device=device, dtype=torch.float32)
+    target = torch.randint(2003, (600, 5), device=device)
+    cap = planned(plan, hidden)[0]
+    logprobs = linear_token_logprobs(hidden, head, target, max_workspace_bytes=cap)
+    upstream = torch.randn_like(logprobs)
+    (before,) = torch.autograd.grad(logprobs, hidden, upstream, retain_graph=True)
+    upstream[0] *= 777
+    (after,) = torch.autograd.grad(logprobs, hidden, upstream)
+    assert torch.equal(after[1:], before[1:])
+
+
 @pytest.mark.parametrize("has_support", [False, True])
 @pytest.mark.parametrize("plan", PLANS)
 def test_matches_float64_whatever_is_kept(plan, has_support, device, dtype):

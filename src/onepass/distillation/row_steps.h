@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <cstdint>
 
@@ -116,7 +117,8 @@ struct FindDivergenceCoefficients : ForEachRow {
 };
 
 // Divides the largest size out of the coefficients, so that what they multiply in half precision
-// stays in range. Equal ones become exactly 1, and so round nothing.
+// stays in range. Equal ones become exactly 1, and so round nothing. Others are divided by a power
+// of two, so that no row's rounding depends on another row.
 struct ShareScale : ForAllRows {
   RowCoefficients rows_own;
   bool joins_factors;  // the factors are then multiplied by what is left of the coefficients
@@ -131,11 +133,20 @@ struct ShareScale : ForAllRows {
 
   template <typename Team>
   ONEPASS_TEAM_CODE void operator()(const Team& team, int64_t /*task*/) const {
-    const Largest largest = team.sum(rows, [&](int64_t row) {
+    const auto size_at = [&](int64_t row) {
       const float size = fabsf(rows_own.coefficients[row]);
-      return Largest{is_finite(size) ? size : 0};
+      return is_finite(size) ? size : 0;
+    };
+    const float largest = team.sum(rows, [&](int64_t row) { return Largest{size_at(row)}; }).size;
+    constexpr uint32_t kMantissa = 0x7FFFFF;
+    const auto bits = std::bit_cast<uint32_t>(largest);
+    const Largest unequal = team.sum(rows, [&](int64_t row) {
+      const bool differs = ((std::bit_cast<uint32_t>(size_at(row)) ^ bits) & kMantissa) != 0;
+      return Largest{differs ? size_at(row) : 0};
     });
-    const float shared = largest.size > 0 ? largest.size : 1;
+    const auto power = std::bit_cast<float>((bits + kMantissa) & ~kMantissa);
+    const float chosen = unequal.size > 0 && is_finite(power) ? power : largest;
+    const float shared = chosen > 0 ? chosen : 1;
     team.for_each(rows, [&](int64_t row) {
       rows_own.coefficients[row] /= shared;
       rows_own.factors[row] *= joins_factors ? rows_own.coefficients[row] : 1;
