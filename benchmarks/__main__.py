@@ -54,15 +54,15 @@ def main() -> None:
 
     # Before the profiler has run, which slows every later launch.
     host_timings = [timing for name in host_work for timing in host_time.WORK[name](device)]
+    heads = [row for shape in shapes for row in linear_loss.measure(shape, device, args.peers)]
+    heads += distillation.measure(device, args.peers) if distils else []
+    accuracy = list(linear_loss.measure_accuracy(device, args.peers)) if is_compared else []
+    steps = training_step.measure(device, args.peers) if trains else []
     splatting = []
     if args.scene:
         from benchmarks import splatting_step  # which needs gsplat
 
         splatting = splatting_step.measure_halfway(args.scene)
-    heads = [row for shape in shapes for row in linear_loss.measure(shape, device, args.peers)]
-    heads += distillation.measure(device, args.peers) if distils else []
-    accuracy = list(linear_loss.measure_accuracy(device, args.peers)) if is_compared else []
-    steps = training_step.measure(device, args.peers) if trains else []
     bandwidth = copy_bandwidth(device)
     measurements = [measure(*run, device, bandwidth) for run in tqdm(runs, disable=None)]
 
