@@ -26,8 +26,8 @@ if [[ $tool == initcheck ]]; then
     -o "$preloaded/tiles.so"
   # It also misses writes while several threads allocate, with or without onepass.
   only=" and not test_concurrency"
-  # At this cap's width, idle threads of torch's sum read its scratch memory and drop the result.
-  only+=" and not (their_own_kernels and $((2 ** 27)))"
+  # At these tests' widths, idle threads of torch's sum read its scratch memory and drop the result.
+  only+=" and not (their_own_kernels and $((2 ** 27))) and (not test_fused_products or every_kernel)"
 else
   kernels=(--kernel-name kns=onepass)
 fi

@@ -211,7 +211,7 @@ def call_step(grids, gradient):
 
 
 def reference_step(grids, gradient):
-    gradient = gradient + 512 * torch.func.grad(reference.total_variation)(grids)
+    gradient = gradient + 512 * torch.autograd.functional.vjp(reference.total_variation, grids)[1]
     return grids - 0.5 * gradient / (gradient.abs() + 0.25)
 
 
