@@ -44,6 +44,7 @@ check_operators() {
     tests/{calibration/test_calibration,contract/test_{concurrency,contract,drawing}}.py \
     tests/distillation/test_{{,linear_}divergence,several_targets,topk}.py \
     tests/isp/test_{apply,controller,invert,module,photometric_loss,properties,training_step}.py \
+    tests/isp/test_{bad_pixels,grid}.py tests/splatting \
     tests/losses/test_{{,linear_}cross_entropy,linear_training,properties,token_logprobs}.py \
     tests/multi_tensor tests/optim/test_{adam*,clip_grad_norm,eight_bit}.py "$@"
 }
