@@ -210,6 +210,25 @@ def test_entropies_with_and_without_a_gradient(entropy_weight, is_frozen, cap):
         assert_near(result, wanted, GRADIENT_TOLERANCE)
 
 
+@pytest.mark.parametrize("softcap", [None, 30.0])
+@pytest.mark.parametrize("mask", [-math.inf, torch.finfo(torch.bfloat16).min])
+@pytest.mark.parametrize("source", ["bias", "head"])
+def test_masked_classes_add_nothing_to_an_entropy(source, mask, softcap):
+    hidden, head, target = make_half(700, 72, classes=5003)
+    bias = torch.zeros(5003).cuda().bfloat16()
+    hidden.detach()[:, 0] = 1
+    masked = bias if source == "bias" else head.detach()[:, 0]
+    masked[[70, 1000]] = masked[4000:4500] = mask
+    target = target.remainder(900) + 100
+    options = {"linear_bias": bias, "softcap": softcap, "return_entropy": True}
+    logits = hidden.double() @ head.double().T + bias
+    logits = logits if softcap is None else softcap * torch.tanh(logits / softcap)
+    expected = torch.special.entr(logits.softmax(-1)).sum(-1)
+    for has_gradient in (False, True):
+        with torch.set_grad_enabled(has_gradient):
+            assert_near(linear_token_logprobs(hidden, head, target, **options)[1], expected)
+
+
 @pytest.mark.parametrize("upstream", [1e-12, 1e12])
 def test_any_size_of_upstream_gradient(upstream, cap):
     tensors = make_half(1700, 72, classes=20_003)

@@ -66,27 +66,27 @@ struct SummaryEpilogue : SummaryWork {
       Sums<Pair> found{{-kLargestFinite, -kLargestFinite}};
       boxes.for_each(half, [&](hopper::Box& values, int box) {
         const int column = place.column + box * cuda::kBoxColumns;
-        const auto finish = [&](const auto& power_of) {
-          exponentiate(values, power_of, found);
+        const auto finish = [&]<bool kIsUsual>(const auto& power_of) {
+          exponentiate<kIsUsual>(values, power_of, found);
           if constexpr (kStores) {
             writer.write(hopper::RoundedBox::from_floats(values), place.first_row_of_warp(half),
                          column);
           }
         };
         columns.add_bias(values, box);
-        if (unusual % 2 == 0) [[likely]] {
+        if (unusual % 2 == 0 && !has_masked_class(values, rate)) [[likely]] {
           const auto power_of = [&](float level, int row) {
             return fmaf(level, rate, shifts[row]);
           };
-          observe_usual(values, power_of, found);
-          finish(power_of);
+          observe_usual(values, rate, shifts, found);
+          finish.template operator()<true>(power_of);
         } else {
           const Pair origins = hopper::from_owners(owned.origin, half);
           const auto power_of = [&](float level, int row) {
             return (level - origins[row]) * rate - kHeadroom;
           };
           observe_any(values, place, half, column, owned.target, power_of, found);
-          finish(power_of);
+          finish.template operator()<false>(power_of);
         }
         unusual /= 2;
       });
@@ -104,15 +104,28 @@ struct SummaryEpilogue : SummaryWork {
     float weight_sum = 0;
   };
 
-  __device__ __forceinline__ void observe_usual(hopper::Box& values, const auto& power_of,
+  // An entropy multiplies each power by its share, which is NaN for a power of -inf. Treating such
+  // a box as unusual spares the others an instruction a value. observe_usual needs these sums
+  // anyway.
+  __device__ __forceinline__ static bool has_masked_class(const hopper::Box& values, float rate) {
+    if constexpr (kDetailed && !kCapped) {
+      const Pair sums = hopper::reduce_rows(values);
+      return __any_sync(cuda::kWholeWarp, !is_finite((sums[0] + sums[1]) * rate)) != 0;
+    } else {
+      return false;
+    }
+  }
+
+  __device__ __forceinline__ void observe_usual(hopper::Box& values, float rate, const Pair& shifts,
                                                 Sums<Pair>& found) const {
     columns.to_levels<kCapped, false>(values);
     hopper::accumulate(found.max, hopper::reduce_rows(values, hopper::Larger{}), hopper::Larger{});
     if constexpr (kSmooths) {
-      hopper::for_each_value(values, [&](float level, int row, int) {
-        found.weighted_sum[row] += power_of(level, row);
-      });
-      found.weight_sum += hopper::kBoxValues / 2.0F;
+      constexpr float kInRow = hopper::kBoxValues / 2.0F;
+      const Pair sums = hopper::reduce_rows(values);
+      hopper::accumulate(found.weighted_sum, {fmaf(sums[0], rate, kInRow * shifts[0]),
+                                              fmaf(sums[1], rate, kInRow * shifts[1])});
+      found.weight_sum += kInRow;
     }
   }
 
@@ -149,27 +162,29 @@ struct SummaryEpilogue : SummaryWork {
   }
 
   // It leaves what is to be stored.
+  template <bool kIsUsual>
   __device__ __forceinline__ void exponentiate(hopper::Box& values, const auto& power_of,
                                                Sums<Pair>& found) const {
     if constexpr (kStores && kCapped) {
       const float inverse_cap = columns.transforms->inverse_cap;
       hopper::for_each_value(values, [&](float& value, int row, int) {
-        const float share = share_of(power_of(value, row), found.exp_moment[row]);
+        const float share = share_of<kIsUsual>(power_of(value, row), found.exp_moment[row]);
         found.exp_sum[row] += share;
         value = share * slope_at(value, inverse_cap);
       });
     } else {
       hopper::for_each_value(values, [&](float& value, int row, int) {
-        value = share_of(power_of(value, row), found.exp_moment[row]);
+        value = share_of<kIsUsual>(power_of(value, row), found.exp_moment[row]);
       });
       hopper::accumulate(found.exp_sum, hopper::reduce_rows(values));
     }
   }
 
+  template <bool kIsUsual>
   __device__ __forceinline__ static float share_of(float power, float& moment) {
     const float share = fast_exp2(power);
     if constexpr (kDetailed) {
-      moment += share * finite_power(power);
+      moment += share * (kIsUsual ? power : finite_power(power));
     }
     return share;
   }

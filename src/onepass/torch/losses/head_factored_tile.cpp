@@ -51,7 +51,7 @@ void FactoredTile::exponentiate(LogitProduct& product, const at::Tensor& exponen
         losses::summarize_product(
             context, operands, is_first, summaries,
             {Call::write_rows(exponentials), Call::write_rows(origins_).as<losses::RowOrigin>()},
-            product.max_scratch_bytes());
+            exponentials_scratch_bytes(pass_.head.room));
       });
 }
 

@@ -17,6 +17,7 @@ constexpr int64_t kPerTokenBytes = 128;  // summaries, row numbers and per-token
 // Measured on an H100. Larger chunks and tiles than these gain little.
 constexpr int64_t kChunkBytes = 1100 * kMiB;
 constexpr int64_t kTileBytes = 512 * kMiB;
+constexpr int64_t kSummaryBytes = 48 * kMiB;     // of a fused product's sums for each tile
 constexpr int64_t kLeastTileBytes = 320 * kMiB;  // of a fused head, which keeps more instead
 // Each chunk reads the weight twice and may rewrite its float32 sum. Below these many rows, that
 // takes longer than finding the logits again.
@@ -163,7 +164,9 @@ SymInt least_workspace(const SymInt& hidden) {
 
 int64_t product_scratch_bytes(int64_t room) { return std::min(room / 32, 32 * kMiB); }
 
-int64_t summary_scratch_bytes(int64_t room) { return std::min(room / 4, 48 * kMiB); }
+int64_t exponentials_scratch_bytes(int64_t room) { return std::min(room / 32, kSummaryBytes); }
+
+int64_t summary_scratch_bytes(int64_t room) { return std::min(room / 4, kSummaryBytes); }
 
 HeadPlan plan_head(const HeadSizes<SymInt>& sizes, const SymInt& positions, Wanted wanted,
                    LossNeeds needs, std::optional<int64_t> max_workspace_bytes) {

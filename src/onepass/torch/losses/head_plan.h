@@ -109,6 +109,9 @@ c10::SymInt least_workspace(const c10::SymInt& hidden);
 // cuBLAS's, on top of the room.
 int64_t product_scratch_bytes(int64_t room);
 
+// For the sums of a fused product that stores exponentials. It takes the place of cuBLAS's.
+int64_t exponentials_scratch_bytes(int64_t room);
+
 // For a fused product that stores nothing, and so has the room to itself.
 int64_t summary_scratch_bytes(int64_t room);
 
