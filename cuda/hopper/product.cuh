@@ -24,6 +24,7 @@
 #include <cute/arch/mma_sm90.hpp>
 #include <utility>
 
+#include "hopper/pair_queue.cuh"
 #include "hopper/schedule.cuh"
 #include "hopper/tile.cuh"
 
@@ -31,8 +32,9 @@ namespace onepass::cuda::hopper {
 
 inline constexpr int kGroupThreads = 4 * kWarpSize;
 inline constexpr int kProductThreads = 3 * kGroupThreads;
-inline constexpr int kClusterBlocks = 2;
 inline constexpr int kStages = 5;
+// A tile can be a single stage, and the loading thread publishes each pair a turn early.
+static_assert(PairQueue::kTurns >= kStages + 2);
 
 struct Operands {
   CUtensorMap left, right;
@@ -55,6 +57,7 @@ struct SharedMemory {
 
   std::array<Stage, kStages> stages;
   std::array<uint64_t, kStages> is_full, is_free;
+  PairQueue queue;
   // For each group. Of two products only the second may store tiles, so then there is just one.
   alignas(1024) std::array<Staging, 2> staging;
 };
@@ -77,8 +80,6 @@ struct Cursor {
   }
 };
 
-using Barrier = cutlass::arch::ClusterTransactionBarrier;
-
 __device__ inline int cluster_count() { return static_cast<int>(gridDim.x) / kClusterBlocks; }
 
 // A shared operand's box is half a tile, and lands in both blocks.
@@ -100,9 +101,22 @@ template <size_t kCount>
 __device__ __forceinline__ void load_tiles(const Products<kCount>& products, SharedMemory& shared,
                                            int visited) {
   const Schedule& schedule = products.schedule;
+  const int pairs = visited * schedule.pairs_in_strip;
+  // A cluster's first two pairs are fixed. It draws each later one two turns early, so that no warp
+  // waits for the answer.
+  const int fixed_pairs = 2 * cluster_count();
+  int drawn = static_cast<int>(cluster_index()) - cluster_count();
+  shared.queue.publish(0, static_cast<int>(cluster_index()));
   Cursor cursor;
-  for (int pair = static_cast<int>(cluster_index()); pair < visited * schedule.pairs_in_strip;
-       pair += cluster_count()) {
+  for (unsigned turn = 0;; ++turn) {
+    const int pair = shared.queue.wait_for(turn);
+    if (pair >= pairs) {
+      return;
+    }
+    shared.queue.publish(turn + 1, fixed_pairs + drawn);
+    if (rank_in_cluster() == 0) {
+      drawn = schedule.draw(pairs);
+    }
     const Place place = schedule.place(pair, visited);
 #pragma unroll
     for (const Operands& operands : products.operands) {
@@ -252,15 +266,20 @@ __device__ __forceinline__ void multiply_tiles(const Products<kCount>& products,
   // Outside the loop, which makes the compiler run the epilogue in these same registers.
   Accumulators sums{};
   const int warp = uniform(warp_index() % 4);
-  for (int pair = static_cast<int>(cluster_index()) + (kIsAlone ? group * cluster_count() : 0);
-       pair < pairs; pair += (kIsAlone ? 2 : 1) * cluster_count()) {
+  bool is_last = false;
+  for (unsigned turn = kIsAlone ? group : 0; !is_last; turn += kIsAlone ? 2 : 1) {
+    const int pair = uniform(shared.queue.wait_for(turn));
+    if (pair >= pairs) {
+      break;
+    }
     const Place found = schedule.place(pair, visited);
     const Place place{uniform(found.row), uniform(found.column), warp};
     const typename Epilogue::Row owned =
         epilogue.load(place, min(place.owned_row(), schedule.rows - 1));
-    turns.take(pair < cluster_count());
+    turns.take(turn == 0);
     const int last_stage = start_tile(shared, steps, cursor, sums);
-    turns.pass(pair + cluster_count() >= pairs);
+    is_last = uniform(shared.queue.wait_for(turn + 1)) >= pairs;
+    turns.pass(is_last);
     cute::warpgroup_wait<0>();
     pin(sums);
     release(shared, last_stage, fresh_lane());
@@ -282,12 +301,15 @@ __device__ __forceinline__ void run_block(const Products<kCount>& products,
   extern __shared__ __align__(1024) uint8_t shared_bytes[];
   auto& shared = *reinterpret_cast<SharedMemory*>(shared_bytes);
   const int visited = products.schedule.visited_strips();
-  if (visited == 0) {
+  if (cluster_index() >= int64_t{visited} * products.schedule.pairs_in_strip) {
     return;
   }
   if (thread_index() < kStages) {
     Barrier::init(&shared.is_full[thread_index()], 1);
     Barrier::init(&shared.is_free[thread_index()], kClusterBlocks * kGroupThreads / kWarpSize);
+  }
+  if (thread_index() < int{PairQueue::kTurns}) {
+    shared.queue.open(thread_index());
     cutlass::arch::fence_barrier_init();
   }
   cute::cluster_sync();

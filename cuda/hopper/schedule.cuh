@@ -12,17 +12,25 @@ inline constexpr int kBoxRowBytes = kBoxColumns * int{sizeof(BFloat16)};
 
 // A *pair* is a cluster's two tiles, and a *strip* a row of pairs. A few
 // strips at a time go across all the columns, so that their part of `left` stays in the cache.
+//
+// A cluster draws the next pair in that order whenever it needs one. With fixed shares the faster
+// multiprocessors would run ahead, and those that read the same part of `right` would no longer
+// find it in the cache.
 struct Schedule {
   int rows, columns;
   bool is_stacked;  // a pair's tiles share their columns; otherwise, their rows
   int strips, pairs_in_strip, strips_together;
   // Unless null, the number of strips to visit, and then which.
   const int* chosen = nullptr;
+  // How many pairs were drawn. A product leaves it at 0, for the next one with this schedule.
+  unsigned* draws;
 
   // With two products, `depth` is the sum of theirs.
-  Schedule(int64_t left_rows, int64_t right_rows, int64_t depth)
+  Schedule(const CudaContext& context, int64_t left_rows, int64_t right_rows, int64_t depth)
       : rows(narrow(left_rows + int64_t{2} * kTileRows) - 2 * kTileRows),
-        columns(narrow(right_rows + int64_t{2} * kTileColumns) - 2 * kTileColumns) {
+        columns(narrow(right_rows + int64_t{2} * kTileColumns) - 2 * kTileColumns),
+        draws(context.scratch.array<unsigned>(1)) {
+    check(cudaMemsetAsync(draws, 0, sizeof(*draws), context.stream), "clearing a count");
     // Stacking loads less, but with few rows an empty tile at the bottom would cost more.
     constexpr int64_t kManyTiles = 32;
     constexpr int64_t kCachedBytes =
@@ -47,6 +55,11 @@ struct Schedule {
   }
   [[nodiscard]] __device__ int visited_strips() const {
     return chosen != nullptr ? chosen[0] : strips;
+  }
+
+  // Once for each of the `pairs` that are visited.
+  [[nodiscard]] __device__ int draw(int pairs) const {
+    return static_cast<int>(atomicInc(draws, pairs - 1));
   }
 
   // Of this block's tile, which may lie outside the product.

@@ -198,7 +198,7 @@ struct StudentEpilogue {
 void differentiate_products(const CudaContext& context, const DivergenceProgram& program,
                             const HeadOperands& student, const HeadOperands& teacher) {
   const RowTile& tile = program.tile;
-  const hopper::Schedule schedule(student.rows(), student.classes(),
+  const hopper::Schedule schedule(context, student.rows(), student.classes(),
                                   student.input.sizes[1] + teacher.input.sizes[1]);
   auto* rows = context.scratch.array<GradientRow>(student.rows());
   cuda::launch(context, describe_rows, ceil_div(student.rows(), kRowThreads), {kRowThreads},

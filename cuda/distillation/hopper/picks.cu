@@ -187,11 +187,11 @@ void pick_in_product(const CudaContext& context, const SoftmaxProgram& program, 
   const int64_t depth = operands.input.sizes[1];
   auto* sums =
       context.scratch.array<RestSums>(ceil_div(operands.classes(), hopper::kTileColumns) * rows);
-  const hopper::Rescues rescues(context, {rows, operands.classes(), depth});
-  const auto run = [&](Stage stage, int64_t classes, const RowsView<void>& stored) {
+  const hopper::Schedule whole(context, rows, operands.classes(), depth);
+  const hopper::Rescues rescues(context, whole);
+  const auto run = [&](Stage stage, hopper::Schedule schedule, const RowsView<void>& stored) {
     HeadOperands part = operands;
-    part.weight.sizes[0] = classes;
-    hopper::Schedule schedule(rows, classes, depth);
+    part.weight.sizes[0] = schedule.columns;
     schedule.chosen = stage == Stage::kRescue ? rescues.chosen : nullptr;
     const PickingEpilogue work{{part, program.tile.student_levels},
                                program,
@@ -209,12 +209,13 @@ void pick_in_product(const CudaContext& context, const SoftmaxProgram& program, 
     }
   };
   if (!picks.has_rest) {
-    run(Stage::kSample, operands.classes(), {});
+    run(Stage::kSample, whole, {});
     return;
   }
-  run(Stage::kSample, std::min<int64_t>(operands.classes(), kSampledClasses), {});
-  run(Stage::kWhole, operands.classes(), program.tile.gradient);
-  run(Stage::kRescue, operands.classes(), program.tile.gradient);
+  run(Stage::kSample,
+      {context, rows, std::min<int64_t>(operands.classes(), kSampledClasses), depth}, {});
+  run(Stage::kWhole, whole, program.tile.gradient);
+  run(Stage::kRescue, whole, program.tile.gradient);
 }
 
 }  // namespace onepass::losses

@@ -94,7 +94,8 @@ struct BoxesEpilogue {
 
 void find_top_classes_in_product(const CudaContext& context, const TopClasses& top,
                                  const HeadOperands& operands, const RowsView<void>& room) {
-  const hopper::Schedule schedule(operands.rows(), operands.classes(), operands.input.sizes[1]);
+  const hopper::Schedule schedule(context, operands.rows(), operands.classes(),
+                                  operands.input.sizes[1]);
   const int boxes_in_row = narrow(ceil_div(operands.classes(), kBoxClasses));
   auto* boxes = context.scratch.array<SoftmaxSums>(operands.rows() * boxes_in_row);
   hopper::multiply(context, cuda::aligned(operands.input), cuda::aligned(operands.weight), {},

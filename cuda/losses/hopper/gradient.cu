@@ -179,7 +179,7 @@ void differentiate_product(const CudaContext& context, const HeadTile& tile,
                            const ProductGradient& gradient) {
   const bool learns = gradient.slopes != nullptr;
   const Columns columns(context, tile);
-  const hopper::Schedule schedule(tile.rows(), tile.classes(), tile.input.sizes[1]);
+  const hopper::Schedule schedule(context, tile.rows(), tile.classes(), tile.input.sizes[1]);
   const int64_t sum_count = ceil_div(tile.classes(), hopper::kTileColumns) * tile.rows();
   auto* slopes = learns ? context.scratch.array<LogitSlopes>(sum_count) : nullptr;
   auto* by_logit = context.scratch.array<GradientRow>(tile.rows());

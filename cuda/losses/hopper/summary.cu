@@ -269,7 +269,7 @@ void summarize_product(const CudaContext& context, const HeadTile& tile, bool is
 
   for (int64_t first = 0; first < tile.rows(); first += batch_rows) {
     const HeadTile batch = rows_of(tile, first, std::min(batch_rows, tile.rows() - first));
-    hopper::Schedule schedule(batch.rows(), tile.classes(), tile.input.sizes[1]);
+    hopper::Schedule schedule(context, batch.rows(), tile.classes(), tile.input.sizes[1]);
     const Rescues rescues(context, schedule);
     cuda::AlignedMatrix out{};
     if (stores) {
