@@ -68,13 +68,18 @@ ONEPASS_INLINE SoftmaxSums merge(SoftmaxSums a, SoftmaxSums b, float rate) {
   return {max, fmaf(a.sum, a.fading_to(max, rate), b.sum * b.fading_to(max, rate))};
 }
 
+inline constexpr uint32_t kMantissaBits = 0x7FFFFF;
+
+// For a normal number that is positive. Past the largest power it gives infinity.
+ONEPASS_INLINE float next_power_of_two(float least) {
+  return std::bit_cast<float>((std::bit_cast<uint32_t>(least) + kMantissaBits) & ~kMantissaBits);
+}
+
 // The logits' gradient is stored as a multiple of a power of two, which rounds nothing. This one
 // brings `bound` near the top of float16's range, so that small probabilities survive.
 ONEPASS_INLINE float roomy_unit(float bound) {
-  constexpr uint32_t kMantissa = 0x7FFFFF;
   const bool is_usable = bound > 1e-25F && bound < 1e30F;
-  const uint32_t bits = (std::bit_cast<uint32_t>(bound) + kMantissa) & ~kMantissa;
-  return is_usable ? std::bit_cast<float>(bits) * 0x1p-14F : 1;
+  return is_usable ? next_power_of_two(bound) * 0x1p-14F : 1;
 }
 
 }  // namespace onepass::losses

@@ -138,13 +138,12 @@ struct ShareScale : ForAllRows {
       return is_finite(size) ? size : 0;
     };
     const float largest = team.sum(rows, [&](int64_t row) { return Largest{size_at(row)}; }).size;
-    constexpr uint32_t kMantissa = 0x7FFFFF;
     const auto bits = std::bit_cast<uint32_t>(largest);
     const Largest unequal = team.sum(rows, [&](int64_t row) {
-      const bool differs = ((std::bit_cast<uint32_t>(size_at(row)) ^ bits) & kMantissa) != 0;
+      const bool differs = ((std::bit_cast<uint32_t>(size_at(row)) ^ bits) & kMantissaBits) != 0;
       return Largest{differs ? size_at(row) : 0};
     });
-    const auto power = std::bit_cast<float>((bits + kMantissa) & ~kMantissa);
+    const float power = next_power_of_two(largest);
     const float chosen = unequal.size > 0 && is_finite(power) ? power : largest;
     const float shared = chosen > 0 ? chosen : 1;
     team.for_each(rows, [&](int64_t row) {
