@@ -91,7 +91,8 @@ FittedPhotos fit_photos(std::vector<Input>& inputs, const Options& options, cons
   if (disagreement && disagreement->after > 1.1 * disagreement->before + 0.005) {
     stop(
         "the photos would agree less after the fit than before, so nothing was written; check "
-        "that the light did not change between them, and that any COLMAP model is theirs");
+        "that they are not nearly black, that the light did not change between them, and that any "
+        "COLMAP model is theirs");
   }
   return {std::move(fit.calibration), std::move(fit.gaps), overlapping_pairs(set),
           std::move(disagreements)};
