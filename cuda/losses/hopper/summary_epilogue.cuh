@@ -110,7 +110,8 @@ struct SummaryEpilogue : SummaryWork {
   __device__ __forceinline__ static bool has_masked_class(const hopper::Box& values, float rate) {
     if constexpr (kDetailed && !kCapped) {
       const Pair sums = hopper::reduce_rows(values);
-      return __any_sync(cuda::kWholeWarp, !is_finite((sums[0] + sums[1]) * rate)) != 0;
+      const bool is_masked = !is_finite((sums[0] + sums[1]) * rate);
+      return __any_sync(cuda::kWholeWarp, static_cast<int>(is_masked)) != 0;
     } else {
       return false;
     }
