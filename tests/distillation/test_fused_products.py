@@ -9,7 +9,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from onepass._native import _C
 from onepass.losses import linear_divergence, linear_token_logprobs, linear_topk
-from support import assert_near
+from support import assert_near, in_own_process
 from tests.distillation import reference
 from tests.distillation.cases import EVERY_OPTION, assert_finds_the_top, make_head, make_heads
 from tests.losses.heads import step
@@ -50,7 +50,7 @@ def assert_same(function, *tensors, cap=None, loss_tolerance=None, **options):
         assert_near(gradient, of_reference, 4e-3)
 
 
-def test_the_fused_kernels_run_and_no_other_passes_over_logits():
+def names_of_kernels():
     tensors, _ = make_heads(1500, 64, classes=20_003, **ON_GPU)
     loss = capped(*tensors)
     with profile(activities=[ProfilerActivity.CUDA]) as recorded:
@@ -58,7 +58,11 @@ def test_the_fused_kernels_run_and_no_other_passes_over_logits():
         linear_topk(*tensors[2:], 8)
         linear_token_logprobs(*tensors[2:], torch.arange(3000, device="cuda").view(-1, 2))
         torch.cuda.synchronize()
-    names = " ".join(event.key for event in recorded.key_averages())
+    return " ".join(event.key for event in recorded.key_averages())
+
+
+def test_the_fused_kernels_run_and_no_other_passes_over_logits():
+    names = in_own_process(names_of_kernels)
     assert "StudentEpilogue" in names
     assert "BoxesEpilogue" in names
     assert "PickingEpilogue" in names

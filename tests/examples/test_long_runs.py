@@ -5,11 +5,9 @@ They take 10,000 steps on a GPU. The CPU's few steps find only large leaks.
 
 import gc
 import importlib.util
-import multiprocessing
 import statistics
 import sys
 import weakref
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from itertools import pairwise
 from pathlib import Path
@@ -24,6 +22,7 @@ from scipy.spatial.transform import Rotation
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from onepass._native import _C
+from support import in_own_process
 from tests.isp import reference
 
 TINY_SCENE = Path(__file__).parents[2] / "assets" / "tiny_scene"
@@ -102,10 +101,8 @@ def run_on_each_device(request):
     def run(loop, cpu_steps):
         if request.param == "cpu":
             loop("cpu", cpu_steps)
-            return
-        # In its own process: once the profiler has run, CUPTI may leak on every kernel launch.
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            pool.submit(loop, "cuda", 10_000).result()
+        else:
+            in_own_process(loop, "cuda", 10_000)
 
     return run
 

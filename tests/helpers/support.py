@@ -1,8 +1,10 @@
 """Helpers that several test files use."""
 
 import math
+import multiprocessing
 import subprocess
 import sys
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -112,6 +114,15 @@ LAYOUTS = [misaligned, reversed_dims, cropped, every_other]
 def pool_bytes(pool):
     segments = torch.cuda.memory_snapshot()
     return sum(segment["total_size"] for segment in segments if segment["segment_pool_id"] == pool)
+
+
+def in_own_process(function, *arguments):
+    """Keeps the GPU's profiler and the leak tests apart.
+
+    Once that profiler has run in a process, NVIDIA's CUPTI keeps memory at every kernel launch.
+    """
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
 
 
 def run_python(code, **options):

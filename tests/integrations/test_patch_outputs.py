@@ -5,7 +5,7 @@ from itertools import accumulate
 
 import pytest
 import torch
-from torch.profiler import profile
+from torch.profiler import ProfilerActivity, profile
 
 pytest.importorskip("peft", reason="needs `make finetune-environment`")
 
@@ -68,7 +68,9 @@ def test_unread_logits_hold_no_more_than_real_ones():
     """With fewer tokens than the model is wide, they are smaller than a copy of the head."""
     tokens, held = torch.randint(3, VOCABULARY, (1, 8)), []
     for model in stock_and_patched(hidden_size=256, num_hidden_layers=1):
-        with profile(profile_memory=True, acc_events=True) as trace:
+        with profile(
+            activities=[ProfilerActivity.CPU], profile_memory=True, acc_events=True
+        ) as trace:
             output = model(tokens, labels=tokens, use_cache=False)
             output.loss.backward()
         events = trace.profiler.kineto_results.events()

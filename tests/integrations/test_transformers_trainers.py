@@ -8,7 +8,7 @@ from torch import distributed
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
-from torch.profiler import profile
+from torch.profiler import ProfilerActivity, profile
 
 pytest.importorskip("peft", reason="needs `make finetune-environment`")
 
@@ -60,7 +60,7 @@ def test_trainer_never_makes_the_logits(is_mixed, device, tmp_path):
 
 def largest_allocation(work):
     """The watch sees operators' results. This sees inside them too."""
-    with profile(profile_memory=True, acc_events=True) as trace:
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True, acc_events=True) as trace:
         work()
     events = trace.profiler.kineto_results.events()
     return max(event.nbytes() for event in events if event.name() == "[memory]")

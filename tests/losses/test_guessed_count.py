@@ -8,6 +8,7 @@ from torch.profiler import ProfilerActivity, profile
 from torch.utils.checkpoint import checkpoint
 
 from onepass.losses import linear_cross_entropy
+from support import in_own_process
 
 pytestmark = pytest.mark.gpu
 
@@ -49,7 +50,7 @@ def test_the_bits_do_not_depend_on_earlier_batches(dtype, is_checkpointed, shift
     torch.testing.assert_close(step(*every[last]), expected, rtol=0, atol=0)
 
 
-def test_wrong_guesses_stay_few():
+def count_wrong_guesses():
     full, masked, _ = batches(torch.bfloat16, 1000)
     calls = [*[full] * 5, masked] * 10
     forget_the_run()
@@ -57,5 +58,8 @@ def test_wrong_guesses_stay_few():
         for batch in calls:
             linear_cross_entropy(*batch)
         torch.cuda.synchronize()
-    passes = sum("AssignRows" in event.name for event in trace.events())
-    assert passes == len(calls) + 1
+    return sum("AssignRows" in event.name for event in trace.events()) - len(calls)
+
+
+def test_wrong_guesses_stay_few():
+    assert in_own_process(count_wrong_guesses) == 1
