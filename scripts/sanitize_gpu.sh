@@ -19,6 +19,10 @@ if [[ $tool == racecheck ]]; then
   c++ -shared -fPIC tests/losses/other_gpus/no_half_products.cpp -o "$preloaded/products.so" -ldl
   only=" and (not (linear or _a_head or fused_head) or (float32 and not autocast) or every_kernel)"
 fi
+# synccheck's own table of barriers overflows on the fused head's tests, and it then aborts.
+if [[ $tool == synccheck ]]; then
+  barriers=(--num-cuda-barriers 65536)
+fi
 # initcheck sees only the writes of kernels that it checks, so it has to check torch's too.
 if [[ $tool == initcheck ]]; then
   nvcc -shared -Xcompiler -fPIC tests/sanitizer/visible_products.cu -o "$preloaded/products.so"
@@ -35,7 +39,7 @@ fi
 # Graph capture needs torch's cache, and the other tests left out add time but no kernel.
 LD_PRELOAD=$(find "$preloaded" -name '*.so' -printf '%p ')
 export LD_PRELOAD
-compute-sanitizer --tool "$tool" --error-exitcode 1 \
+compute-sanitizer --tool "$tool" --error-exitcode 1 "${barriers[@]}" \
   "${kernels[@]}" .venv/bin/python -m pytest -q -m "gpu and not huge and not long" \
   -k "not (graph or captured or compile or test_2_ or test_6_ or test_8_ or copied or copies or workspace_stays or grid_dimension or waits or gsplat or ranks or feature_map or leaks or an_example or schedule or test_splatting or thousand_steps or thousands_of_steps or leak_nothing)${only-}" \
   --ignore=tests/{contract/test_{known_failures,out_of_memory},package/test_{memory,package}}.py \

@@ -119,7 +119,7 @@ def pool_bytes(pool):
 def in_own_process(function, *arguments):
     """Keeps the GPU's profiler and the leak tests apart.
 
-    Once that profiler has run in a process, NVIDIA's CUPTI keeps memory at every kernel launch.
+    Once that profiler has run in a process, NVIDIA's CUPTI may keep memory at every kernel launch.
     """
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
