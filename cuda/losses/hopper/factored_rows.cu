@@ -132,8 +132,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   const float upstream = is_kept ? rows.upstream(row) : 0;
   const float on_row = factors.on_row * upstream;
   // A direction that all of the head's rows share cancels in the exact gradient, but is multiplied
-  // by
-  // the sum of a row's rounding errors. That sum times any one row of the head takes it out again.
+  // by the sum of a row's rounding errors. That sum times any one of the head's rows takes it out.
   const float on_target =
       -on_row * (rows.origins[row].rounding + (factors.rounded_entry() - factors.entry));
   const int64_t hidden = step.products.columns;
@@ -194,6 +193,21 @@ __global__ void __launch_bounds__(kThreads)
   });
 }
 
+// The pack has zeros after the first `count` elements.
+template <typename T>
+__device__ cuda::Pack<T, kPerThread> load_up_to(const T* source, int64_t count) {
+  using Pack = cuda::Pack<T, kPerThread>;
+  if (count >= kPerThread && cuda::is_aligned_for<Pack>(source)) {
+    return *reinterpret_cast<const Pack*>(source);
+  }
+  cuda::Floats<kPerThread> values;
+#pragma unroll
+  for (int index = 0; index < kPerThread; ++index) {
+    values[index] = index < count ? to_float(source[index]) : 0;
+  }
+  return Pack::from_floats(values);
+}
+
 // A block sums one slice of the rows, over a warp's width of columns.
 template <typename T>
 __global__ void __launch_bounds__(kThreads)
@@ -205,21 +219,28 @@ __global__ void __launch_bounds__(kThreads)
   const int64_t first = across * kPerWarp + cuda::lane_index() * kPerThread;
   const int64_t end = std::min((slice + 1) * slice_rows, step.rows);
   cuda::Floats<kPerThread> own{};
-#pragma unroll 4
-  for (int64_t row = slice * slice_rows + cuda::warp_index(); row < end; row += kWarps) {
-    const float weight = step.weights != nullptr ? step.weights[row] : 1;
-    if (weight == 0) {
-      continue;
-    }
-    const T* source =
-        step.matrix.row<T>(step.positions != nullptr ? step.positions[row] : row) + first;
-    if (first + kPerThread <= columns) {
-      add_multiple(own, weight, cuda::load_floats<kPerThread>(source));
-    } else {
+  // A row takes three loads, each waiting for the last, so a warp has several rows on their way.
+  constexpr int kBatch = 16 / sizeof(T);
+#pragma unroll 1
+  for (int64_t row = slice * slice_rows + cuda::warp_index(); row < end; row += kBatch * kWarps) {
+    cuda::Floats<kBatch> weights;
+    std::array<int64_t, kBatch> positions;
+    std::array<cuda::Pack<T, kPerThread>, kBatch> packs;
 #pragma unroll
-      for (int index = 0; index < kPerThread; ++index) {
-        own[index] += first + index < columns ? weight * to_float(source[index]) : 0;
-      }
+    for (int index = 0; index < kBatch; ++index) {
+      const int64_t next = row + int64_t{index} * kWarps;
+      weights[index] = next >= end ? 0 : step.weights != nullptr ? step.weights[next] : 1;
+      positions[index] = next < end && step.positions != nullptr ? step.positions[next] : next;
+    }
+#pragma unroll
+    for (int index = 0; index < kBatch; ++index) {
+      packs[index] = weights[index] != 0
+                         ? load_up_to(step.matrix.row<T>(positions[index]) + first, columns - first)
+                         : cuda::Pack<T, kPerThread>{};
+    }
+#pragma unroll
+    for (int index = 0; index < kBatch; ++index) {
+      add_multiple(own, weights[index], packs[index].to_floats());
     }
   }
   per_warp[cuda::warp_index()][cuda::lane_index()] = own;
