@@ -74,6 +74,26 @@ def test_a_direction_that_the_heads_rows_share_costs_no_accuracy(shared, cap):
     assert (actual - expected).abs().max() < 1e-4
 
 
+@pytest.mark.parametrize("shared", [0, 10, 30])
+@pytest.mark.parametrize("scale", [1.0, -1.0])
+def test_a_softcap_costs_no_accuracy(shared, scale):
+    hidden, head, target = reference.real_looking_head(1700, 72, 20_003, shared, "cuda")
+    options = {"softcap": 30.0, "logit_scale": scale}
+    assert_exact(hidden, head, target, **options)
+    expected, _ = reference.linear_token_logprobs(hidden.double(), head.double(), target, **options)
+    for has_gradient in (False, True):
+        with torch.set_grad_enabled(has_gradient):
+            actual = linear_token_logprobs(hidden, head, target, **options)
+        assert (actual - expected).abs().max() < 1e-4
+
+
+def test_logits_far_past_a_softcap_count_as_the_cap():
+    hidden, head, target = make_half(700, 72, classes=5003)
+    bias = torch.zeros(5003).cuda().bfloat16()
+    bias[[70, 1000]], bias[[300, 2000]], bias[4000:4500] = math.inf, 1e4, -math.inf
+    assert_exact(hidden, head, target, linear_bias=bias.requires_grad_(), softcap=3.0)
+
+
 @pytest.mark.parametrize("tokens", [1, 64, 127, 129, 256, 257, 385, 4225])
 @pytest.mark.parametrize(
     ("width", "classes"), [(8, 191), (64, 192), (65, 193), (328, 385), (1032, 13_001)]

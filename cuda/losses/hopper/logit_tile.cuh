@@ -53,6 +53,16 @@ struct Columns : hopper::BiasedColumns {
     return column < count ? own : 0;
   }
 
+  // The sum over its columns. All lanes must call it.
+  [[nodiscard]] __device__ float weight_of_tile(hopper::Place place) const {
+    float own = 0;
+#pragma unroll
+    for (int offset = 0; offset < hopper::kTileColumns; offset += cuda::kWarpSize) {
+      own += weight(place.column + offset + hopper::fresh_lane());
+    }
+    return cuda::reduce_lanes(own, cuda::kWarpSize);
+  }
+
   [[nodiscard]] __device__ bool is_in_box(int target, int box_column) const {
     return static_cast<unsigned>(target - box_column) < cuda::kBoxColumns && target < count;
   }

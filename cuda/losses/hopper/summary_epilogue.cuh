@@ -66,27 +66,24 @@ struct SummaryEpilogue : SummaryWork {
       Sums<Pair> found{{-kLargestFinite, -kLargestFinite}};
       boxes.for_each(half, [&](hopper::Box& values, int box) {
         const int column = place.column + box * cuda::kBoxColumns;
-        const auto finish = [&]<bool kIsUsual>(const auto& power_of) {
-          exponentiate<kIsUsual>(values, power_of, found);
+        // In each branch, so that storing some values overlaps finding the others.
+        const auto write = [&] {
           if constexpr (kStores) {
             writer.write(hopper::RoundedBox::from_floats(values), place.first_row_of_warp(half),
                          column);
           }
         };
         columns.add_bias(values, box);
-        if (unusual % 2 == 0 && !has_masked_class(values, rate)) [[likely]] {
-          const auto power_of = [&](float level, int row) {
-            return fmaf(level, rate, shifts[row]);
-          };
-          observe_usual(values, rate, shifts, found);
-          finish.template operator()<true>(power_of);
+        if (unusual % 2 == 0) [[likely]] {
+          if constexpr (kCapped && !kSmooths) {
+            take_usual_by_gaps(values, rate, shifts, found);
+          } else {
+            take_usual(values, rate, shifts, found);
+          }
+          write();
         } else {
-          const Pair origins = hopper::from_owners(owned.origin, half);
-          const auto power_of = [&](float level, int row) {
-            return (level - origins[row]) * rate - kHeadroom;
-          };
-          observe_any(values, place, half, column, owned.target, power_of, found);
-          finish.template operator()<false>(power_of);
+          take_any(values, place, half, column, owned, rate, found);
+          write();
         }
         unusual /= 2;
       });
@@ -101,60 +98,106 @@ struct SummaryEpilogue : SummaryWork {
   template <typename T>
   struct Sums {
     T max{}, exp_sum{}, exp_moment{}, weighted_sum{};
-    float weight_sum = 0;
   };
 
-  // An entropy multiplies each power by its share, which is NaN for a power of -inf. Treating such
-  // a box as unusual spares the others an instruction a value. observe_usual needs these sums
-  // anyway.
-  __device__ __forceinline__ static bool has_masked_class(const hopper::Box& values, float rate) {
-    if constexpr (kDetailed && !kCapped) {
-      const Pair sums = hopper::reduce_rows(values);
-      const bool is_masked = !is_finite((sums[0] + sums[1]) * rate);
-      return __any_sync(cuda::kWholeWarp, static_cast<int>(is_masked)) != 0;
-    } else {
-      return false;
-    }
+  // The next three add a box of logits to `found`, and leave what is to be stored.
+
+  __device__ __forceinline__ void take_usual(hopper::Box& values, float rate, const Pair& shifts,
+                                             Sums<Pair>& found) const {
+    const LogitTransform<true> cap = columns.transforms->capped;
+    const float inverse_cap = columns.transforms->inverse_cap;
+    hopper::for_each_value(values, [&](float& value, int row, int) {
+      value = kCapped ? cap.level_alone(value) : value;
+      found.max[row] = at_least(found.max[row], value);
+      const float power = fmaf(value, rate, shifts[row]);
+      if constexpr (kSmooths) {
+        found.weighted_sum[row] += power;
+      }
+      value = exponentiate(value, kDetailed && !kCapped ? finite_power(power) : power, inverse_cap,
+                           row, found);
+    });
   }
 
-  __device__ __forceinline__ void observe_usual(hopper::Box& values, float rate, const Pair& shifts,
-                                                Sums<Pair>& found) const {
-    columns.to_levels<kCapped, false>(values);
-    hopper::accumulate(found.max, hopper::reduce_rows(values, hopper::Larger{}), hopper::Larger{});
-    if constexpr (kSmooths) {
-      constexpr float kInRow = hopper::kBoxValues / 2.0F;
-      const Pair sums = hopper::reduce_rows(values);
-      hopper::accumulate(found.weighted_sum, {fmaf(sums[0], rate, kInRow * shifts[0]),
-                                              fmaf(sums[1], rate, kInRow * shifts[1])});
-      found.weight_sum += kInRow;
-    }
+  // Under a cap the epilogue takes longer than a narrow head's product. A power and a slope each
+  // follow from the gap in one step, where going through the level takes two.
+  __device__ __forceinline__ void take_usual_by_gaps(hopper::Box& values, float rate,
+                                                     const Pair& shifts, Sums<Pair>& found) const {
+    const LogitTransform<true> cap = columns.transforms->capped;
+    // The slope is 4 * gap * (1 - gap). Its 4 goes into the exponential, and out of their sum.
+    const float at_no_gap = cap.level_at(0) * rate + 2;
+    const float per_gap = -2 * cap.level_at(0) * rate;
+    Pair least_gap{1, 1};
+    Pair fourfold_sum{};
+    hopper::for_each_value(values, [&](float& value, int row, int) {
+      const float gap = cap.gap_of(value);
+      least_gap[row] = at_most(least_gap[row], gap);
+      const float fourfold = fast_exp2(fmaf(gap, per_gap, shifts[row] + at_no_gap));
+      fourfold_sum[row] += fourfold;
+      value = kStores ? fourfold * fmaf(-gap, gap, gap) : value;
+    });
+    hopper::accumulate(found.max, {cap.level_at(least_gap[0]), cap.level_at(least_gap[1])},
+                       hopper::Larger{});
+    hopper::accumulate(found.exp_sum, {fourfold_sum[0] / 4, fourfold_sum[1] / 4});
   }
 
-  // It leaves -inf in place of the targets, and past the last class.
-  __device__ __forceinline__ void observe_any(hopper::Box& values, hopper::Place place, int half,
-                                              int column, int owned_target, const auto& power_of,
-                                              Sums<Pair>& found) const {
+  // Two in five of a 50,000-class head's tiles hold a target, and wait for this. So it branches
+  // around what only an edge or class weights need.
+  __device__ __forceinline__ void take_any(hopper::Box& values, hopper::Place place, int half,
+                                           int column, const Row& owned, float rate,
+                                           Sums<Pair>& found) const {
+    const Pair origins = hopper::from_owners(owned.origin, half);
+    const auto power_of = [&](float level, int row) {
+      return (level - origins[row]) * rate - kHeadroom;
+    };
     columns.to_levels<kCapped, true>(values);
     const int first = column + hopper::column_of_thread();
+    if constexpr (kSmooths) {
+      add_weighted_powers(values, first, power_of, found.weighted_sum);
+    }
+    if (!columns.is_whole(column)) [[unlikely]] {
+      hopper::for_each_value(values, [&](float& value, int, int offset) {
+        value = offset < columns.count - first ? value : -kInfinity;
+      });
+    }
+    take_out_targets(values, place, half, column, owned.target, found.max);
+    const float inverse_cap = columns.transforms->inverse_cap;
+    hopper::for_each_value(values, [&](float& value, int row, int) {
+      const float power = power_of(value, row);
+      value = exponentiate(value, kDetailed ? finite_power(power) : power, inverse_cap, row, found);
+    });
+  }
+
+  __device__ __forceinline__ void add_weighted_powers(hopper::Box& levels, int first,
+                                                      const auto& power_of, Pair& totals) const {
+    if (columns.weights == nullptr) [[likely]] {
+      hopper::for_each_value(levels, [&](float level, int row, int offset) {
+        totals[row] += offset < columns.count - first ? power_of(level, row) : 0;
+      });
+    } else {
+      hopper::for_each_value(levels, [&](float level, int row, int offset) {
+        totals[row] += weighted_term(columns.weight(first + offset), power_of(level, row));
+      });
+    }
+  }
+
+  // It leaves -inf in their place, and raises `max` to the other levels.
+  __device__ __forceinline__ void take_out_targets(hopper::Box& levels, hopper::Place place,
+                                                   int half, int column, int owned_target,
+                                                   Pair& max) const {
+    const int first = column + hopper::column_of_thread();
     const std::array<int, 2> targets = hopper::from_owners(owned_target, half);
-    Pair level{-kInfinity, -kInfinity};
-    Pair before = found.max;
-    hopper::for_each_value(values, [&](float& value, int row, int offset) {
-      if constexpr (kSmooths) {
-        const float weight = columns.weight(first + offset);
-        found.weighted_sum[row] += weighted_term(weight, power_of(value, row));
-        found.weight_sum += row == 0 ? weight : 0;
-      }
-      value = offset < columns.count - first ? value : -kInfinity;
-      level[row] = offset == targets[row] - first ? value : level[row];
-      value = offset == targets[row] - first ? -kInfinity : value;
-      found.max[row] = at_least(found.max[row], value);
+    Pair of_target{-kInfinity, -kInfinity};
+    Pair before = max;
+    hopper::for_each_value(levels, [&](float& level, int row, int offset) {
+      of_target[row] = offset == targets[row] - first ? level : of_target[row];
+      level = offset == targets[row] - first ? -kInfinity : level;
+      max[row] = at_least(max[row], level);
       if constexpr (kDetailed) {
-        before[row] = offset < targets[row] - first ? found.max[row] : before[row];
+        before[row] = offset < targets[row] - first ? max[row] : before[row];
       }
     });
     TargetFindings own{};
-    hopper::give_to_owners(level, half, own.level, hopper::Larger{});
+    hopper::give_to_owners(of_target, half, own.level, hopper::Larger{});
     hopper::give_to_owners(before, half, own.max_before, hopper::Larger{});
     if (hopper::owns_row_of(half) && place.owned_row() < sums.rows &&
         columns.is_in_box(owned_target, column)) {
@@ -162,32 +205,15 @@ struct SummaryEpilogue : SummaryWork {
     }
   }
 
-  // It leaves what is to be stored.
-  template <bool kIsUsual>
-  __device__ __forceinline__ void exponentiate(hopper::Box& values, const auto& power_of,
-                                               Sums<Pair>& found) const {
-    if constexpr (kStores && kCapped) {
-      const float inverse_cap = columns.transforms->inverse_cap;
-      hopper::for_each_value(values, [&](float& value, int row, int) {
-        const float share = share_of<kIsUsual>(power_of(value, row), found.exp_moment[row]);
-        found.exp_sum[row] += share;
-        value = share * slope_at(value, inverse_cap);
-      });
-    } else {
-      hopper::for_each_value(values, [&](float& value, int row, int) {
-        value = share_of<kIsUsual>(power_of(value, row), found.exp_moment[row]);
-      });
-      hopper::accumulate(found.exp_sum, hopper::reduce_rows(values));
-    }
-  }
-
-  template <bool kIsUsual>
-  __device__ __forceinline__ static float share_of(float power, float& moment) {
+  // It returns what is to be stored. For an entropy, the power must be finite.
+  __device__ __forceinline__ static float exponentiate(float level, float power, float inverse_cap,
+                                                       int row, Sums<Pair>& found) {
     const float share = fast_exp2(power);
+    found.exp_sum[row] += share;
     if constexpr (kDetailed) {
-      moment += share * (kIsUsual ? power : finite_power(power));
+      found.exp_moment[row] += share * power;
     }
-    return share;
+    return kStores && kCapped ? share * slope_at(level, inverse_cap) : share;
   }
 
   __device__ __forceinline__ static void give_to_owners(const Sums<Pair>& found, int half,
@@ -199,11 +225,12 @@ struct SummaryEpilogue : SummaryWork {
     }
     if constexpr (kSmooths) {
       hopper::give_to_owners(found.weighted_sum, half, own.weighted_sum);
-      own.weight_sum = cuda::reduce_lanes(found.weight_sum, hopper::kQuad);
     }
   }
 
   __device__ __forceinline__ void report(const Sums<float>& own, hopper::Place place) const {
+    const float weight_sum =
+        kSmooths && sums.weight_sum != nullptr ? columns.weight_of_tile(place) : 0;
     const int row = place.owned_row();
     if (row >= sums.rows) {
       return;
@@ -218,7 +245,7 @@ struct SummaryEpilogue : SummaryWork {
       sums.weighted_sum[index] = own.weighted_sum;
     }
     if (kSmooths && sums.weight_sum != nullptr) {
-      sums.weight_sum[index] = own.weight_sum;
+      sums.weight_sum[index] = weight_sum;
     }
   }
 };

@@ -61,10 +61,14 @@ class LogitTransform {
     }
   }
 
-  // For a GPU, whose exponential may overflow. Only the slope needs it not to.
+  // The next three are for a GPU, whose exponential may overflow. Only the slope above needs it not
+  // to. A *gap* is how far a level lies below the cap, from 0 there to 1 at minus the cap.
+  [[nodiscard]] ONEPASS_INLINE float gap_of(float logit) const {
+    return fast_reciprocal(1 + fast_exp2(logit * factor_));
+  }
+  [[nodiscard]] ONEPASS_INLINE float level_at(float gap) const { return cap_ - 2 * cap_ * gap; }
   [[nodiscard]] ONEPASS_INLINE float level_alone(float logit) const {
-    return kCapped ? cap_ - 2 * cap_ * fast_reciprocal(1 + fast_exp2(logit * factor_))
-                   : logit * factor_;
+    return kCapped ? level_at(gap_of(logit)) : logit * factor_;
   }
 
   [[nodiscard]] ONEPASS_INLINE bool is_rising() const { return factor_ >= 0; }
