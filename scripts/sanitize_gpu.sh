@@ -19,9 +19,10 @@ if [[ $tool == racecheck ]]; then
   c++ -shared -fPIC tests/losses/other_gpus/no_half_products.cpp -o "$preloaded/products.so" -ldl
   only=" and (not (linear or _a_head or fused_head) or (float32 and not autocast) or every_kernel)"
 fi
-# synccheck's own table of barriers overflows on the fused head's tests, and it then aborts.
+# synccheck's own table of barriers overflows on the fused head's tests, and it then aborts. It
+# keeps a table for each launch in flight, and many larger ones would fill the GPU.
 if [[ $tool == synccheck ]]; then
-  barriers=(--num-cuda-barriers 65536)
+  barriers=(--num-cuda-barriers 8192 --force-synchronization-limit 1)
 fi
 # initcheck sees only the writes of kernels that it checks, so it has to check torch's too.
 if [[ $tool == initcheck ]]; then
