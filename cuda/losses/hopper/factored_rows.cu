@@ -221,15 +221,19 @@ __global__ void __launch_bounds__(kThreads)
   cuda::Floats<kPerThread> own{};
   // A row takes three loads, each waiting for the last, so a warp has several rows on their way.
   constexpr int kBatch = 16 / sizeof(T);
+  constexpr int64_t kStride = int64_t{kBatch} * kWarps;
+  const auto weight_of = [&](int64_t row) {
+    return step.weights != nullptr ? step.weights[row] : 1;
+  };
 #pragma unroll 1
-  for (int64_t row = slice * slice_rows + cuda::warp_index(); row < end; row += kBatch * kWarps) {
+  for (int64_t row = slice * slice_rows + cuda::warp_index(); row < end; row += kStride) {
     cuda::Floats<kBatch> weights;
     std::array<int64_t, kBatch> positions;
     std::array<cuda::Pack<T, kPerThread>, kBatch> packs;
 #pragma unroll
     for (int index = 0; index < kBatch; ++index) {
       const int64_t next = row + int64_t{index} * kWarps;
-      weights[index] = next >= end ? 0 : step.weights != nullptr ? step.weights[next] : 1;
+      weights[index] = next >= end ? 0 : weight_of(next);
       positions[index] = next < end && step.positions != nullptr ? step.positions[next] : next;
     }
 #pragma unroll
