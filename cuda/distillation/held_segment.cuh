@@ -121,24 +121,27 @@ class HeldSegment {
 
   template <typename ValuesAt>
   __device__ __forceinline__ void write(const ValuesAt& values_at) const {
+    with_element_type(tile_.gradient.dtype, [&]<typename T>(T) { write_as<T>(values_at); });
+  }
+
+  template <typename T, typename ValuesAt>
+  __device__ __forceinline__ void write_as(const ValuesAt& values_at) const {
     const int written = tile_.written(segment);
-    with_element_type(tile_.gradient.dtype, [&]<typename T>(T) {
-      T* out = static_cast<T*>(shared_places().gradient);
-      __builtin_assume(__isGlobal(out));
-      if (written % V::kCount == 0 && cuda::is_aligned_for<HeldPack<T>>(out)) [[likely]] {
-        for_each_below(written,
-                       [&](int offset) { cuda::store_pack(out + offset, values_at(offset).raw); });
-        return;
-      }
-      for_each_below(written, [&](int offset) {
-        const V values = values_at(offset);
+    T* out = static_cast<T*>(shared_places().gradient);
+    __builtin_assume(__isGlobal(out));
+    if (written % V::kCount == 0 && cuda::is_aligned_for<HeldPack<T>>(out)) [[likely]] {
+      for_each_below(written,
+                     [&](int offset) { cuda::store_pack(out + offset, values_at(offset).raw); });
+      return;
+    }
+    for_each_below(written, [&](int offset) {
+      const V values = values_at(offset);
 #pragma unroll
-        for (int index = 0; index < V::kCount; ++index) {
-          if (offset + index < written) {
-            cuda::store_pack(out + offset + index, cuda::Floats<1>{values.raw[index]});
-          }
+      for (int index = 0; index < V::kCount; ++index) {
+        if (offset + index < written) {
+          cuda::store_pack(out + offset + index, cuda::Floats<1>{values.raw[index]});
         }
-      });
+      }
     });
   }
 

@@ -137,12 +137,19 @@ __device__ void run_held_row(const Program& program, int blocks, int length, int
 
   const auto first =
       first_meeting.merge(program, program.find_first(share), blocks, &program.first[row]);
+  const int written = tile.written(segment);
+  bool has_written = written == 0;
   typename Program::Second second{};
   if constexpr (kHasSecond<Program>) {
-    second = second_meeting.merge(program, program.find_second(share, first), blocks,
-                                  &program.second[row]);
+    if (written > 0 && written == segment.length && program.needs_no_second_for_gradient(first)) {
+      second = program.find_second_and_write_gradient(share, first);
+      has_written = true;
+    } else {
+      second = program.find_second(share, first);
+    }
+    second = second_meeting.merge(program, second, blocks, &program.second[row]);
   }
-  if (tile.written(segment) > 0) {
+  if (!has_written) {
     program.write_gradient(share, first, second);
   }
 }

@@ -70,7 +70,7 @@ def test_the_fused_kernels_run_and_no_other_passes_over_logits():
 
 
 @pytest.mark.parametrize("has_options", [False, True], ids=["plain", "options"])
-@pytest.mark.parametrize("beta", [0.0, 0.3, 1.0])
+@pytest.mark.parametrize("beta", [0.0, 0.3, 0.5, 1.0])
 @pytest.mark.parametrize(
     "shape", [(1500, 64, 20_003), (300, 61, 100_000), (9000, 264, 4001)], ids=str
 )
@@ -85,10 +85,11 @@ def test_backward_matches_float64(shape, beta, has_options):
     assert_exact(*tensors, cap=cap, beta=beta, **(options if has_options else {}))
 
 
-def test_some_classes_are_kept_and_a_transposed_teacher_is_copied():
+@pytest.mark.parametrize("beta", [0.0, 0.5])
+def test_some_classes_are_kept_and_a_transposed_teacher_is_copied(beta):
     (*tensors, teacher_head), biases = make_heads(3000, 64, classes=20_003, **ON_GPU)
     cap = {"max_workspace_bytes": 2**27}
-    assert_exact(*tensors, teacher_head.T.contiguous().T, cap=cap, beta=0.5, **biases)
+    assert_exact(*tensors, teacher_head.T.contiguous().T, cap=cap, beta=beta, **biases)
 
 
 @pytest.mark.parametrize("beta", [0.0, 0.5, 1.0])

@@ -131,9 +131,10 @@ def test_matches_float64_whatever_is_kept(plan, beta, has_options, device, dtype
 
 
 @pytest.mark.parametrize("classes", [1, 7, 50_257, 131_000])
-def test_any_vocabulary(classes, device, dtype):
+@pytest.mark.parametrize("beta", [0.0, 0.2])
+def test_any_vocabulary(beta, classes, device, dtype):
     tensors, biases = make_heads(9, 24, classes=classes, device=device, dtype=dtype)
-    assert_matches(linear_divergence, *tensors, beta=0.2, **biases)
+    assert_matches(linear_divergence, *tensors, beta=beta, **biases)
 
 
 @pytest.mark.parametrize(
@@ -166,6 +167,20 @@ def test_a_student_one_rounding_from_its_teacher(beta, device, dtype):
     teacher_head[:, 0] *= 1 + 2**-6
     options = {"beta": beta, "reduction": "none", "normalizer": 1e-3, "tolerance": 1e-3}
     assert_matches(linear_divergence, hidden, head, hidden.detach(), teacher_head, **options)
+
+
+@pytest.mark.parametrize("lead", [0, 16, 20, 24])
+def test_a_bfloat16_gradient_has_only_its_own_rounding_at_every_distance(lead, device):
+    """The heads are the identity, so each token's gradient is that of its logits."""
+    logits = 3 * torch.randn(256, 1024)
+    logits[:, 17] += lead
+    student = logits.to(device, torch.bfloat16).requires_grad_()
+    noise = torch.randn(256, 1024) * torch.logspace(-5, 0.5, 256)[:, None]
+    teacher = student.detach().float() + noise.to(device)
+    head = torch.eye(1024, device=device)
+    _, gradient = step(linear_divergence, student, head.bfloat16(), teacher, head, reduction="sum")
+    expected = widened(student).detach().softmax(-1) - widened(teacher).softmax(-1)
+    assert ((gradient.cpu() - expected).norm(dim=-1) / expected.norm(dim=-1)).max() < 2**-8 + 1e-3
 
 
 @pytest.mark.parametrize("beta", [0.0, 0.5, 1.0])

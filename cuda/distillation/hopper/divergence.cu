@@ -230,6 +230,8 @@ void differentiate_products(const CudaContext& context, const DivergenceProgram&
     multiply.operator()<DivergenceKind::kForward>();
   } else if (program.options.mixture.is_reverse()) {
     multiply.operator()<DivergenceKind::kReverse>();
+  } else if (program.options.mixture.is_even()) {
+    multiply.operator()<DivergenceKind::kEven>();
   } else {
     multiply.operator()<DivergenceKind::kMixed>();
   }

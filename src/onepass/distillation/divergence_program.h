@@ -142,8 +142,25 @@ struct DivergenceProgram {
     if (options.mixture.is_forward()) {
       return sum_kind<DivergenceKind::kForward>(share, row);
     }
+    if (options.mixture.is_even() && !is_far(row)) {
+      return sum_formula<DivergenceKind::kEven, false, Pulls::kHeld>(share, row);
+    }
     return options.mixture.is_reverse() ? sum_kind<DivergenceKind::kReverse>(share, row)
                                         : sum_kind<DivergenceKind::kMixed>(share, row);
+  }
+
+  // A forward KL's pulls sum to 0, but for a rounding of about 3e-7. Their sizes sum to twice the
+  // distance or more, so past this bound it is small beside the gradient's own rounding.
+  [[nodiscard]] ONEPASS_INLINE bool needs_no_second_for_gradient(const First& row) const {
+    constexpr float kLeastDistance = 1.0F / 2048;
+    return options.mixture.is_forward() && tile.gradient.dtype == DType::kBFloat16 &&
+           distance(row) > kLeastDistance;
+  }
+
+  template <typename Share>
+  [[nodiscard]] ONEPASS_TEAM_CODE Second find_second_and_write_gradient(const Share& share,
+                                                                        const First& row) const {
+    return sum_kind<DivergenceKind::kForward, Pulls::kWritten>(share, row);
   }
 
   [[nodiscard]] ONEPASS_INLINE static Second merged(const Second& a, const Second& b) {
@@ -163,8 +180,7 @@ struct DivergenceProgram {
       share.write([](int) { return V(0.0F); });
       return;
     }
-    const float factor =
-        tile.factors != nullptr ? tile.factors[tile.row(share.segment)] : 1 / unit(sums);
+    const float factor = factor_of(share.segment, sums);
     share.write([&](int offset) {
       return (share.load(kTeacher, offset) - share.load(kStudent, offset) * sums.pull) * factor;
     });
@@ -232,38 +248,48 @@ struct DivergenceProgram {
   }
 
  private:
-  // The squared Hellinger distance shows it: a divergence is about four times that, times its
-  // curvature, or more. Past this bound, the usual terms' rounding is 1e-5 of their sum.
+  // What the second pass does with them.
+  enum class Pulls : uint8_t { kHeld, kWritten };
+
+  // The squared Hellinger distance between the two models.
+  [[nodiscard]] ONEPASS_INLINE static float distance(const First& row) {
+    return 1 - row.overlap * fast_reciprocal(fast_square_root(row.student.sum * row.teacher.sum));
+  }
+
+  // A divergence is about four times the distance, times its curvature, or more. Past this bound,
+  // the usual terms' rounding is 1e-5 of their sum.
   [[nodiscard]] ONEPASS_INLINE bool is_far(const First& row) const {
     constexpr float kLeastDistance = 1.0F / 128;
-    const float distance =
-        1 - row.overlap * fast_reciprocal(fast_square_root(row.student.sum * row.teacher.sum));
-    return distance * options.mixture.curvature() > kLeastDistance;
+    return distance(row) * options.mixture.curvature() > kLeastDistance;
   }
 
-  template <DivergenceKind kKind, typename Share>
+  template <DivergenceKind kKind, Pulls kPulls = Pulls::kHeld, typename Share>
   [[nodiscard]] ONEPASS_TEAM_CODE Second sum_kind(const Share& share, const First& row) const {
-    const bool has_more = options.has_roomy_units || options.finds_entropy || bends_pulls();
-    if (is_far(row)) {
-      return has_more ? sum_terms<kKind, true, true>(share, row)
-                      : sum_terms<kKind, true, false>(share, row);
-    }
-    return has_more ? sum_terms<kKind, false, true>(share, row)
-                    : sum_terms<kKind, false, false>(share, row);
+    return is_far(row) ? sum_formula<kKind, true, kPulls>(share, row)
+                       : sum_formula<kKind, false, kPulls>(share, row);
   }
 
-  template <DivergenceKind kKind, bool kIsFar, bool kHasMore, typename Share>
+  template <DivergenceKind kKind, bool kIsFar, Pulls kPulls, typename Share>
+  [[nodiscard]] ONEPASS_TEAM_CODE Second sum_formula(const Share& share, const First& row) const {
+    const bool has_more = options.has_roomy_units || options.finds_entropy || bends_pulls();
+    return has_more ? sum_terms<kKind, kIsFar, kPulls, true>(share, row)
+                    : sum_terms<kKind, kIsFar, kPulls, false>(share, row);
+  }
+
+  template <DivergenceKind kKind, bool kIsFar, Pulls kPulls, bool kHasMore, typename Share>
   [[nodiscard]] ONEPASS_TEAM_CODE Second sum_terms(const Share& share, const First& row) const {
     using V = Share::V;
     const RowScales scales = scales_of(row);
     const float gain = relative_gain();
     const int target = kHasMore && options.on_cross_entropy != 0 ? locate_target(share.segment) : 0;
-    const bool writes = tile.written(share.segment) > 0;
 
     ClassTerms<V> sums{0.0F, 0.0F, 0.0F};
     V pull_size = 0.0F;
     V mean_power = 0.0F;
-    share.for_each([&](int offset) {
+    struct Factors {
+      V s, pull;
+    };
+    const auto add_terms = [&](int offset) {
       const V level = share.load(kStudent, offset);
       const ClassPair<V> pair = pair_of(level, share.load(kTeacher, offset), scales, gain);
       auto [excess, loss, pull] = kIsFar ? options.mixture.usual_terms<kKind>(pair, scales)
@@ -280,17 +306,32 @@ struct DivergenceProgram {
         const auto is_target = [&] { return V::numbers() == static_cast<float>(target - offset); };
         bend(level, scales, is_target, s, pull);
       }
-      if (writes) {
-        share.store(kStudent, offset, s);
-        share.store(kTeacher, offset, pull);
-      }
-    });
+      return Factors{s, pull};
+    };
+    if constexpr (kPulls == Pulls::kWritten) {
+      const float factor = factor_of(share.segment, {});
+      share.template write_as<BFloat16>(
+          [&](int offset) { return add_terms(offset).pull * factor; });
+    } else {
+      const bool writes = tile.written(share.segment) > 0;
+      share.for_each([&](int offset) {
+        const auto [s, pull] = add_terms(offset);
+        if (writes) {
+          share.store(kStudent, offset, s);
+          share.store(kTeacher, offset, pull);
+        }
+      });
+    }
     return {kIsFar ? 0 : share.total(sums.excess),
             share.total(sums.loss),
             share.total(sums.pull),
             kHasMore ? share.total(pull_size) : 0,
             kHasMore ? share.total(mean_power) : 0,
             {}};
+  }
+
+  [[nodiscard]] ONEPASS_INLINE float factor_of(Segment segment, const Second& sums) const {
+    return tile.factors != nullptr ? tile.factors[tile.row(segment)] : 1 / unit(sums);
   }
 
   // The gradient is by the tempered logits.

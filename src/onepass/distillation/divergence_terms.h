@@ -55,7 +55,31 @@ struct BesideMixture {
   }
 };
 
-enum class DivergenceKind : uint8_t { kForward, kReverse, kMixed };
+// With equal weights the series are in the log-ratio's square, so they need no mixture and few
+// terms. That takes a third off the instructions of any other mixture.
+template <typename V>
+ONEPASS_INLINE ClassTerms<V> even_terms(V s, V t, V r) {
+  const V square = r * r;
+  const auto is_near = square < 1.0F / 4;
+  const V both = s + t;
+  // With h = r / 2, these are (s + t) tanh h, (s + t) (h tanh h - ln cosh h) / 2, and
+  // -s (h + ln cosh h) / 2.
+  const V excess = both * r * (0.5F + square * (-1.0F / 24 + square * (1.0F / 240)));
+  const V high_terms = 1.0F / 1152 + square * (-17.0F / 184320);
+  const V loss = both * square * (1.0F / 16 + square * (-1.0F / 128 + square * high_terms));
+  const V pull =
+      s * (r * -0.25F + square * (-1.0F / 16 + square * (1.0F / 384 + square * (-1.0F / 5760))));
+
+  const V inverse_m = fast_reciprocal(at_least(both * 0.5F, kSmallestNormal));
+  const V far_pull = s * fast_log2(at_least(s * inverse_m, kSmallestNormal)) * (kLn2 / 2);
+  const V far_loss =
+      far_pull + t * fast_log2(at_least(t * inverse_m, kSmallestNormal)) * (kLn2 / 2);
+  return {select(is_near, excess, t - s), select(is_near, loss, far_loss),
+          select(is_near, pull, far_pull)};
+}
+
+// kEven is the mixture of Jensen-Shannon itself, with a beta of one half.
+enum class DivergenceKind : uint8_t { kForward, kReverse, kEven, kMixed };
 
 // The two weights of the mixture. Each is rounded by itself, since beta may be very near 1.
 struct Mixture {
@@ -63,6 +87,7 @@ struct Mixture {
 
   [[nodiscard]] ONEPASS_INLINE bool is_forward() const { return of_teacher == 0; }
   [[nodiscard]] ONEPASS_INLINE bool is_reverse() const { return of_student == 0; }
+  [[nodiscard]] ONEPASS_INLINE bool is_even() const { return of_teacher == of_student; }
   // Near the teacher, the divergence is this times half the log-ratio's variance.
   [[nodiscard]] ONEPASS_INLINE float curvature() const {
     return is_forward() || is_reverse() ? 1 : of_teacher * of_student;
@@ -103,6 +128,8 @@ struct Mixture {
     } else if constexpr (kKind == DivergenceKind::kReverse) {
       const V pull = select(s == 0.0F, 0.0F, -s * r);
       return {excess, select(is_near, bend, excess + pull), pull};
+    } else if constexpr (kKind == DivergenceKind::kEven) {
+      return even_terms(s, t, r);
     } else {
       const V inverse_m =
           fast_reciprocal(at_least(t * of_teacher + s * of_student, kSmallestNormal));

@@ -11,6 +11,9 @@
 //   load(side, offset), store(side, offset, V)
 //   largest(V), total(V)         over the whole share
 //   write(values_at(offset))     to the gradient
+//
+// Where a row's gradient does not need the second sums, a GPU that holds the row writes it during
+// the second pass. Its share also has write_as<T>, for a gradient whose type is known.
 #pragma once
 
 #include <array>
