@@ -179,7 +179,9 @@ def test_a_bfloat16_gradient_has_only_its_own_rounding_at_every_distance(lead, d
     teacher = student.detach().float() + noise.to(device)
     head = torch.eye(1024, device=device)
     _, gradient = step(linear_divergence, student, head.bfloat16(), teacher, head, reduction="sum")
-    expected = widened(student).detach().softmax(-1) - widened(teacher).softmax(-1)
+    probabilities = widened(student).detach().softmax(-1)
+    expected = probabilities - widened(teacher).softmax(-1)
+    expected -= probabilities * expected.sum(-1, keepdim=True)  # float64's own rounding
     assert ((gradient.cpu() - expected).norm(dim=-1) / expected.norm(dim=-1)).max() < 2**-8 + 1e-3
 
 
