@@ -55,8 +55,7 @@ struct BesideMixture {
   }
 };
 
-// With equal weights the series are in the log-ratio's square, so they need no mixture and few
-// terms. That takes a third off the instructions of any other mixture.
+// With equal weights, the series are in the log-ratio's square and need few terms.
 template <typename V>
 ONEPASS_INLINE ClassTerms<V> even_terms(V s, V t, V r) {
   const V square = r * r;
