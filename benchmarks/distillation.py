@@ -104,8 +104,8 @@ def _all_work(device: torch.device) -> Iterator[Work]:
         torch.cat([hidden, teacher_hidden[:, _STUDENT_WIDTH:] / 8], 1),
         torch.cat([head, teacher_head[:, _STUDENT_WIDTH:]], 1),
     )
-    for name in "forward KL", "Jensen-Shannon":
-        yield divergence(f"{name}, near the teacher", BETAS[name], (hidden, head, *near), lean)
+    for name, beta in BETAS.items():
+        yield divergence(f"{name}, near the teacher", beta, (hidden, head, *near), lean)
     stored = hidden, head, *losses.linear_topk(teacher_hidden, teacher_head, _TOP)
     yield Work(
         f"from the top {_TOP}",
