@@ -23,6 +23,9 @@ fi
 # keeps a table for each launch in flight, and many larger ones would fill the GPU.
 if [[ $tool == synccheck ]]; then
   barriers=(--num-cuda-barriers 8192 --force-synchronization-limit 1)
+  # It also aborts on any cluster of 16 blocks that waits on a barrier. These tests' rows need one.
+  only=" and not (test_divergence and (151936 or an_equal_student)) and not (test_topk and 140000)"
+  only+=" and not (test_linear_divergence and 131000) and not (test_fused_products and 100000)"
 fi
 # initcheck sees only the writes of kernels that it checks, so it has to check torch's too.
 if [[ $tool == initcheck ]]; then
