@@ -49,6 +49,17 @@ __device__ T reduce_lanes(T value, int width, Combine combine = {}) {
   return value;
 }
 
+// The largest of a warp's values. A NaN may be passed over.
+__device__ inline float largest_in_warp(float value) {
+#if __CUDA_ARCH__ >= 800
+  // One instruction does it for integers. This orders floats as they do, and is its own inverse.
+  const auto ordered = [](int bits) { return bits ^ ((bits >> 31) & 0x7fffffff); };
+  return __int_as_float(ordered(__reduce_max_sync(kWholeWarp, ordered(__float_as_int(value)))));
+#else
+  return reduce_lanes(value, kWarpSize, [](float a, float b) { return fmaxf(a, b); });
+#endif
+}
+
 // Thread 0 gets the result. The whole block must call it, and only once.
 template <int kThreads, typename T, typename Combine = Add>
 __device__ T reduce_block(T value, Combine combine = {}) {

@@ -110,9 +110,8 @@ class HeldSegment {
   }
 
   [[nodiscard]] __device__ static float largest(const V& values) {
-    const auto larger = [](float a, float b) { return fmaxf(a, b); };  // a NaN is in the sums too
     const auto [a, b, c, d] = values.raw;
-    return cuda::reduce_lanes(larger(larger(a, b), larger(c, d)), cuda::kWarpSize, larger);
+    return cuda::largest_in_warp(fmaxf(fmaxf(a, b), fmaxf(c, d)));  // a NaN is in the sums too
   }
   [[nodiscard]] __device__ static float total(const V& values) {
     const auto [a, b, c, d] = values.raw;

@@ -31,11 +31,14 @@ constexpr int kPassBytes = 16 << 10;
 template <typename Program, typename Sums>
 __device__ Sums merge_lanes(const Program& program, const Sums* sums, int count) {
   Sums own = sums[cuda::lane_index() & (count - 1)];
-#pragma unroll 1
-  for (int distance = 1; distance < count; distance *= 2) {
-    own = program.merged(own, cuda::exchange(own, distance));
+  // A whole cluster waits for this. With the maxima known, no exponential waits for another.
+  if constexpr (std::is_same_v<Sums, Softmaxes>) {
+    own = program.raised_to(own, cuda::largest_in_warp(own.student.max),
+                            cuda::largest_in_warp(own.teacher.max));
+    return cuda::reduce_lanes(own, count);
+  } else {
+    return cuda::reduce_lanes(own, count, [&](Sums a, Sums b) { return program.merged(a, b); });
   }
-  return own;
 }
 
 // From each warp's sums to the block's, in thread 0. It may be called once for each type.
@@ -97,6 +100,27 @@ struct Meeting {
     __syncthreads();
     return merged;
   }
+
+  // The same where no thread needs the sums, so that only the first block waits for the others.
+  template <typename Program>
+  __device__ void report(const Program& program, const Sums& of_warp, int blocks, Sums* stored) {
+    Sums sums = merge_warps<kClusterThreads>(program, of_warp);
+    if (cuda::uniform(cuda::warp_index()) != 0) {
+      return;
+    }
+    if (blocks > 1 && cuda::lane_index() == 0) {
+      arrival.send(0, &per_block[cuda::rank_in_cluster()], sums);
+    }
+    if (cuda::rank_in_cluster() == 0) {
+      if (blocks > 1) {
+        arrival.wait();
+        sums = merge_lanes(program, per_block.data(), blocks);
+      }
+      if (cuda::lane_index() == 0) {
+        *stored = sums;
+      }
+    }
+  }
 };
 
 // `length` is that of each block's segment, but for the last ones, which may be short or empty.
@@ -137,19 +161,18 @@ __device__ void run_held_row(const Program& program, int blocks, int length, int
 
   const auto first =
       first_meeting.merge(program, program.find_first(share), blocks, &program.first[row]);
-  const int written = tile.written(segment);
-  bool has_written = written == 0;
   typename Program::Second second{};
   if constexpr (kHasSecond<Program>) {
-    if (written > 0 && written == segment.length && program.needs_no_second_for_gradient(first)) {
-      second = program.find_second_and_write_gradient(share, first);
-      has_written = true;
-    } else {
-      second = program.find_second(share, first);
+    const bool writes_early = program.needs_no_second_for_gradient(first);
+    second = writes_early ? program.find_second_and_write_gradient(share, first)
+                          : program.find_second(share, first);
+    if (writes_early || tile.gradient.columns == 0) {
+      second_meeting.report(program, second, blocks, &program.second[row]);
+      return;
     }
     second = second_meeting.merge(program, second, blocks, &program.second[row]);
   }
-  if (!has_written) {
+  if (tile.written(segment) > 0) {
     program.write_gradient(share, first, second);
   }
 }

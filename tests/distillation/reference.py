@@ -158,3 +158,20 @@ def linear_topk_divergence(
         student = torch.cat([student, others.logsumexp(-1, keepdim=True)], -1)
         teacher = torch.cat([teacher, (1 - teacher.exp().sum(-1, keepdim=True)).log()], -1)
     return reduced(of_logprobs(student, teacher, beta), mask, reduction, normalizer)
+
+
+def without_cancellation(student: Tensor, teacher: Tensor, beta: float) -> Tensor:
+    """Each token's divergence. Even in float64, the usual formula rounds the smallest away."""
+
+    def kl(base: Tensor, log_ratio: Tensor) -> Tensor:
+        return (base * (log_ratio * log_ratio.exp() - log_ratio.expm1())).sum(-1)
+
+    gap = teacher.detach() - student
+    gap = gap - gap.detach().gather(-1, student.argmax(-1, keepdim=True))
+    s = student.softmax(-1)
+    log_ratio = gap - (s * gap.expm1()).sum(-1, keepdim=True).log1p()
+    if beta in (0, 1):
+        return kl(s * log_ratio.exp(), -log_ratio) if beta else kl(s, log_ratio)
+    of_mixture = (beta * log_ratio.expm1()).log1p()
+    mixture = s * of_mixture.exp()
+    return beta * kl(mixture, log_ratio - of_mixture) + (1 - beta) * kl(mixture, -of_mixture)

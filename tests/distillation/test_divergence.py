@@ -12,7 +12,7 @@ from support import assert_near
 from tests.distillation import reference
 from tests.losses.heads import step, widened
 
-BETAS = [0.0, 0.001, 0.5, 0.999, 1.0]
+BETAS = [0.0, 0.001, 0.1, 0.25, 0.5, 0.9, 0.999, 1.0]
 OPTIONS = {"beta": 0.3, "temperature": 1.4, "reduction": "none"}
 
 
@@ -75,27 +75,13 @@ def assert_matches(student, teacher, **options):
         assert_near(result, wanted)
 
 
-def without_cancellation(student, teacher, beta, reduction):
-    """The usual formula's rounding, even in float64, is larger than the smallest losses here."""
-
-    def kl(base, log_ratio):
-        return (base * (log_ratio * log_ratio.exp() - log_ratio.expm1())).sum(-1)
-
-    gap = teacher.detach() - student
-    gap = gap - gap.detach().gather(-1, student.argmax(-1, keepdim=True))
-    s = student.softmax(-1)
-    log_ratio = gap - (s * gap.expm1()).sum(-1, keepdim=True).log1p()
-    if beta in (0, 1):
-        return kl(s * log_ratio.exp(), -log_ratio) if beta else kl(s, log_ratio)
-    of_mixture = (beta * log_ratio.expm1()).log1p()
-    mixture = s * of_mixture.exp()
-    return beta * kl(mixture, log_ratio - of_mixture) + (1 - beta) * kl(mixture, -of_mixture)
-
-
 def assert_each_token_matches(student, teacher, tolerance, beta):
-    options = {"beta": beta, "reduction": "none"}
-    loss, gradient = step(divergence, student.requires_grad_(), teacher, **options)
-    wanted, of_wanted = step(without_cancellation, widened(student), widened(teacher), **options)
+    loss, gradient = step(
+        divergence, student.requires_grad_(), teacher, beta=beta, reduction="none"
+    )
+    wanted, of_wanted = step(
+        reference.without_cancellation, widened(student), widened(teacher), beta=beta
+    )
     assert (loss.cpu() / wanted - 1).abs().max() < tolerance
     assert ((gradient.cpu() - of_wanted).norm(dim=-1) / of_wanted.norm(dim=-1)).max() < tolerance
 
@@ -160,6 +146,15 @@ def test_a_near_student_keeps_its_relative_accuracy(beta, distance, device):
 def test_every_distance_around_the_change_to_the_usual_terms(beta, device):
     teacher = torch.randn(64, 5000) * torch.linspace(0.1, 8, 8).repeat(8)[:, None]
     student = teacher + torch.randn_like(teacher) * torch.logspace(-0.7, 0.3, 64)[:, None]
+    assert_each_token_matches(student.to(device), teacher.to(device), 1e-4, beta)
+
+
+@pytest.mark.parametrize("beta", [0.1, 0.2, 0.35, 0.5, 0.9])
+def test_the_series_hold_where_no_other_class_hides_their_error(beta, device):
+    """Each token has two classes, whose log-ratios go past the series' ends on both sides."""
+    student, teacher = torch.zeros(2, 3, 400, 2)
+    student[..., 0] = torch.tensor([-3.0, -1.0, 0.0])[:, None]
+    teacher[..., 0] = student[..., 0] + torch.linspace(-1.2, 1.2, 400)
     assert_each_token_matches(student.to(device), teacher.to(device), 1e-4, beta)
 
 

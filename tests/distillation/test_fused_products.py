@@ -70,7 +70,7 @@ def test_the_fused_kernels_run_and_no_other_passes_over_logits():
 
 
 @pytest.mark.parametrize("has_options", [False, True], ids=["plain", "options"])
-@pytest.mark.parametrize("beta", [0.0, 0.3, 0.5, 1.0])
+@pytest.mark.parametrize("beta", [0.0, 0.05, 0.3, 0.5, 1.0])
 @pytest.mark.parametrize(
     "shape", [(1500, 64, 20_003), (300, 61, 100_000), (9000, 264, 4001)], ids=str
 )

@@ -131,7 +131,7 @@ def test_matches_float64_whatever_is_kept(plan, beta, has_options, device, dtype
 
 
 @pytest.mark.parametrize("classes", [1, 7, 50_257, 131_000])
-@pytest.mark.parametrize("beta", [0.0, 0.2])
+@pytest.mark.parametrize("beta", [0.0, 0.2, 1.0])
 def test_any_vocabulary(beta, classes, device, dtype):
     tensors, biases = make_heads(9, 24, classes=classes, device=device, dtype=dtype)
     assert_matches(linear_divergence, *tensors, beta=beta, **biases)
@@ -169,20 +169,38 @@ def test_a_student_one_rounding_from_its_teacher(beta, device, dtype):
     assert_matches(linear_divergence, hidden, head, hidden.detach(), teacher_head, **options)
 
 
-@pytest.mark.parametrize("lead", [0, 16, 20, 24])
-def test_a_bfloat16_gradient_has_only_its_own_rounding_at_every_distance(lead, device):
+def assert_has_only_its_own_rounding(student, teacher, beta):
     """The heads are the identity, so each token's gradient is that of its logits."""
+    head = torch.eye(student.shape[1], device=student.device)
+    exact = widened(student.requires_grad_())
+    loss = linear_divergence(student, head.bfloat16(), teacher, head, beta=beta, reduction="none")
+    wanted = reference.without_cancellation(exact, widened(teacher), beta)
+    gradient, of_wanted = torch.autograd.grad([loss.sum(), wanted.sum()], [student, exact])
+    errors = (gradient.cpu() - of_wanted).norm(dim=-1) / of_wanted.norm(dim=-1)
+    assert errors.max() < 2**-8 + 1e-3
+    assert (loss.cpu() / wanted - 1).abs().max() < 1e-3
+
+
+@pytest.mark.parametrize("lead", [0, 16, 20, 24])
+@pytest.mark.parametrize("beta", [0.0, 1.0])
+def test_a_bfloat16_gradient_has_only_its_own_rounding_at_every_distance(beta, lead, device):
     logits = 3 * torch.randn(256, 1024)
     logits[:, 17] += lead
-    student = logits.to(device, torch.bfloat16).requires_grad_()
+    student = logits.to(device, torch.bfloat16)
     noise = torch.randn(256, 1024) * torch.logspace(-5, 0.5, 256)[:, None]
-    teacher = student.detach().float() + noise.to(device)
-    head = torch.eye(1024, device=device)
-    _, gradient = step(linear_divergence, student, head.bfloat16(), teacher, head, reduction="sum")
-    probabilities = widened(student).detach().softmax(-1)
-    expected = probabilities - widened(teacher).softmax(-1)
-    expected -= probabilities * expected.sum(-1, keepdim=True)  # float64's own rounding
-    assert ((gradient.cpu() - expected).norm(dim=-1) / expected.norm(dim=-1)).max() < 2**-8 + 1e-3
+    assert_has_only_its_own_rounding(student, student.float() + noise.to(device), beta)
+
+
+@pytest.mark.parametrize("classes", [1021, 9000])
+def test_a_small_reverse_gradient_far_from_the_teacher_has_only_its_own_rounding(classes, device):
+    """The teacher likes a class that the student all but rules out, and has another offset."""
+    logits = torch.randn(256, classes)
+    logits[:, 17] += 12
+    logits[:, -1] = torch.linspace(-4, 11, 32).repeat(8)
+    student = logits.to(device, torch.bfloat16)
+    teacher = student.float() + 40
+    teacher[:, -1] = torch.linspace(45, 47, 8, device=device).repeat_interleave(32)
+    assert_has_only_its_own_rounding(student, teacher, 1.0)
 
 
 @pytest.mark.parametrize("beta", [0.0, 0.5, 1.0])

@@ -226,14 +226,23 @@ void differentiate_products(const CudaContext& context, const DivergenceProgram&
         StudentEpilogue<kKind>{
             {student, tile.student_levels}, handover, program, program.relative_gain(), rows});
   };
-  if (program.options.mixture.is_forward()) {
-    multiply.operator()<DivergenceKind::kForward>();
-  } else if (program.options.mixture.is_reverse()) {
-    multiply.operator()<DivergenceKind::kReverse>();
-  } else if (program.options.mixture.is_even()) {
-    multiply.operator()<DivergenceKind::kEven>();
-  } else {
-    multiply.operator()<DivergenceKind::kMixed>();
+  switch (program.options.mixture.kind) {
+    using enum DivergenceKind;
+    case kForward:
+      multiply.operator()<kForward>();
+      break;
+    case kReverse:
+      multiply.operator()<kReverse>();
+      break;
+    case kEven:
+      multiply.operator()<kEven>();
+      break;
+    case kUneven:
+      multiply.operator()<kUneven>();
+      break;
+    case kLopsided:
+      multiply.operator()<kLopsided>();
+      break;
   }
 }
 

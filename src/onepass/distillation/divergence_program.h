@@ -6,17 +6,9 @@
 
 #include "onepass/distillation/divergence_terms.h"
 #include "onepass/distillation/rows.h"
+#include "onepass/distillation/softmaxes.h"
 
 namespace onepass::losses {
-
-struct alignas(16) Softmaxes {
-  SoftmaxSums student, teacher;
-  // For the cross-entropy, which has no temperature. As in RowSummary, the sum leaves the target
-  // out.
-  float others_sum, target_level;
-  float overlap;  // the sum of the geometric means of the two models' exponentials
-  float unused;
-};
 
 // Sums of ClassTerms.
 struct alignas(16) DivergenceSums {
@@ -48,7 +40,10 @@ struct DivergenceProgram {
 
   // The rounding of the two softmaxes' sums shifts every log-ratio alike. The excess measures that.
   [[nodiscard]] ONEPASS_INLINE float divergence(const Second& sums) const {
-    return at_least(sums.loss - options.mixture.curvature() / 2 * sums.excess * sums.excess, 0.0F);
+    // A reverse KL's is in the other two sums. Beside a large loss it is lost, and does not matter.
+    const bool is_implied = options.mixture.is_reverse() && sums.loss < 1;
+    const float excess = is_implied ? sums.loss - sums.pull : sums.excess;
+    return at_least(sums.loss - options.mixture.curvature() / 2 * excess * excess, 0.0F);
   }
 
   [[nodiscard]] ONEPASS_INLINE float cross_entropy(const First& row) const {
@@ -77,25 +72,8 @@ struct DivergenceProgram {
   [[nodiscard]] ONEPASS_TEAM_CODE First find_first(const Share& share) const {
     using V = Share::V;
     const std::array<float, 2> maxima = find_maxima<2>(share);
-    V student_sum = 0.0F;
-    V teacher_sum = 0.0F;
-    V overlap = 0.0F;
-    share.for_each([&](int offset) {
-      const auto root_of = [&](Side side, const Levels& levels) {
-        return fast_exp2((share.load(side, offset) - maxima[side]) * (levels.rate() / 2));
-      };
-      const V student_root = root_of(kStudent, tile.student_levels);
-      const V teacher_root = root_of(kTeacher, tile.teacher_levels);
-      student_sum += student_root * student_root;
-      teacher_sum += teacher_root * teacher_root;
-      overlap += student_root * teacher_root;
-    });
-    First found{.student = {maxima[kStudent], share.total(student_sum)},
-                .teacher = {maxima[kTeacher], share.total(teacher_sum)},
-                .others_sum = 0,
-                .target_level = 0,
-                .overlap = share.total(overlap),
-                .unused = 0};
+    First found = finds_gap_moment() ? sum_exponentials<true>(share, maxima)
+                                     : sum_exponentials<false>(share, maxima);
     if (options.on_cross_entropy != 0) {
       const int target = locate_target(share.segment);
       const float rate = tile.student_levels.untempered_rate();
@@ -113,54 +91,70 @@ struct DivergenceProgram {
     return found;
   }
 
-  [[nodiscard]] ONEPASS_INLINE First merged(const First& a, const First& b) const {
-    First both{merge(a.student, b.student, tile.student_levels.rate()),
-               merge(a.teacher, b.teacher, tile.teacher_levels.rate()),
-               0,
-               0,
-               0,
-               0};
-    const auto overlap_of = [&](const First& part) {
-      const float of_student = (part.student.max - both.student.max) * tile.student_levels.rate();
-      const float of_teacher = (part.teacher.max - both.teacher.max) * tile.teacher_levels.rate();
-      return part.overlap * fast_exp2((of_student + of_teacher) / 2);
-    };
-    both.overlap = overlap_of(a) + overlap_of(b);
+  // The same sums against maxima that are at least their own.
+  [[nodiscard]] ONEPASS_INLINE First raised_to(First part, float student_max,
+                                               float teacher_max) const {
+    const Levels& levels = tile.student_levels;
+    const float power = (part.student.max - student_max) * levels.rate();
+    const float teacher_power = (part.teacher.max - teacher_max) * tile.teacher_levels.rate();
     if (options.on_cross_entropy != 0) {
-      both.others_sum = merge(SoftmaxSums{a.student.max, a.others_sum},
-                              {b.student.max, b.others_sum}, tile.student_levels.untempered_rate())
-                            .sum;
-      both.target_level = a.target_level + b.target_level;
+      part.others_sum *= part.student.fading_to(student_max, levels.untempered_rate());
     }
-    return both;
+    const float fading = fast_exp2(power);
+    part.student = {student_max, part.student.sum * fading};
+    part.teacher = {teacher_max, part.teacher.sum * fast_exp2(teacher_power)};
+    part.overlap *= fast_exp2((power + teacher_power) / 2);
+    part.gap_moment = part.student.sum > 0 && finds_gap_moment()
+                          ? part.gap_moment * fading + part.student.sum * (teacher_power - power)
+                          : 0;
+    return part;
+  }
+
+  [[nodiscard]] ONEPASS_INLINE First merged(const First& a, const First& b) const {
+    const float student_max = at_least(a.student.max, b.student.max);
+    const float teacher_max = at_least(a.teacher.max, b.teacher.max);
+    return raised_to(a, student_max, teacher_max) + raised_to(b, student_max, teacher_max);
   }
 
   // For write_gradient, it leaves s in place of the student's levels, and the pulls in place of the
   // teacher's.
   template <typename Share>
   [[nodiscard]] ONEPASS_TEAM_CODE Second find_second(const Share& share, const First& row) const {
-    if (options.mixture.is_forward()) {
-      return sum_kind<DivergenceKind::kForward>(share, row);
+    using enum DivergenceKind;
+    const DivergenceKind kind = options.mixture.kind;
+    if (kind == kForward) {
+      return sum_kind<kForward>(share, row);
     }
-    if (options.mixture.is_even() && !is_far(row)) {
-      return sum_formula<DivergenceKind::kEven, false, Pulls::kHeld>(share, row);
+    if (kind == kReverse) {
+      return sum_kind<kReverse>(share, row);
     }
-    return options.mixture.is_reverse() ? sum_kind<DivergenceKind::kReverse>(share, row)
-                                        : sum_kind<DivergenceKind::kMixed>(share, row);
+    if (kind == kLopsided || is_far(row)) {  // all mixtures have the same usual terms
+      return sum_kind<kLopsided>(share, row);
+    }
+    return kind == kEven ? sum_formula<kEven, false, Pulls::kHeld>(share, row)
+                         : sum_formula<kUneven, false, Pulls::kHeld>(share, row);
   }
 
-  // A forward KL's pulls sum to 0, but for a rounding of about 3e-7. Their sizes sum to twice the
-  // distance or more, so past this bound it is small beside the gradient's own rounding.
+  // The first pass gives the sum of a KL's pulls, but for a rounding of about 3e-7. That is small
+  // beside a bfloat16 gradient's own rounding, if the gradient is not small.
   [[nodiscard]] ONEPASS_INLINE bool needs_no_second_for_gradient(const First& row) const {
-    constexpr float kLeastDistance = 1.0F / 2048;
-    return options.mixture.is_forward() && tile.gradient.dtype == DType::kBFloat16 &&
-           distance(row) > kLeastDistance;
+    constexpr float kLeastSize = 1.0F / 2048;
+    if (finds_gap_moment()) {
+      // The gradient's sizes sum to about the spread's square over the distance, or more.
+      const float spread = row.spread();
+      return is_finite(spread) && spread > kLeastSize &&
+             spread * spread > kLeastSize * row.distance();
+    }
+    // A forward KL's sizes sum to twice the distance or more.
+    return options.mixture.is_forward() && writes_all_in_bfloat16() && row.distance() > kLeastSize;
   }
 
   template <typename Share>
   [[nodiscard]] ONEPASS_TEAM_CODE Second find_second_and_write_gradient(const Share& share,
                                                                         const First& row) const {
-    return sum_kind<DivergenceKind::kForward, Pulls::kWritten>(share, row);
+    return options.mixture.is_forward()
+               ? sum_kind<DivergenceKind::kForward, Pulls::kWritten>(share, row)
+               : sum_kind<DivergenceKind::kReverse, Pulls::kWritten>(share, row);
   }
 
   [[nodiscard]] ONEPASS_INLINE static Second merged(const Second& a, const Second& b) {
@@ -251,16 +245,51 @@ struct DivergenceProgram {
   // What the second pass does with them.
   enum class Pulls : uint8_t { kHeld, kWritten };
 
-  // The squared Hellinger distance between the two models.
-  [[nodiscard]] ONEPASS_INLINE static float distance(const First& row) {
-    return 1 - row.overlap * fast_reciprocal(fast_square_root(row.student.sum * row.teacher.sum));
+  [[nodiscard]] ONEPASS_INLINE bool writes_all_in_bfloat16() const {
+    return tile.gradient.dtype == DType::kBFloat16 && tile.gradient.columns == tile.student.columns;
+  }
+  [[nodiscard]] ONEPASS_INLINE bool finds_gap_moment() const {
+    return options.mixture.is_reverse() && writes_all_in_bfloat16();
+  }
+
+  template <bool kFindsGapMoment, typename Share>
+  [[nodiscard]] ONEPASS_TEAM_CODE First sum_exponentials(const Share& share,
+                                                         const std::array<float, 2>& maxima) const {
+    using V = Share::V;
+    V student_sum = 0.0F;
+    V teacher_sum = 0.0F;
+    V overlap = 0.0F;
+    V half_moment = 0.0F;
+    share.for_each([&](int offset) {
+      const auto half_power_of = [&](Side side, const Levels& levels) {
+        return (share.load(side, offset) - maxima[side]) * (levels.rate() / 2);
+      };
+      const V student_half = half_power_of(kStudent, tile.student_levels);
+      const V teacher_half = half_power_of(kTeacher, tile.teacher_levels);
+      const V student_root = fast_exp2(student_half);
+      const V teacher_root = fast_exp2(teacher_half);
+      const V exponential = student_root * student_root;
+      student_sum += exponential;
+      teacher_sum += teacher_root * teacher_root;
+      overlap += student_root * teacher_root;
+      if constexpr (kFindsGapMoment) {
+        half_moment = select(exponential == 0.0F, half_moment,
+                             half_moment + exponential * (teacher_half - student_half));
+      }
+    });
+    return {.student = {maxima[kStudent], share.total(student_sum)},
+            .teacher = {maxima[kTeacher], share.total(teacher_sum)},
+            .others_sum = 0,
+            .target_level = 0,
+            .overlap = share.total(overlap),
+            .gap_moment = kFindsGapMoment ? 2 * share.total(half_moment) : 0};
   }
 
   // A divergence is about four times the distance, times its curvature, or more. Past this bound,
   // the usual terms' rounding is 1e-5 of their sum.
   [[nodiscard]] ONEPASS_INLINE bool is_far(const First& row) const {
     constexpr float kLeastDistance = 1.0F / 128;
-    return distance(row) * options.mixture.curvature() > kLeastDistance;
+    return row.distance() * options.mixture.curvature() > kLeastDistance;
   }
 
   template <DivergenceKind kKind, Pulls kPulls = Pulls::kHeld, typename Share>
@@ -279,6 +308,10 @@ struct DivergenceProgram {
   template <DivergenceKind kKind, bool kIsFar, Pulls kPulls, bool kHasMore, typename Share>
   [[nodiscard]] ONEPASS_TEAM_CODE Second sum_terms(const Share& share, const First& row) const {
     using V = Share::V;
+    constexpr bool kIsReverse = kKind == DivergenceKind::kReverse;
+    // A row that is written here is too far from its teacher for the sums' rounding to matter.
+    constexpr bool kSumsPulls = kPulls == Pulls::kHeld;
+    constexpr bool kSumsExcess = kSumsPulls && !kIsFar && !kIsReverse;
     const RowScales scales = scales_of(row);
     const float gain = relative_gain();
     const int target = kHasMore && options.on_cross_entropy != 0 ? locate_target(share.segment) : 0;
@@ -294,9 +327,7 @@ struct DivergenceProgram {
       const ClassPair<V> pair = pair_of(level, share.load(kTeacher, offset), scales, gain);
       auto [excess, loss, pull] = kIsFar ? options.mixture.usual_terms<kKind>(pair, scales)
                                          : options.mixture.careful_terms<kKind>(pair);
-      if constexpr (!kIsFar) {
-        sums.excess += excess;
-      }
+      sums.excess += excess;  // the compiler drops the sums that are not returned
       sums.loss += loss;
       sums.pull += pull;
       V s = pair.s;
@@ -310,8 +341,11 @@ struct DivergenceProgram {
     };
     if constexpr (kPulls == Pulls::kWritten) {
       const float factor = factor_of(share.segment, {});
-      share.template write_as<BFloat16>(
-          [&](int offset) { return add_terms(offset).pull * factor; });
+      const float pulls = kIsReverse ? row.reverse_kl() : 0;
+      share.template write_as<BFloat16>([&](int offset) {
+        const auto [s, pull] = add_terms(offset);
+        return (kIsReverse ? pull - s * pulls : pull) * factor;
+      });
     } else {
       const bool writes = tile.written(share.segment) > 0;
       share.for_each([&](int offset) {
@@ -322,9 +356,11 @@ struct DivergenceProgram {
         }
       });
     }
-    return {kIsFar ? 0 : share.total(sums.excess),
-            share.total(sums.loss),
-            share.total(sums.pull),
+    const float loss = share.total(sums.loss);
+    const float pulls_in_theory = kIsReverse ? loss : 0;
+    return {kSumsExcess ? share.total(sums.excess) : 0,
+            loss,
+            kSumsPulls ? share.total(sums.pull) : pulls_in_theory,
             kHasMore ? share.total(pull_size) : 0,
             kHasMore ? share.total(mean_power) : 0,
             {}};

@@ -7,6 +7,8 @@
 // half the instructions.
 #pragma once
 
+#include <array>
+#include <cstddef>
 #include <cstdint>
 
 #include "onepass/core/scalar_math.h"
@@ -55,38 +57,77 @@ struct BesideMixture {
   }
 };
 
-// With equal weights, the series are in the log-ratio's square and need few terms.
-template <typename V>
-ONEPASS_INLINE ClassTerms<V> even_terms(V s, V t, V r) {
-  const V square = r * r;
-  const auto is_near = square < 1.0F / 4;
-  const V both = s + t;
-  // With h = r / 2, these are (s + t) tanh h, (s + t) (h tanh h - ln cosh h) / 2, and
-  // -s (h + ln cosh h) / 2.
-  const V excess = both * r * (0.5F + square * (-1.0F / 24 + square * (1.0F / 240)));
-  const V high_terms = 1.0F / 1152 + square * (-17.0F / 184320);
-  const V loss = both * square * (1.0F / 16 + square * (-1.0F / 128 + square * high_terms));
-  const V pull =
-      s * (r * -0.25F + square * (-1.0F / 16 + square * (1.0F / 384 + square * (-1.0F / 5760))));
+// By the mixture's weights. kEven has equal ones, as in Jensen-Shannon itself, and kLopsided has
+// one below a tenth.
+enum class DivergenceKind : uint8_t { kForward, kReverse, kEven, kUneven, kLopsided };
 
-  const V inverse_m = fast_reciprocal(at_least(both * 0.5F, kSmallestNormal));
-  const V far_pull = s * fast_log2(at_least(s * inverse_m, kSmallestNormal)) * (kLn2 / 2);
-  const V far_loss =
-      far_pull + t * fast_log2(at_least(t * inverse_m, kSmallestNormal)) * (kLn2 / 2);
-  return {select(is_near, excess, t - s), select(is_near, loss, far_loss),
-          select(is_near, pull, far_pull)};
-}
+// The coefficients of a polynomial's even and odd powers, from the lowest.
+template <size_t kEvenTerms, size_t kOddTerms>
+struct Series {
+  std::array<float, kEvenTerms> even;
+  std::array<float, kOddTerms> odd;
 
-// kEven is the mixture of Jensen-Shannon itself, with a beta of one half.
-enum class DivergenceKind : uint8_t { kForward, kReverse, kEven, kMixed };
+  template <bool kHasOdd, typename V>
+  [[nodiscard]] ONEPASS_INLINE V at(V x, V square) const {
+    return kHasOdd ? in_square(even, square) + x * in_square(odd, square) : in_square(even, square);
+  }
+
+ private:
+  template <size_t kCount, typename V>
+  ONEPASS_INLINE static V in_square(const std::array<float, kCount>& coefficients, V square) {
+    V sum = coefficients.back();
+    ONEPASS_UNROLL
+    for (size_t done = 1; done < kCount; ++done) {
+      sum = sum * square + coefficients[kCount - 1 - done];
+    }
+    return sum;
+  }
+};
+
+// With r = ln(t / s), K(r) = ln(m / s) generates the cumulants of a coin that falls on the teacher
+// with its weight. So they are the coefficients of every term's series in r.
+struct MixtureSeries {
+  Series<3, 3> log_ratio;  // (K - beta r) / r^2
+  Series<4, 3> loss;       // (r K' - K) / r^2, which is the loss over m r^2
+  Series<2, 2> excess;     // (t - s) / (m r). It only corrects a rounding, so it can be rough.
+
+  static MixtureSeries of(double beta) {
+    const double k2 = beta * (1 - beta);
+    const double k3 = k2 * (1 - 2 * beta);
+    const double k4 = k2 * (1 - 6 * k2);
+    const double k5 = k3 * (1 - 12 * k2);
+    const double k6 = k2 * (1 + k2 * (-30 + 120 * k2));
+    const double k7 = k3 * (1 + k2 * (-60 + 360 * k2));
+    const double k8 = k2 * (1 + k2 * (-126 + k2 * (1680 - 5040 * k2)));
+    const auto floats = [](auto... values) { return std::array{static_cast<float>(values)...}; };
+    return {{floats(k2 / 2, k4 / 24, k6 / 720), floats(k3 / 6, k5 / 120, k7 / 5040)},
+            {floats(k2 / 2, k4 / 8, k6 / 144, k8 / 5760), floats(k3 / 3, k5 / 30, k7 / 840)},
+            {floats(1, k4 / k2 / 6), floats(k3 / k2 / 2, k5 / k2 / 24)}};
+  }
+};
 
 // The two weights of the mixture. Each is rounded by itself, since beta may be very near 1.
 struct Mixture {
   float of_teacher, of_student;
+  DivergenceKind kind;
+  MixtureSeries series;  // for kEven and kUneven
 
-  [[nodiscard]] ONEPASS_INLINE bool is_forward() const { return of_teacher == 0; }
-  [[nodiscard]] ONEPASS_INLINE bool is_reverse() const { return of_student == 0; }
-  [[nodiscard]] ONEPASS_INLINE bool is_even() const { return of_teacher == of_student; }
+  static Mixture of(double beta) {
+    using enum DivergenceKind;
+    Mixture mixture{static_cast<float>(beta), static_cast<float>(1 - beta), kLopsided, {}};
+    if (mixture.of_teacher == 0) {
+      mixture.kind = kForward;
+    } else if (mixture.of_student == 0) {
+      mixture.kind = kReverse;
+    } else if (mixture.of_teacher >= 0.1F && mixture.of_student >= 0.1F) {
+      mixture.kind = beta == 0.5 ? kEven : kUneven;
+      mixture.series = MixtureSeries::of(beta);
+    }
+    return mixture;
+  }
+
+  [[nodiscard]] ONEPASS_INLINE bool is_forward() const { return kind == DivergenceKind::kForward; }
+  [[nodiscard]] ONEPASS_INLINE bool is_reverse() const { return kind == DivergenceKind::kReverse; }
   // Near the teacher, the divergence is this times half the log-ratio's variance.
   [[nodiscard]] ONEPASS_INLINE float curvature() const {
     return is_forward() || is_reverse() ? 1 : of_teacher * of_student;
@@ -126,9 +167,9 @@ struct Mixture {
       return {excess, select(is_near, r * excess - bend, far), -excess};
     } else if constexpr (kKind == DivergenceKind::kReverse) {
       const V pull = select(s == 0.0F, 0.0F, -s * r);
-      return {excess, select(is_near, bend, excess + pull), pull};
-    } else if constexpr (kKind == DivergenceKind::kEven) {
-      return even_terms(s, t, r);
+      return {0.0F, select(is_near, bend, t - s + pull), pull};  // the excess is loss less pull
+    } else if constexpr (kKind != DivergenceKind::kLopsided) {
+      return balanced_terms<kKind == DivergenceKind::kUneven>(s, t, r);
     } else {
       const V inverse_m =
           fast_reciprocal(at_least(t * of_teacher + s * of_student, kSmallestNormal));
@@ -137,6 +178,27 @@ struct Mixture {
       return {excess, teacher.term * of_teacher + student.term * of_student,
               s * student.log_ratio * of_student};
     }
+  }
+
+ private:
+  // Where neither weight is small, m is near s or t only if they are near each other. So one test
+  // of the log-ratio chooses the formulas for both.
+  template <bool kIsUneven, typename V>
+  [[nodiscard]] ONEPASS_INLINE ClassTerms<V> balanced_terms(V s, V t, V r) const {
+    const V square = r * r;
+    const auto is_near = square < 1.0F / 4;
+    const V from_student = s * of_student;
+    const V m = t * of_teacher + from_student;
+    const V excess = m * r * series.excess.at<kIsUneven>(r, square);
+    const V loss = m * square * series.loss.at<kIsUneven>(r, square);
+    const V near_log_ratio = r * -of_teacher - square * series.log_ratio.at<kIsUneven>(r, square);
+
+    const V inverse_m = fast_reciprocal(at_least(m, kSmallestNormal));
+    const V far_log_ratio = fast_log2(at_least(s * inverse_m, kSmallestNormal)) * kLn2;
+    const V pull = from_student * select(is_near, near_log_ratio, far_log_ratio);
+    const V far_loss =
+        pull + t * fast_log2(at_least(t * inverse_m, kSmallestNormal)) * (of_teacher * kLn2);
+    return {select(is_near, excess, t - s), select(is_near, loss, far_loss), pull};
   }
 };
 

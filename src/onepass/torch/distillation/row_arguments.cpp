@@ -130,8 +130,7 @@ void DivergenceSettings::check(const char* op, at::Device device) const {
 }
 
 losses::DivergenceOptions DivergenceSettings::options() const {
-  return {.mixture = {static_cast<float>(beta), static_cast<float>(1 - beta)},
-          .temperature = static_cast<float>(temperature)};
+  return {.mixture = losses::Mixture::of(beta), .temperature = static_cast<float>(temperature)};
 }
 
 void DivergenceSettings::complete(Call& call, losses::Labels& labels) const {
