@@ -31,11 +31,11 @@ Int room_in(int64_t cap, int64_t slack, const Int& tokens) {
   }
 }
 
+// The allocator may add up to 1 MiB to each buffer.
+int64_t least_slack(int64_t cap) { return std::min(cap / 8, 4 * kMiB); }
 // Forward has few buffers, and every row that it gains makes its products faster.
-int64_t forward_slack(int64_t cap) {
-  return std::clamp(cap / 64, std::min(cap / 8, 4 * kMiB), 64 * kMiB);
-}
-int64_t backward_slack(int64_t cap) { return cap / 16; }
+int64_t forward_slack(int64_t cap) { return std::clamp(cap / 64, least_slack(cap), 64 * kMiB); }
+int64_t backward_slack(int64_t cap) { return std::max(cap / 16, least_slack(cap)); }
 
 }  // namespace row_plan
 }  // namespace
