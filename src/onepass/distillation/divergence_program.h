@@ -12,10 +12,9 @@ namespace onepass::losses {
 
 // Sums of ClassTerms.
 struct alignas(16) DivergenceSums {
-  float excess, loss, pull;
+  float loss, pull;
   float pull_size;  // of the pulls' absolute values
   float mean_power;
-  float unused[3];
 };
 
 struct DivergenceOptions {
@@ -38,12 +37,15 @@ struct DivergenceProgram {
 
   // A row's results.
 
-  // The rounding of the two softmaxes' sums shifts every log-ratio alike. The excess measures that.
+  // The rounding of the two softmaxes' sums shifts every log-ratio alike, which adds to the loss.
+  // Only a small loss can tell, and there the two sums give the shift: the sum of t - s.
   [[nodiscard]] ONEPASS_INLINE float divergence(const Second& sums) const {
-    // A reverse KL's is in the other two sums. Beside a large loss it is lost, and does not matter.
-    const bool is_implied = options.mixture.is_reverse() && sums.loss < 1;
-    const float excess = is_implied ? sums.loss - sums.pull : sums.excess;
-    return at_least(sums.loss - options.mixture.curvature() / 2 * excess * excess, 0.0F);
+    constexpr float kSmallLoss = 1.0F / 4096;
+    const float curvature = options.mixture.curvature();
+    const float shift = sums.loss < kSmallLoss * curvature
+                            ? (options.mixture.of_teacher * sums.loss - sums.pull) / curvature
+                            : 0;
+    return at_least(sums.loss - curvature / 2 * shift * shift, 0.0F);
   }
 
   [[nodiscard]] ONEPASS_INLINE float cross_entropy(const First& row) const {
@@ -101,8 +103,9 @@ struct DivergenceProgram {
       part.others_sum *= part.student.fading_to(student_max, levels.untempered_rate());
     }
     const float fading = fast_exp2(power);
-    part.student = {student_max, part.student.sum * fading};
-    part.teacher = {teacher_max, part.teacher.sum * fast_exp2(teacher_power)};
+    // Equal models must get equal sums. A compiler could fuse only one's product into its addition.
+    part.student = {student_max, fmaf(part.student.sum, fading, 0)};
+    part.teacher = {teacher_max, fmaf(part.teacher.sum, fast_exp2(teacher_power), 0)};
     part.overlap *= fast_exp2((power + teacher_power) / 2);
     part.gap_moment = part.student.sum > 0 && finds_gap_moment()
                           ? part.gap_moment * fading + part.student.sum * (teacher_power - power)
@@ -158,12 +161,8 @@ struct DivergenceProgram {
   }
 
   [[nodiscard]] ONEPASS_INLINE static Second merged(const Second& a, const Second& b) {
-    return {a.excess + b.excess,
-            a.loss + b.loss,
-            a.pull + b.pull,
-            a.pull_size + b.pull_size,
-            a.mean_power + b.mean_power,
-            {}};
+    return {a.loss + b.loss, a.pull + b.pull, a.pull_size + b.pull_size,
+            a.mean_power + b.mean_power};
   }
 
   template <typename Share>
@@ -268,13 +267,13 @@ struct DivergenceProgram {
       const V teacher_half = half_power_of(kTeacher, tile.teacher_levels);
       const V student_root = fast_exp2(student_half);
       const V teacher_root = fast_exp2(teacher_half);
-      const V exponential = student_root * student_root;
-      student_sum += exponential;
+      student_sum += student_root * student_root;
       teacher_sum += teacher_root * teacher_root;
       overlap += student_root * teacher_root;
       if constexpr (kFindsGapMoment) {
-        half_moment = select(exponential == 0.0F, half_moment,
-                             half_moment + exponential * (teacher_half - student_half));
+        const V weighted_gap = student_root * (teacher_half - student_half);
+        half_moment =
+            select(student_root == 0.0F, half_moment, half_moment + student_root * weighted_gap);
       }
     });
     return {.student = {maxima[kStudent], share.total(student_sum)},
@@ -311,12 +310,11 @@ struct DivergenceProgram {
     constexpr bool kIsReverse = kKind == DivergenceKind::kReverse;
     // A row that is written here is too far from its teacher for the sums' rounding to matter.
     constexpr bool kSumsPulls = kPulls == Pulls::kHeld;
-    constexpr bool kSumsExcess = kSumsPulls && !kIsFar && !kIsReverse;
     const RowScales scales = scales_of(row);
     const float gain = relative_gain();
     const int target = kHasMore && options.on_cross_entropy != 0 ? locate_target(share.segment) : 0;
 
-    ClassTerms<V> sums{0.0F, 0.0F, 0.0F};
+    ClassTerms<V> sums{0.0F, 0.0F};
     V pull_size = 0.0F;
     V mean_power = 0.0F;
     struct Factors {
@@ -325,9 +323,8 @@ struct DivergenceProgram {
     const auto add_terms = [&](int offset) {
       const V level = share.load(kStudent, offset);
       const ClassPair<V> pair = pair_of(level, share.load(kTeacher, offset), scales, gain);
-      auto [excess, loss, pull] = kIsFar ? options.mixture.usual_terms<kKind>(pair, scales)
-                                         : options.mixture.careful_terms<kKind>(pair);
-      sums.excess += excess;  // the compiler drops the sums that are not returned
+      auto [loss, pull] = kIsFar ? options.mixture.usual_terms<kKind>(pair, scales)
+                                 : options.mixture.careful_terms<kKind>(pair);
       sums.loss += loss;
       sums.pull += pull;
       V s = pair.s;
@@ -358,12 +355,8 @@ struct DivergenceProgram {
     }
     const float loss = share.total(sums.loss);
     const float pulls_in_theory = kIsReverse ? loss : 0;
-    return {kSumsExcess ? share.total(sums.excess) : 0,
-            loss,
-            kSumsPulls ? share.total(sums.pull) : pulls_in_theory,
-            kHasMore ? share.total(pull_size) : 0,
-            kHasMore ? share.total(mean_power) : 0,
-            {}};
+    return {loss, kSumsPulls ? share.total(sums.pull) : pulls_in_theory,
+            kHasMore ? share.total(pull_size) : 0, kHasMore ? share.total(mean_power) : 0};
   }
 
   [[nodiscard]] ONEPASS_INLINE float factor_of(Segment segment, const Second& sums) const {

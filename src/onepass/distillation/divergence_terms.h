@@ -33,7 +33,6 @@ struct ClassPair {
 
 template <typename V>
 struct ClassTerms {
-  V excess;  // t - s
   V loss;
   // The gradient by the student's logit is its pull, less s times the sum of all pulls.
   V pull;
@@ -51,8 +50,7 @@ struct BesideMixture {
     const auto is_near = square < 1.0F / 64;
     const V high_terms = -1.0F / 4 + x * (1.0F / 5 + x * (-1.0F / 6 + x * (1.0F / 7)));
     const V bend = square * (-0.5F + x * (1.0F / 3 + x * high_terms));  // ln(1 + x) - x
-    log_ratio =
-        select(is_near, x + bend, fast_log2(at_least(p * inverse_m, kSmallestNormal)) * kLn2);
+    log_ratio = select(is_near, x + bend, fast_log2(p * inverse_m + kSmallestNormal) * kLn2);
     term = select(is_near, p * bend + p_less_m * x, p * log_ratio - p_less_m);
   }
 };
@@ -85,11 +83,11 @@ struct Series {
 };
 
 // With r = ln(t / s), K(r) = ln(m / s) generates the cumulants of a coin that falls on the teacher
-// with its weight. So they are the coefficients of every term's series in r.
+// with its weight. So they give the series in r of a class's pull over s, and of its loss over m.
 struct MixtureSeries {
-  Series<3, 3> log_ratio;  // (K - beta r) / r^2
-  Series<4, 3> loss;       // (r K' - K) / r^2, which is the loss over m r^2
-  Series<2, 2> excess;     // (t - s) / (m r). It only corrects a rounding, so it can be rough.
+  Series<3, 3> pull;  // -(1 - beta) K, less its first term, over r^2
+  Series<4, 3> loss;  // r K' - K, over r^2
+  float pull_slope;   // the coefficient of that first term
 
   static MixtureSeries of(double beta) {
     const double k2 = beta * (1 - beta);
@@ -100,9 +98,11 @@ struct MixtureSeries {
     const double k7 = k3 * (1 + k2 * (-60 + 360 * k2));
     const double k8 = k2 * (1 + k2 * (-126 + k2 * (1680 - 5040 * k2)));
     const auto floats = [](auto... values) { return std::array{static_cast<float>(values)...}; };
-    return {{floats(k2 / 2, k4 / 24, k6 / 720), floats(k3 / 6, k5 / 120, k7 / 5040)},
+    const double on_pull = beta - 1;
+    return {{floats(on_pull * k2 / 2, on_pull * k4 / 24, on_pull * k6 / 720),
+             floats(on_pull * k3 / 6, on_pull * k5 / 120, on_pull * k7 / 5040)},
             {floats(k2 / 2, k4 / 8, k6 / 144, k8 / 5760), floats(k3 / 3, k5 / 30, k7 / 840)},
-            {floats(1, k4 / k2 / 6), floats(k3 / k2 / 2, k5 / k2 / 24)}};
+            static_cast<float>(-k2)};
   }
 };
 
@@ -133,24 +133,24 @@ struct Mixture {
     return is_forward() || is_reverse() ? 1 : of_teacher * of_student;
   }
 
-  // They have no excess, since nothing is taken off.
   template <DivergenceKind kKind, typename V>
   [[nodiscard]] ONEPASS_INLINE ClassTerms<V> usual_terms(const ClassPair<V>& pair,
                                                          const RowScales& row) const {
     const auto& [power, teacher_power, s, t, log_ratio] = pair;
     if constexpr (kKind == DivergenceKind::kForward) {
-      return {0.0F, select(t == 0.0F, 0.0F, t * log_ratio), s - t};
+      return {select(t == 0.0F, 0.0F, t * log_ratio), s - t};
     } else if constexpr (kKind == DivergenceKind::kReverse) {
       const V pull = select(s == 0.0F, 0.0F, -s * log_ratio);
-      return {0.0F, pull, pull};
+      return {pull, pull};
     } else {
-      // As a power of the student's, which is small for the classes that matter, and so is precise.
-      const float sum = fast_reciprocal(row.per_student_sum);
-      const V mixed =
-          fast_log2(at_least(t * (of_teacher * sum) + s * (of_student * sum), kSmallestNormal));
-      const V pull = s * (finite_power(power) - mixed) * (of_student * kLn2);
-      const V log_ratio_of_teacher = (finite_power(teacher_power) - mixed) * kLn2 - row.log_of_sums;
-      return {0.0F, pull + t * log_ratio_of_teacher * of_teacher, pull};
+      // Where t is far below s, the pulls are nearly a multiple of s, and the gradient is what is
+      // left. So the logarithm is that of m / s, which is near 1 there and rounds least.
+      constexpr float kMostPower = 46;  // past it, s counts for nothing beside t
+      const V power_of_ratio = at_most(
+          finite_power(teacher_power) - finite_power(power) - row.log_of_sums * kLog2E, kMostPower);
+      const V mixed = fast_log2(fast_exp2(power_of_ratio) * of_teacher + of_student);
+      const V pull = s * mixed * (of_student * -kLn2);
+      return {pull + t * (power_of_ratio - mixed) * (of_teacher * kLn2), pull};
     }
   }
 
@@ -164,41 +164,44 @@ struct Mixture {
     const V excess = select(is_near, s * r + bend, t - s);
     if constexpr (kKind == DivergenceKind::kForward) {
       const V far = select(t == 0.0F, 0.0F, t * r) - excess;
-      return {excess, select(is_near, r * excess - bend, far), -excess};
+      return {select(is_near, r * excess - bend, far), -excess};
     } else if constexpr (kKind == DivergenceKind::kReverse) {
       const V pull = select(s == 0.0F, 0.0F, -s * r);
-      return {0.0F, select(is_near, bend, t - s + pull), pull};  // the excess is loss less pull
+      return {select(is_near, bend, t - s + pull), pull};
     } else if constexpr (kKind != DivergenceKind::kLopsided) {
       return balanced_terms<kKind == DivergenceKind::kUneven>(s, t, r);
     } else {
-      const V inverse_m =
-          fast_reciprocal(at_least(t * of_teacher + s * of_student, kSmallestNormal));
+      const V inverse_m = fast_reciprocal(mix(s, t));
       const BesideMixture<V> teacher(t, excess * of_student, inverse_m);
       const BesideMixture<V> student(s, excess * -of_teacher, inverse_m);
-      return {excess, teacher.term * of_teacher + student.term * of_student,
+      return {teacher.term * of_teacher + student.term * of_student,
               s * student.log_ratio * of_student};
     }
   }
 
  private:
+  // It is never 0. Unlike a bound, the addition costs no instruction.
+  template <typename V>
+  [[nodiscard]] ONEPASS_INLINE V mix(V s, V t) const {
+    return t * of_teacher + (s * of_student + kSmallestNormal);
+  }
+
   // Where neither weight is small, m is near s or t only if they are near each other. So one test
   // of the log-ratio chooses the formulas for both.
   template <bool kIsUneven, typename V>
   [[nodiscard]] ONEPASS_INLINE ClassTerms<V> balanced_terms(V s, V t, V r) const {
     const V square = r * r;
     const auto is_near = square < 1.0F / 4;
-    const V from_student = s * of_student;
-    const V m = t * of_teacher + from_student;
-    const V excess = m * r * series.excess.at<kIsUneven>(r, square);
+    const V m = mix(s, t);
     const V loss = m * square * series.loss.at<kIsUneven>(r, square);
-    const V near_log_ratio = r * -of_teacher - square * series.log_ratio.at<kIsUneven>(r, square);
+    const V pull_over_s = r * series.pull_slope + square * series.pull.at<kIsUneven>(r, square);
 
-    const V inverse_m = fast_reciprocal(at_least(m, kSmallestNormal));
-    const V far_log_ratio = fast_log2(at_least(s * inverse_m, kSmallestNormal)) * kLn2;
-    const V pull = from_student * select(is_near, near_log_ratio, far_log_ratio);
-    const V far_loss =
-        pull + t * fast_log2(at_least(t * inverse_m, kSmallestNormal)) * (of_teacher * kLn2);
-    return {select(is_near, excess, t - s), select(is_near, loss, far_loss), pull};
+    const V inverse_m = fast_reciprocal(m);
+    const auto weighted_log_ratio = [&](V p, float weight) {
+      return fast_log2(p * inverse_m + kSmallestNormal) * (weight * kLn2);
+    };
+    const V pull = s * select(is_near, pull_over_s, weighted_log_ratio(s, of_student));
+    return {select(is_near, loss, pull + t * weighted_log_ratio(t, of_teacher)), pull};
   }
 };
 
