@@ -349,8 +349,9 @@ void RowPass::multiply_out(const LayerGradients& gradients,
     to.positions = nullptr;
   }
   // A fused pair of products needs no room for logits, but some of its own.
+  constexpr int64_t kLeastForTiles = 12 << 20;
   const bool is_fused = sizes_.models > 1 && kept_.size(1) < sizes_.classes && can_fuse() &&
-                        backward_room() >= 2 * losses::kHandoverBytes;
+                        backward_room() >= losses::kHandoverBytes + kLeastForTiles;
   const std::vector<TileWalk> all = walks(is_fused, plan_.backward_scratch_bytes());
   const TileWalk& walk = all.front();
   for (const Sweep& sweep : backward_sweeps(all, out.wanted())) {
