@@ -40,11 +40,12 @@ else
   kernels=(--kernel-name kns=onepass)
 fi
 
-# Graph capture needs torch's cache, and the other tests left out add time but no kernel.
+# Graph capture needs torch's cache, and torch's profiler sees no kernel under this tool. The other
+# tests left out add time but no kernel.
 LD_PRELOAD=$(find "$preloaded" -name '*.so' -printf '%p ')
 export LD_PRELOAD
 compute-sanitizer --tool "$tool" --error-exitcode 1 "${barriers[@]}" \
   "${kernels[@]}" .venv/bin/python -m pytest -q -m "gpu and not huge and not long" \
-  -k "not (graph or captured or compile or test_2_ or test_6_ or test_8_ or copied or copies or workspace_stays or grid_dimension or waits or gsplat or ranks or feature_map or leaks or an_example or schedule or test_splatting or thousand_steps or thousands_of_steps or leak_nothing)${only-}" \
+  -k "not (graph or captured or compile or test_2_ or test_6_ or test_8_ or copied or copies or workspace_stays or grid_dimension or waits or gsplat or ranks or feature_map or leaks or an_example or schedule or test_splatting or thousand_steps or thousands_of_steps or leak_nothing or no_other_passes or wrong_guesses)${only-}" \
   --ignore=tests/{contract/test_{known_failures,out_of_memory},package/test_{memory,package}}.py \
   --ignore=tests/examples/test_{demo,finetune}.py --ignore=tests/integrations "$@"
