@@ -3,8 +3,8 @@
 // Written as usual, the terms have both signs and nearly cancel for a student near its teacher.
 // Here each has t - s taken off, which sums to 0. That leaves terms that are never negative, and
 // where t is near s they come from series in the log-ratio, with no subtraction of probabilities.
-// A row that is far from its teacher has no need of that, and takes the usual terms, in less than
-// half the instructions.
+// A row that is far from its teacher has no need of that, and takes the usual terms, which are
+// shorter.
 #pragma once
 
 #include <array>
