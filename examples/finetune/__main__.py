@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+from examples.finetune.ranks import exit_if_one_of_several
 from examples.finetune.settings import (
     BLOCK_LENGTH,
     FORMATS,
@@ -100,3 +101,4 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 if __name__ == "__main__":
     main()
+    exit_if_one_of_several()

@@ -1,6 +1,7 @@
 """This process's place among those that torchrun started, or its being alone."""
 
 import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -43,9 +44,13 @@ class Ranks:
             raise InputError(failure[0])
 
 
+def _is_alone() -> bool:
+    return int(os.environ.get("WORLD_SIZE", 1)) == 1
+
+
 @contextmanager
 def joined(device_type: str) -> Iterator[Ranks]:
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+    if _is_alone():
         yield Ranks(torch.device(device_type))
         return
     device = torch.device(device_type)
@@ -59,3 +64,15 @@ def joined(device_type: str) -> Iterator[Ranks]:
         yield Ranks(device, distributed.get_rank(), distributed.get_world_size())
     finally:
         distributed.destroy_process_group()
+
+
+def exit_if_one_of_several() -> None:
+    """Ends a finished rank's process without Python's shutdown.
+
+    torch's caches keep a destroyed group's gloo threads alive. If one is still freeing the last
+    message when Python shuts down, the process aborts, and torchrun reports the run as failed.
+    """
+    if not _is_alone():
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(0)

@@ -175,6 +175,11 @@ def test_two_ranks_take_over_from_one_process(flags, tmp_path, monkeypatch):
     interrupt(command, "shared", flags, monkeypatch)
     launch = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
     arguments = command.arguments("shared", f"{flags} --batch 1 --accumulate 2 --compare")
+    # gloo's threads abort only now and then as a rank's Python shuts down. This does every time.
+    (tmp_path / "sitecustomize.py").write_text(
+        "import atexit, os\nif 'RANK' in os.environ: atexit.register(os.abort)"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     finished = subprocess.run(
         [sys.executable, *launch.split(), "-m", "examples.finetune", *arguments],
         cwd=ROOT,
