@@ -19,6 +19,7 @@ pytestmark = pytest.mark.gpu
 # It keeps none of 28 million logits or more, and is about the least that the fused backward takes.
 CAP = {"max_workspace_bytes": 2**25}
 ON_GPU = {"device": "cuda", "dtype": torch.bfloat16}
+BETAS = [0.0, 0.05, 0.3, 0.5, 1.0]  # one for each kind of formula
 
 capped = partial(linear_divergence, **CAP)
 
@@ -52,9 +53,8 @@ def assert_same(function, *tensors, cap=None, loss_tolerance=None, **options):
 
 def names_of_kernels():
     tensors, _ = make_heads(1500, 64, classes=20_003, **ON_GPU)
-    loss = capped(*tensors)
     with profile(activities=[ProfilerActivity.CUDA]) as recorded:
-        loss.backward()
+        capped(*tensors).backward()
         linear_topk(*tensors[2:], 8)
         linear_token_logprobs(*tensors[2:], torch.arange(3000, device="cuda").view(-1, 2))
         torch.cuda.synchronize()
@@ -63,14 +63,85 @@ def names_of_kernels():
 
 def test_the_fused_kernels_run_and_no_other_passes_over_logits():
     names = in_own_process(names_of_kernels)
+    assert "StoringEpilogue" in names
     assert "StudentEpilogue" in names
     assert "BoxesEpilogue" in names
     assert "PickingEpilogue" in names
     assert not any(name in names for name in ("write_segments", "sum_boxes", "run_held_rows"))
 
 
+@pytest.mark.parametrize("beta", BETAS)
+@pytest.mark.parametrize(
+    "shape", [(1, 8, 2), (3, 24, 193), (700, 61, 9001), (130, 72, 150_001)], ids=str
+)
+def test_forward_alone_matches_float64(shape, beta):
+    tokens, width, classes = shape
+    tensors, options = make_heads(tokens, width, classes=classes, **ON_GPU)
+    mask = torch.arange(tokens, device="cuda") % 5 != 1
+    options |= EVERY_OPTION | {"cross_entropy_weight": 0, "mask": mask, "beta": beta}
+    options["reduction"] = "none"
+    with torch.no_grad():
+        loss, entropy = linear_divergence(*tensors, return_entropy=True, **options)
+        exact = [in_float64(each) for each in tensors]
+        options = {name: in_float64(value) for name, value in options.items()}
+        assert_near(loss, reference.linear_divergence(*exact, **options))
+        own = ("linear_bias", "temperature", "softcap", "logit_scale")
+        logprobs = reference.logprobs_of(*exact[:2], **{name: options[name] for name in own})
+        assert_near(entropy, -(logprobs.exp() * logprobs).sum(-1) * mask)
+
+
+@pytest.mark.parametrize("beta", BETAS)
+def test_a_backward_with_no_room_to_fuse_is_precise_at_every_distance(beta):
+    """The heads are the identity. The teacher's is there twice, to add a little to each logit."""
+    student = (3 * torch.randn(256, 1024)).clamp(-15, 15).to(**ON_GPU)
+    noise = torch.randn(256, 1024) * torch.logspace(-5, 1, 256)[:, None]
+    noise = ((noise * 2**20).round() / 2**20).to(**ON_GPU)  # so that float32 holds each sum
+    head = torch.eye(1024, **ON_GPU)
+    teacher = torch.cat([student, noise], 1), head.repeat(1, 2)
+    exact = in_float64(student.requires_grad_())
+    options = {"beta": beta, "reduction": "none", "max_workspace_bytes": 2**21}
+    loss = linear_divergence(student, head, *teacher, **options)
+    wanted = reference.without_cancellation(exact, exact.detach() + noise, beta)
+    gradient, of_wanted = torch.autograd.grad([loss.sum(), wanted.sum()], [student, exact])
+    assert ((gradient - of_wanted).norm(dim=-1) / of_wanted.norm(dim=-1)).max() < 2**-8 + 1e-3
+    assert (loss / wanted - 1).abs().max() < 1e-3
+
+
+@pytest.mark.huge
+def test_forward_alone_past_two_to_the_31_logits():
+    tensors, _ = make_heads(61, 64, classes=50_264, **ON_GPU)
+    block, head, teacher_block, teacher_head = (each.detach() for each in tensors)
+    copies = 2**31 // (61 * 50_264) + 2
+    many = [each.repeat(copies, 1, 1) for each in (block, teacher_block)]
+    options = {"beta": 0.5, "reduction": "none", "max_workspace_bytes": 2**35}
+    loss = linear_divergence(many[0], head, many[1], teacher_head, **options)
+    expected = linear_divergence(block, head, teacher_block, teacher_head, **options)
+    assert_near(loss, expected.expand_as(loss))
+
+
+def test_a_nan_stays_in_its_tokens_divergence():
+    tensors, _ = make_heads(300, 64, classes=2003, **ON_GPU)
+    with torch.no_grad():
+        tensors[0][7] = tensors[2][299] = math.nan
+        loss = linear_divergence(*tensors, reduction="none")
+    assert loss.isnan().nonzero().flatten().tolist() == [7, 299]
+
+
+@pytest.mark.parametrize("is_masked", [False, True])
+@pytest.mark.parametrize(("classes", "cap"), [(128_256, 2**28), (50_257, 2**25), (100, 2**22)])
+def test_the_workspace_stays_within_its_cap_in_forward_alone(classes, cap, is_masked):
+    tensors, _ = make_heads(8192, 512, classes=classes, **ON_GPU)
+    mask = torch.rand(8192, device="cuda") < 0.9 if is_masked else None
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    with torch.no_grad():
+        linear_divergence(*tensors, mask=mask, max_workspace_bytes=cap)
+    assert torch.cuda.max_memory_allocated() - before <= cap
+
+
 @pytest.mark.parametrize("has_options", [False, True], ids=["plain", "options"])
-@pytest.mark.parametrize("beta", [0.0, 0.05, 0.3, 0.5, 1.0])
+@pytest.mark.parametrize("beta", BETAS)
 @pytest.mark.parametrize(
     "shape", [(1500, 64, 20_003), (300, 61, 100_000), (9000, 264, 4001)], ids=str
 )

@@ -14,6 +14,10 @@ void differentiate_products(const CudaContext&, const DivergenceProgram&, const 
                             const HeadOperands&) {
   refuse();
 }
+void sum_divergence_in_products(const CudaContext&, const DivergenceProgram&, const HeadOperands&,
+                                const HeadOperands&) {
+  refuse();
+}
 void find_top_classes_in_product(const CudaContext&, const TopClasses&, const HeadOperands&,
                                  const RowsView<void>&) {
   refuse();

@@ -4,29 +4,16 @@
 // always uses the same memory for that, so it stays in the cache.
 #include <cuda_pipeline.h>
 
-#include "distillation/hopper/level_columns.cuh"
-#include "lanes.cuh"
+#include "distillation/hopper/both_models.cuh"
 
 namespace onepass::losses {
 namespace {
 
-using V = cuda::ThreadLanes;
+using V = Run;
 
 constexpr int kRowThreads = 128;
-// A *run* is a V of one row's values in a box.
-constexpr int kBoxRuns = hopper::kBoxValues / V::kCount;
 constexpr int kTileRuns = 2 * hopper::kTileBoxes * kBoxRuns;
 constexpr int64_t kBlockRuns = int64_t{kTileRuns} * hopper::kGroupThreads;
-
-// The first row's runs come first.
-__device__ constexpr int index_in_box(int run, int lane) {
-  return run % (kBoxRuns / 2) * 8 + run / (kBoxRuns / 2) * 2 + lane / 2 * 4 + lane % 2;
-}
-
-__device__ __forceinline__ V run_of(const hopper::Box& values, int run) {
-  return V(cuda::Floats<V::kCount>{values[index_in_box(run, 0)], values[index_in_box(run, 1)],
-                                   values[index_in_box(run, 2)], values[index_in_box(run, 3)]});
-}
 
 __device__ int thread_in_group(hopper::Place place) {
   return place.warp * cuda::kWarpSize + hopper::fresh_lane();
@@ -150,7 +137,7 @@ struct StudentEpilogue {
         GradientRow row;
 #pragma unroll
         for (int run = 0; run < kBoxRuns; ++run) {
-          if (run % (kBoxRuns / 2) == 0) {
+          if (run % kRowRuns == 0) {
             row = held_rows()[place.first_row_of_warp(half) - place.row +
                               hopper::fresh_lane() / hopper::kQuad +
                               8 * hopper::row_of(index_in_box(run, 0))];
@@ -204,14 +191,9 @@ void differentiate_products(const CudaContext& context, const DivergenceProgram&
   cuda::launch(context, describe_rows, ceil_div(student.rows(), kRowThreads), {kRowThreads},
                program, rows);
 
-  const auto describe = [&](const HeadOperands& of_model) {
-    return hopper::describe(cuda::aligned(of_model.input), cuda::aligned(of_model.weight),
-                            schedule);
-  };
-  const hopper::Products<2> products{
-      {describe(teacher), describe(student)},
-      cuda::tensor_map(cuda::aligned(tile.gradient), hopper::kWarpRows),
-      schedule};
+  const hopper::Products<2> products =
+      both_products(student, teacher,
+                    cuda::tensor_map(cuda::aligned(tile.gradient), hopper::kWarpRows), schedule);
   const auto multiply = [&]<DivergenceKind kKind> {
     const auto kernel =
         hopper::multiply_both_with_epilogues<TeacherEpilogue, StudentEpilogue<kKind>>;

@@ -15,6 +15,11 @@ struct alignas(16) DivergenceSums {
   float loss, pull;
   float pull_size;  // of the pulls' absolute values
   float mean_power;
+
+  ONEPASS_INLINE friend DivergenceSums operator+(const DivergenceSums& a, const DivergenceSums& b) {
+    return {a.loss + b.loss, a.pull + b.pull, a.pull_size + b.pull_size,
+            a.mean_power + b.mean_power};
+  }
 };
 
 struct DivergenceOptions {
@@ -138,6 +143,25 @@ struct DivergenceProgram {
                          : sum_formula<kUneven, false, Pulls::kHeld>(share, row);
   }
 
+  // The same sums at any distance from the teacher. It leaves the share as it is.
+  template <typename Share>
+  [[nodiscard]] ONEPASS_TEAM_CODE Second find_careful_sums(const Share& share,
+                                                           const First& row) const {
+    switch (options.mixture.kind) {
+      using enum DivergenceKind;
+      case kForward:
+        return sum_formula<kForward, false, Pulls::kDropped>(share, row);
+      case kReverse:
+        return sum_formula<kReverse, false, Pulls::kDropped>(share, row);
+      case kEven:
+        return sum_formula<kEven, false, Pulls::kDropped>(share, row);
+      case kUneven:
+        return sum_formula<kUneven, false, Pulls::kDropped>(share, row);
+      default:
+        return sum_formula<kLopsided, false, Pulls::kDropped>(share, row);
+    }
+  }
+
   // The first pass gives the sum of a KL's pulls, but for a rounding of about 3e-7. That is small
   // beside a bfloat16 gradient's own rounding, if the gradient is not small.
   [[nodiscard]] ONEPASS_INLINE bool needs_no_second_for_gradient(const First& row) const {
@@ -161,8 +185,7 @@ struct DivergenceProgram {
   }
 
   [[nodiscard]] ONEPASS_INLINE static Second merged(const Second& a, const Second& b) {
-    return {a.loss + b.loss, a.pull + b.pull, a.pull_size + b.pull_size,
-            a.mean_power + b.mean_power};
+    return a + b;
   }
 
   template <typename Share>
@@ -242,7 +265,7 @@ struct DivergenceProgram {
 
  private:
   // What the second pass does with them.
-  enum class Pulls : uint8_t { kHeld, kWritten };
+  enum class Pulls : uint8_t { kHeld, kWritten, kDropped };
 
   [[nodiscard]] ONEPASS_INLINE bool writes_all_in_bfloat16() const {
     return tile.gradient.dtype == DType::kBFloat16 && tile.gradient.columns == tile.student.columns;
@@ -309,7 +332,7 @@ struct DivergenceProgram {
     using V = Share::V;
     constexpr bool kIsReverse = kKind == DivergenceKind::kReverse;
     // A row that is written here is too far from its teacher for the sums' rounding to matter.
-    constexpr bool kSumsPulls = kPulls == Pulls::kHeld;
+    constexpr bool kSumsPulls = kPulls != Pulls::kWritten;
     const RowScales scales = scales_of(row);
     const float gain = relative_gain();
     const int target = kHasMore && options.on_cross_entropy != 0 ? locate_target(share.segment) : 0;
@@ -343,6 +366,8 @@ struct DivergenceProgram {
         const auto [s, pull] = add_terms(offset);
         return (kIsReverse ? pull - s * pulls : pull) * factor;
       });
+    } else if constexpr (kPulls == Pulls::kDropped) {
+      share.for_each(add_terms);
     } else {
       const bool writes = tile.written(share.segment) > 0;
       share.for_each([&](int offset) {

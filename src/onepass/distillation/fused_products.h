@@ -11,6 +11,15 @@
 
 namespace onepass::losses {
 
+// The next function's scratch has a tile for each model, each row and each few classes.
+inline constexpr int64_t kClassesPerStoredTile = 192;
+inline constexpr int64_t kStoredTileBytes = 776;
+
+// Pass::kFirst and Pass::kSecond, for a tile that has every class and no logits. It finds nothing
+// for a cross-entropy, and treats every row as near its teacher.
+void sum_divergence_in_products(const CudaContext& context, const DivergenceProgram& program,
+                                const HeadOperands& student, const HeadOperands& teacher);
+
 // The most scratch that the next function needs, beside a few numbers for each row.
 inline constexpr int64_t kHandoverBytes = 14 << 20;
 

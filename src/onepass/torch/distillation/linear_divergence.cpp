@@ -118,6 +118,23 @@ struct Results {
   ONEPASS_FIELDS((PublicResults, shown), (ForBackward, found));
 };
 
+void sum_rows(const RowPass& pass, const ShardedRows& shards, losses::DivergenceProgram program,
+              const DivergenceFindings& found) {
+  const auto in_products = [&](Call& call, const losses::RowTile& tile, const auto& operands) {
+    program.tile = tile;
+    call.run_on_gpu([&](const auto& context) {
+      losses::sum_divergence_in_products(context, program, operands[0], operands[1]);
+    });
+  };
+  if (program.options.on_cross_entropy == 0 && pass.for_each_fused_pair(in_products)) {
+    return;
+  }
+  pass.for_each_chunk([&](const losses::RowTile& tile, const Tensor& /*logits*/) {
+    program.tile = tile;
+    shards.run(program, found.softmaxes, found.sums);
+  });
+}
+
 Results forward_kernel(const Arguments& args) {
   const Work work(args);
   const Given& given = args.given;
@@ -146,11 +163,7 @@ Results forward_kernel(const Arguments& args) {
                                           loss.data<float>(),
                                           entropies.data<float>(),
                                           found.on_tokens.mutable_data_ptr<float>()};
-    losses::DivergenceProgram program = finish.program;
-    pass.for_each_chunk([&](const losses::RowTile& tile, const Tensor& /*logits*/) {
-      program.tile = tile;
-      shards.run(program, found.softmaxes, found.sums);
-    });
+    sum_rows(pass, shards, finish.program, found);
     call.run([&](const auto& context) { losses::run_row_step(context, finish); });
   }
   return {{loss.tensor(), entropies.tensor(), shards.layout()}, {found, kept.tensor()}};

@@ -274,6 +274,27 @@ bool RowPass::for_each_fused_chunk(const VisitFused& visit) const {
   return true;
 }
 
+bool RowPass::for_each_fused_pair(const VisitFusedPair& visit) const {
+  if (!can_fuse() || shard_.is_split() || keeps_gradient()) {
+    return false;
+  }
+  const std::vector<TileWalk> both = walks(true, 0);
+  const HeadSizes<int64_t>& student = both.front().sizes();
+  const HeadSizes<int64_t>& teacher = both.back().sizes();
+  if (student.copies_weight || teacher.copies_weight) {
+    return false;
+  }
+  clear_padding();
+  std::array products{both.front().product(), both.back().product()};
+  const bool copies_inputs = student.copies_input || teacher.copies_input;
+  for (const Range chunk : split({0, rows()}, plan_.fused_pair_rows(sizes_, copies_inputs))) {
+    const Tile tile{chunk, {0, sizes_.classes}};
+    Call call(kept_.device());
+    visit(call, place(tile), {products[0].operands(call, tile), products[1].operands(call, tile)});
+  }
+  return true;
+}
+
 void RowPass::for_each_tile(int64_t most_rows, const VisitTile& visit) const {
   if (rows() == 0) {
     return;

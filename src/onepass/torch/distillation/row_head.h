@@ -89,6 +89,12 @@ class RowPass {
       std::function<void(Call&, const losses::RowTile&, const losses::HeadOperands&)>;
   [[nodiscard]] bool for_each_fused_chunk(const VisitFused& visit) const;
 
+  // The same for both models' fused products, with the student's operands first. It also does
+  // nothing if a gradient is to be kept.
+  using VisitFusedPair = std::function<void(Call&, const losses::RowTile&,
+                                            const std::array<losses::HeadOperands, 2>&)>;
+  [[nodiscard]] bool for_each_fused_pair(const VisitFusedPair& visit) const;
+
   // Forward, for work that needs no whole rows. Each row's tiles come in order, with at most
   // `most_rows` rows. `logits` is the tile's room for them, which is left empty for a fused
   // product.

@@ -107,6 +107,19 @@ int64_t RowPlan::fused_rows(const HeadSizes<int64_t>& sizes, int64_t tokens,
   return side_at_most(room / row, sizes.rows);
 }
 
+int64_t RowPlan::fused_pair_rows(const RowSizes<int64_t>& sizes, bool copies_inputs) const {
+  using namespace row_plan;
+  int64_t room = kChunkBytes;
+  if (cap_.has_value()) {
+    const int64_t buffers = copies_inputs ? 1 + sizes.models : 1;
+    room = std::min(room_in(*cap_, std::min(least_slack(*cap_), buffers * kMiB), sizes.tokens),
+                    2 * kChunkBytes);
+  }
+  const int64_t tiles = sizes.models * ceil_div(sizes.classes, losses::kClassesPerStoredTile);
+  const int64_t row = tiles * losses::kStoredTileBytes + (copies_inputs ? sizes.operand_bytes : 0);
+  return side_at_most(room / row, sizes.rows);
+}
+
 int64_t RowPlan::backward_room(const RowSizes<int64_t>& sizes, int64_t kept_bytes) const {
   using namespace row_plan;
   if (cap_.has_value()) {

@@ -45,6 +45,9 @@ class RowPlan {
   [[nodiscard]] int64_t fused_rows(const HeadSizes<int64_t>& sizes, int64_t tokens,
                                    int64_t kept_bytes) const;
 
+  // The rows of a chunk whose logits both models' fused products store.
+  [[nodiscard]] int64_t fused_pair_rows(const RowSizes<int64_t>& sizes, bool copies_inputs) const;
+
   // For plan_sweeps. The second is for a forward that needs no whole rows.
   [[nodiscard]] int64_t backward_room(const RowSizes<int64_t>& sizes, int64_t kept_bytes) const;
   [[nodiscard]] int64_t tile_room(const RowSizes<int64_t>& sizes) const;
