@@ -4,26 +4,19 @@ They take 10,000 steps on a GPU. The CPU's few steps find only large leaks.
 """
 
 import gc
-import importlib.util
 import statistics
-import sys
 import weakref
 from contextlib import contextmanager
 from itertools import pairwise
 from pathlib import Path
-from types import SimpleNamespace
-from unittest.mock import MagicMock
 
 import numpy as np
 import pytest
 import torch
-from PIL import Image
-from scipy.spatial.transform import Rotation
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from onepass._native import _C
 from support import in_own_process
-from tests.isp import reference
 
 TINY_SCENE = Path(__file__).parents[2] / "assets" / "tiny_scene"
 INTERVALS = 5
@@ -107,71 +100,15 @@ def run_on_each_device(request):
     return run
 
 
-def round_splats(means, quats, scales, opacities, colors, poses, matrices, width, height, **_):
-    """Stands in for `gsplat.rasterization`: a weighted mean of round Gaussians, in few kernels."""
-    points = torch.nn.functional.linear(means, poses[0, :3, :3], poses[0, :3, 3]) @ matrices[0].T
-    centres, depths = points.split([2, 1], dim=1)
-    pixels = torch.arange(0.5, width + 0.5, device=means.device)
-    sizes = 1 + 20 * scales[:, :1] + quats[:, :1].square()
-    offsets = (pixels - (centres / depths.clamp(min=0.1))[..., None]) / sizes[..., None]
-    across, down = (-offsets.square()).exp().unbind(1)
-    light = torch.nn.functional.pad(colors.sum(1).sigmoid(), (0, 1), value=1) * opacities[:, None]
-    color, weight = torch.einsum("nh,nw,nc->hwc", down[:, :height], across, light).split(3, dim=-1)
-    return (color / (weight + 0.01))[None], None, {}
-
-
-class NoDensifying:
-    """Stands in for `gsplat.DefaultStrategy`."""
-
-    def __init__(self, **_):
-        self.initialize_state = self.step_pre_backward = self.step_post_backward = lambda *_: None
-
-
-def read_tiny_scene(device):
-    """Without pycolmap. It leaves out the second camera's slight distortion, and the priors."""
-    from examples.splatting.scene import Scene, View
-
-    def table(name):
-        lines = (TINY_SCENE / "sparse" / "0" / f"{name}.txt").read_text().splitlines()
-        return [line.split()[1:] for line in lines if line]
-
-    lenses, views = [], []
-    for _, *numbers in table("cameras"):
-        width, height, focal, x, y, distortion = map(float, numbers)
-        size = int(width), int(height)
-        matrix = torch.tensor([[focal, 0, x], [0, focal, y], [0, 0, 1]], device=device)
-        coords = reference.pixel_centres(*size[::-1], matrix) if distortion else None
-        lenses.append(SimpleNamespace(size=size, matrix=matrix, pixel_coords=coords))
-    for frame, (*numbers, camera_id, name) in enumerate(table("images")):
-        w, x, y, z, *shift = map(float, numbers)
-        pose, camera = np.eye(4, dtype=np.float32), int(camera_id) - 1
-        pose[:3, :3], pose[:3, 3] = Rotation.from_quat([x, y, z, w]).as_matrix(), shift
-        with Image.open(TINY_SCENE / "images" / name) as image:
-            photo, pose = (torch.tensor(np.array(own), device=device) for own in (image, pose))
-        views.append(View(name, photo, pose, lenses[camera], camera, frame, pose.new_zeros(1)))
-    points = torch.tensor(np.array(table("points3D"), np.float32), device=device)
-    return Scene(views, [], ["1", "2"], points[:, :3], points[:, 3:6] / 255, 2.5, "")
-
-
 def splatting(device, steps):
-    """The trainer is always the real one. Only packages that are missing have stand-ins."""
-    stand_ins = {
-        "gsplat": SimpleNamespace(DefaultStrategy=NoDensifying, rasterization=round_splats),
-        "pycolmap": MagicMock(),
-    }
-    missing = [name for name in stand_ins if not importlib.util.find_spec(name)]
-    with pytest.MonkeyPatch.context() as patch:
-        for name in missing:
-            patch.setitem(sys.modules, name, stand_ins[name])
-        from examples.splatting.scene import read_scene
-        from examples.splatting.settings import Settings
-        from examples.splatting.trainer import Trainer
+    from examples.splatting.scene import read_scene
+    from examples.splatting.settings import Settings
+    from examples.splatting.trainer import Trainer
 
     settings = Settings(
         steps=steps, downscale=3 if device == "cpu" else 1, device=device, start="plain"
     )
-    scene = read_tiny_scene(device) if "pycolmap" in missing else read_scene(TINY_SCENE, settings)
-    trainer = Trainer(scene, settings)
+    trainer = Trainer(read_scene(TINY_SCENE, settings), settings)
     trainer.strategy.refine_start_iter = steps  # more Gaussians would be growth, and no leak
     trainer.strategy.reset_every = steps // 3  # which replaces tensors while it is watched
     # The controllers get their optimiser's state once they start to train.
@@ -225,6 +162,8 @@ def training_on_text(device, steps):
 
 
 def test_splatting(run):
+    for package in "gsplat", "pycolmap":
+        pytest.importorskip(package, reason="needs `make splatting-environment`")
     run(splatting, cpu_steps=75)
 
 
