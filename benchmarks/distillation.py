@@ -27,7 +27,13 @@ from tests.distillation import reference
 NAME = "distillation"
 _TOKENS, _CLASSES, _STUDENT_WIDTH, _TEACHER_WIDTH = 8192, 128_256, 2048, 4096
 _TOP = 64
-BETAS = {"forward KL": 0.0, "reverse KL": 1.0, "Jensen-Shannon": 0.5, "beta 0.1": 0.1}
+BETAS = {
+    "forward KL": 0.0,
+    "reverse KL": 1.0,
+    "Jensen-Shannon": 0.5,
+    "beta 0.1": 0.1,
+    "beta 0.01": 0.01,
+}
 
 Step = Callable[[], Sequence[Tensor]]
 
